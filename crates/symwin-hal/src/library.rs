@@ -1,0 +1,174 @@
+//! Finding and loading vendor libraries at run time.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use libloading::os::unix::{Library as Handle, RTLD_LOCAL, RTLD_NOW};
+
+use crate::{Error, Result};
+
+/// Where a library may be, and how to get it.
+#[derive(Clone, Copy, Debug)]
+pub struct Search {
+    /// The name that errors use.
+    pub name: &'static str,
+    /// File names, the preferred one first.
+    pub files: &'static [&'static str],
+    /// A variable that holds the library's path. When it is set, no other place is searched.
+    pub variable: &'static str,
+    /// Folders under `site-packages` where pip's wheels put it.
+    pub wheel_folders: &'static [&'static str],
+    /// Folders to try after the system's own search.
+    pub system_folders: &'static [&'static str],
+    /// How to install it.
+    pub install: &'static str,
+}
+
+/// A loaded library. It is never unloaded, since vendor libraries start threads of their own.
+#[derive(Debug)]
+pub struct Library {
+    handle: &'static Handle,
+    search: Search,
+}
+
+static PACKAGE_FOLDERS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Tells the search where the running Python keeps its packages.
+pub fn set_package_folders(folders: Vec<PathBuf>) {
+    *PACKAGE_FOLDERS.lock().unwrap_or_else(PoisonError::into_inner) = folders;
+}
+
+/// The running Python's package folders, then those of the active virtual or conda environment.
+fn package_folders() -> Vec<PathBuf> {
+    let mut folders = PACKAGE_FOLDERS.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    for prefix in ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os) {
+        let entries = Path::new(&prefix).join("lib").read_dir().into_iter().flatten().flatten();
+        let pythons = entries.filter(|e| e.file_name().to_string_lossy().starts_with("python"));
+        folders.extend(pythons.map(|python| python.path().join("site-packages")));
+    }
+    folders.retain(|folder| folder.is_dir());
+    folders
+}
+
+fn open(path: impl AsRef<OsStr>, flags: i32) -> Result<Handle, String> {
+    // SAFETY: loading runs the library's initialisers; these are the vendors' own libraries, or
+    // one that the user named.
+    unsafe { Handle::open(Some(path.as_ref()), RTLD_NOW | RTLD_LOCAL | flags) }.map_err(|error| {
+        std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
+    })
+}
+
+impl Search {
+    /// Loads the library: a copy that the process already has, else the one that the variable
+    /// names, else the first in pip's wheels or on the system.
+    pub fn load(self) -> Result<Library> {
+        let found = |handle| Library { handle: Box::leak(Box::new(handle)), search: self };
+        if let Some(handle) = self.files.iter().find_map(|f| open(f, libc::RTLD_NOLOAD).ok()) {
+            return Ok(found(handle));
+        }
+        let mut tried = Vec::new();
+        for place in self.places() {
+            match open(&place, 0) {
+                Ok(handle) => return Ok(found(handle)),
+                Err(reason) => tried.push(reason),
+            }
+        }
+        Err(self.missing(tried))
+    }
+
+    fn places(&self) -> Vec<PathBuf> {
+        if let Some(path) = std::env::var_os(self.variable).filter(|path| !path.is_empty()) {
+            return vec![path.into()];
+        }
+        let packages = package_folders();
+        let wheels = packages.iter().flat_map(|p| self.wheel_folders.iter().map(|w| p.join(w)));
+        // An empty folder leaves the bare file name, which the system's loader searches for.
+        let system = [""].iter().chain(self.system_folders).map(PathBuf::from);
+        let conda = std::env::var_os("CONDA_PREFIX").map(|prefix| Path::new(&prefix).join("lib"));
+        let folders = wheels.chain(system).chain(conda);
+        folders.flat_map(|folder| self.files.iter().map(move |file| folder.join(file))).collect()
+    }
+
+    fn missing(&self, tried: Vec<String>) -> Error {
+        let install = format!("{}, or set {} to its path", self.install, self.variable);
+        Error::MissingLibrary { library: self.name.into(), tried, install }
+    }
+}
+
+impl Library {
+    /// Looks up a function.
+    ///
+    /// # Safety
+    /// `F` must be the function pointer type of the symbol `name`.
+    pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        unsafe { self.handle.get::<F>(name) }.map(|symbol| *symbol).map_err(|_| {
+            self.search.missing(vec![format!("the copy found is too old: it has no {name}")])
+        })
+    }
+
+    /// The file that defines `symbol`.
+    pub fn path_of(&self, symbol: &str) -> Option<PathBuf> {
+        // SAFETY: the address is only passed to `dladdr`, which fills `info` when it succeeds;
+        // the name that it gives lives as long as the library.
+        unsafe {
+            let address = self.function::<*const std::ffi::c_void>(symbol).ok()?;
+            let mut info = std::mem::zeroed::<libc::Dl_info>();
+            (libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null())
+                .then(|| std::ffi::CStr::from_ptr(info.dli_fname).to_string_lossy().as_ref().into())
+        }
+    }
+}
+
+/// Declares a table of entry points, with a `load` function that resolves them all.
+#[macro_export]
+macro_rules! entry_points {
+    ($(#[$doc:meta])* $vis:vis struct $table:ident {
+        $(fn $name:ident($($argument:ty),* $(,)?) $(-> $result:ty)?;)*
+    }) => {
+        $(#[$doc])*
+        #[allow(non_snake_case, missing_docs)]
+        $vis struct $table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl $table {
+            /// Resolves every entry point.
+            $vis fn load(library: &$crate::library::Library) -> $crate::Result<Self> {
+                // SAFETY: the table states each function's type as the vendor's header does.
+                unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* }) }
+            }
+        }
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ABSENT: Search = Search {
+        name: "the absent library",
+        files: &["libsymwin-absent.so.1"],
+        variable: "SYMWIN_ABSENT_LIBRARY",
+        wheel_folders: &[],
+        system_folders: &["/opt/absent"],
+        install: "pip install absent",
+    };
+
+    #[test]
+    fn a_missing_library_names_the_places_and_the_remedy() {
+        let text = ABSENT.load().unwrap_err().to_string();
+        assert!(text.contains("/opt/absent/libsymwin-absent.so.1"), "{text}");
+        assert!(text.contains("pip install absent"), "{text}");
+    }
+
+    #[test]
+    fn a_missing_symbol_is_an_error() {
+        let libc = Search { files: &["libc.so.6"], ..ABSENT }.load().unwrap();
+        assert!(libc.path_of("getpid").unwrap().ends_with("libc.so.6"));
+        // SAFETY: the symbol does not exist, so its type does not matter.
+        let error = unsafe { libc.function::<extern "C" fn()>("symwin_absent") }.unwrap_err();
+        assert!(error.to_string().contains("symwin_absent"));
+    }
+}
