@@ -2,8 +2,12 @@
 //!
 //! Nothing here knows of ranks or validates a caller's arguments. Use the `symwin` crate.
 
+mod dtype;
 mod error;
 pub mod fork;
+pub mod gpu;
+pub mod host;
 pub mod library;
 
+pub use dtype::{DType, Op};
 pub use error::{Error, Result};

@@ -59,6 +59,11 @@ fn open(path: impl AsRef<OsStr>, flags: i32) -> Result<Handle, String> {
     })
 }
 
+/// Loads a library that another one will later open by its bare name, if it is at `path`.
+pub fn preload(path: &Path) {
+    std::mem::forget(open(path, 0));
+}
+
 impl Search {
     /// Loads the library: a copy that the process already has, else the one that the variable
     /// names, else the first in pip's wheels or on the system.

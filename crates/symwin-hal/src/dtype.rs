@@ -1,0 +1,109 @@
+//! The element types and operators of collectives.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::Error;
+
+macro_rules! named_enum {
+    ($(#[$doc:meta])* $what:literal $type:ident { $($(#[$about:meta])* $variant:ident = $name:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $type { $($(#[$about])* $variant,)* }
+
+        impl $type {
+            /// Every value.
+            pub const ALL: &'static [Self] = &[$(Self::$variant),*];
+
+            /// The name that Python and the command line use.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+        }
+
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(self.name())
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = Error;
+
+            fn from_str(name: &str) -> Result<Self, Error> {
+                match name {
+                    $($name => Ok(Self::$variant),)*
+                    _ => Err(Error::InvalidArgument(format!(
+                        "unknown {} {name:?}; use one of {}", $what, [$($name),*].join(", ")
+                    ))),
+                }
+            }
+        }
+    };
+}
+
+named_enum! {
+    /// The type of a buffer's elements.
+    "dtype" DType {
+        /// 8-bit signed integer.
+        I8 = "int8",
+        /// 8-bit unsigned integer.
+        U8 = "uint8",
+        /// 32-bit signed integer.
+        I32 = "int32",
+        /// 32-bit unsigned integer.
+        U32 = "uint32",
+        /// 64-bit signed integer.
+        I64 = "int64",
+        /// 64-bit unsigned integer.
+        U64 = "uint64",
+        /// IEEE half precision.
+        F16 = "float16",
+        /// The upper half of an `f32`.
+        BF16 = "bfloat16",
+        /// IEEE single precision.
+        F32 = "float32",
+        /// IEEE double precision.
+        F64 = "float64",
+        /// OCP fp8 with 4 exponent bits and no infinity.
+        F8E4M3 = "float8_e4m3fn",
+        /// OCP fp8 with 5 exponent bits.
+        F8E5M2 = "float8_e5m2",
+    }
+}
+
+named_enum! {
+    /// How a reduction combines the ranks' elements.
+    "operator" Op {
+        /// The sum. Integers wrap.
+        Sum = "sum",
+        /// The product. Integers wrap.
+        Prod = "prod",
+        /// The least. NaN wins, and -0 is below +0.
+        Min = "min",
+        /// The greatest. NaN wins, and +0 is above -0.
+        Max = "max",
+        /// The mean, even where the sum would overflow. Integers truncate toward zero.
+        Avg = "avg",
+    }
+}
+
+impl DType {
+    /// The size of one element in bytes.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
+            Self::F16 | Self::BF16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 => 8,
+        }
+    }
+
+    /// The type's name in `symwin/types.cuh`.
+    #[doc(hidden)]
+    pub const fn device_name(self) -> &'static str {
+        ["i8", "u8", "i32", "u32", "i64", "u64", "f16", "bf16", "f32", "f64", "f8e4m3", "f8e5m2"]
+            [self as usize]
+    }
+}

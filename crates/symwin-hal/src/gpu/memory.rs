@@ -1,0 +1,210 @@
+//! Device memory. Dropping frees at once, so the owner must know that no kernel still uses it.
+
+use std::ffi::c_int;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use super::device::{Current, Gpu};
+use super::driver::{Access, AllocationProperties, Location, OUT_OF_MEMORY, call};
+use crate::host::memory::Mapping;
+use crate::{Error, Result};
+
+const FILE_DESCRIPTOR: c_int = 1;
+
+impl Gpu {
+    fn location(&self) -> Location {
+        const DEVICE: c_int = 1;
+        Location { kind: DEVICE, id: self.device }
+    }
+
+    fn shareable(&self) -> AllocationProperties {
+        const PINNED: c_int = 1;
+        let location = self.location();
+        AllocationProperties { kind: PINNED, handle_types: FILE_DESCRIPTOR, location, reserved: [0; 2] }
+    }
+}
+
+impl Current {
+    /// What the size of a [`Physical`] must be a multiple of.
+    pub fn granularity(&self) -> Result<usize> {
+        // SAFETY: both pointers are to locals.
+        unsafe { call!(self.gpu.driver, cuMemGetAllocationGranularity(=> out, &self.gpu.shareable(), 0)) }
+    }
+
+    fn explain_shortage(&self, bytes: usize, error: Error) -> Error {
+        match (&error, self.free_bytes()) {
+            (Error::Native { code, .. }, Ok(free)) if *code == OUT_OF_MEMORY.into() || bytes > free => {
+                Error::InvalidArgument(format!(
+                    "{bytes} bytes do not fit in the memory of cuda:{}, which has {free} bytes free",
+                    self.gpu.ordinal
+                ))
+            }
+            _ => error,
+        }
+    }
+}
+
+/// Ordinary device memory.
+pub struct Allocation {
+    gpu: &'static Gpu,
+    address: u64,
+}
+
+impl Allocation {
+    /// Allocates `bytes`, uninitialised.
+    pub fn new(current: &Current, bytes: usize) -> Result<Self> {
+        // SAFETY: the output is a local.
+        let address = unsafe { call!(current.gpu.driver, cuMemAlloc_v2(=> out, bytes.max(1))) };
+        Ok(Self { gpu: current.gpu, address: address.map_err(|e| current.explain_shortage(bytes, e))? })
+    }
+
+    /// The first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: this owns the allocation.
+        self.gpu.release(|driver| unsafe { call!(driver, cuMemFree_v2(self.address)) });
+    }
+}
+
+/// A reference to device memory that has no address yet, and that other processes can import.
+/// The memory lives while any process holds or maps it.
+pub struct Physical {
+    gpu: &'static Gpu,
+    handle: u64,
+}
+
+impl Physical {
+    /// Allocates `bytes`, uninitialised.
+    pub fn new(current: &Current, bytes: usize) -> Result<Self> {
+        let gpu = current.gpu;
+        // SAFETY: both pointers are to locals.
+        let handle = unsafe { call!(gpu.driver, cuMemCreate(=> out, bytes, &gpu.shareable(), 0)) };
+        Ok(Self { gpu, handle: handle.map_err(|e| current.explain_shortage(bytes, e))? })
+    }
+
+    /// A descriptor for [`import`](Self::import).
+    pub fn export(&self, _current: &Current) -> Result<OwnedFd> {
+        // SAFETY: on success the driver gives a new descriptor, which nothing else owns.
+        let fd = unsafe {
+            let export = call!(self.gpu.driver, cuMemExportToShareableHandle(=> out, self.handle, FILE_DESCRIPTOR, 0));
+            OwnedFd::from_raw_fd(export?)
+        };
+        Ok(fd)
+    }
+
+    /// Opens what another process exported.
+    pub fn import(current: &Current, fd: BorrowedFd<'_>) -> Result<Self> {
+        let (gpu, fd) = (current.gpu, fd.as_raw_fd() as usize);
+        // SAFETY: the output is a local, and the descriptor is open.
+        let handle = unsafe { call!(gpu.driver, cuMemImportFromShareableHandle(=> out, fd, FILE_DESCRIPTOR)) }?;
+        Ok(Self { gpu, handle })
+    }
+
+    /// The name of this memory within the process, for [`AddressRange::append`].
+    pub fn handle(&self) -> u64 {
+        self.handle
+    }
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        // SAFETY: this owns one reference.
+        self.gpu.release(|driver| unsafe { call!(driver, cuMemRelease(self.handle)) });
+    }
+}
+
+/// Addresses for a row of equal parts of [`Physical`] memory, which may be on other GPUs.
+pub struct AddressRange {
+    gpu: &'static Gpu,
+    base: u64,
+    part_bytes: usize,
+    parts: usize,
+    mapped: usize,
+}
+
+impl AddressRange {
+    /// Reserves the addresses.
+    pub fn reserve(current: &Current, part_bytes: usize, parts: usize) -> Result<Self> {
+        let gpu = current.gpu;
+        // SAFETY: the output is a local.
+        let base = unsafe { call!(gpu.driver, cuMemAddressReserve(=> out, part_bytes * parts, 0, 0, 0)) }?;
+        Ok(Self { gpu, base, part_bytes, parts, mapped: 0 })
+    }
+
+    /// Maps the next part, and lets this GPU read and write it.
+    ///
+    /// # Safety
+    /// `handle` is that of a live [`Physical`] of this process, as large as a part.
+    pub unsafe fn append(&mut self, _current: &Current, handle: u64) -> Result<()> {
+        const READ_WRITE: c_int = 3;
+        assert!(self.mapped < self.parts);
+        let (driver, address) = (self.gpu.driver, self.part(self.mapped));
+        let access = Access { location: self.gpu.location(), flags: READ_WRITE };
+        // SAFETY: the addresses are reserved and free, and the caller vouches for the handle.
+        unsafe {
+            call!(driver, cuMemMap(address, self.part_bytes, 0, handle, 0))?;
+            self.mapped += 1;
+            call!(driver, cuMemSetAccess(address, self.part_bytes, &access, 1))
+        }
+    }
+
+    /// The first byte of a part.
+    pub fn part(&self, index: usize) -> u64 {
+        self.base + (index * self.part_bytes) as u64
+    }
+}
+
+impl Drop for AddressRange {
+    fn drop(&mut self) {
+        // SAFETY: these are the parts that were mapped, and the range that was reserved.
+        self.gpu.release(|driver| unsafe {
+            for index in 0..self.mapped {
+                call!(driver, cuMemUnmap(self.part(index), self.part_bytes))?;
+            }
+            call!(driver, cuMemAddressFree(self.base, self.part_bytes * self.parts))
+        });
+    }
+}
+
+/// Zeroed host memory that kernels can reach. The pages are ours and not the driver's, so a thread
+/// can still read them while the driver shuts down at exit.
+pub struct Pinned {
+    gpu: &'static Gpu,
+    pages: Mapping,
+}
+
+impl Pinned {
+    /// Pins `bytes`.
+    pub fn new(current: &Current, bytes: usize) -> Result<Self> {
+        const DEVICE_MAP: u32 = 2;
+        let bytes = bytes.next_multiple_of(crate::host::memory::page_bytes());
+        let pages = Mapping::private(bytes)?;
+        pages.populate(0, bytes)?;
+        // SAFETY: the pages are mapped until after they are unregistered.
+        unsafe { call!(current.gpu.driver, cuMemHostRegister_v2(pages.base(), bytes, DEVICE_MAP)) }?;
+        Ok(Self { gpu: current.gpu, pages })
+    }
+
+    /// The host's address of it.
+    #[inline]
+    pub fn host(&self) -> *mut u8 {
+        self.pages.base()
+    }
+
+    /// The GPU's address of it.
+    pub fn address(&self, _current: &Current) -> Result<u64> {
+        // SAFETY: the output is a local, and the pages are registered.
+        unsafe { call!(self.gpu.driver, cuMemHostGetDevicePointer_v2(=> out, self.host(), 0)) }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: these are the pages that were registered.
+        self.gpu.release(|driver| unsafe { call!(driver, cuMemHostUnregister(self.host())) });
+    }
+}

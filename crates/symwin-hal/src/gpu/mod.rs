@@ -1,0 +1,15 @@
+//! The GPU driver, loaded at run time.
+
+mod cache;
+mod device;
+mod driver;
+pub mod jit;
+mod memory;
+mod module;
+mod stream;
+
+pub use device::{Current, Gpu, Properties};
+pub use driver::Driver;
+pub use memory::{AddressRange, Allocation, Physical, Pinned};
+pub use module::Kernel;
+pub use stream::{Event, Graph, OwnedStream, Stream};

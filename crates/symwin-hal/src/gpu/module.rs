@@ -1,0 +1,57 @@
+//! Loading and launching kernels.
+
+use std::ffi::CString;
+
+use super::device::Current;
+use super::driver::{Handle, LaunchAttribute, LaunchConfig, call};
+use super::stream::Stream;
+use crate::Result;
+
+/// A kernel that is loaded on one GPU, for the life of the process: a graph may still launch it.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel(Handle);
+
+impl Current {
+    /// Loads the named kernels of a cubin. The driver may first wait for the GPU to go idle.
+    ///
+    /// # Safety
+    /// `cubin` is whole, as the compiler gave it.
+    pub unsafe fn load(&self, cubin: &[u8], names: &[&str]) -> Result<Vec<Kernel>> {
+        let driver = self.gpu.driver;
+        // SAFETY: the output is a local, and the caller vouches for the image.
+        let module: Handle = unsafe { call!(driver, cuModuleLoadData(=> out, cubin.as_ptr())) }?;
+        let find = |name: &&str| {
+            let name = CString::new(*name).unwrap_or_default();
+            // SAFETY: the output is a local, and the name is a C string.
+            unsafe { call!(driver, cuModuleGetFunction(=> out, module, name.as_ptr())) }.map(Kernel)
+        };
+        names.iter().map(find).collect()
+    }
+
+    /// Queues a kernel that takes one parameter.
+    ///
+    /// # Safety
+    /// The kernel was loaded on this GPU, `P` is its parameter, and the memory that it will use is
+    /// valid until it has run.
+    #[inline]
+    pub unsafe fn launch<P>(
+        &self,
+        kernel: Kernel,
+        (blocks, threads): (u32, u32),
+        parameter: &P,
+        stream: Stream,
+    ) -> Result<()> {
+        let attribute = LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let config = LaunchConfig {
+            grid: [blocks, 1, 1],
+            block: [threads, 1, 1],
+            shared_bytes: 0,
+            stream: stream.as_raw(),
+            attributes: &attribute,
+            attribute_count: std::env::var_os("TUNE_PDL").is_some() as u32,
+        };
+        let parameters = [std::ptr::from_ref(parameter).cast()];
+        // SAFETY: the driver copies the parameter before it returns; the caller vouches for the rest.
+        unsafe { call!(self.gpu.driver, cuLaunchKernelEx(&config, kernel.0, parameters.as_ptr(), std::ptr::null())) }
+    }
+}

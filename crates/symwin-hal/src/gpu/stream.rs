@@ -1,0 +1,207 @@
+//! Streams, events and graphs.
+
+use std::ffi::c_int;
+
+use super::device::{Current, Gpu};
+use super::driver::{Handle, NOT_READY, call};
+use crate::Result;
+
+/// A GPU stream that someone else owns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stream(Handle);
+
+impl Stream {
+    /// The legacy default stream, which is torch's and CuPy's unless they are told otherwise.
+    pub const DEFAULT: Self = Self(0);
+
+    /// Wraps a `CUstream` or `cudaStream_t`.
+    ///
+    /// # Safety
+    /// The stream belongs to the primary context of the GPU that it is used with, and is alive
+    /// whenever it is used.
+    pub const unsafe fn from_raw(handle: usize) -> Self {
+        const LEGACY: Handle = 1;
+        if handle == LEGACY { Self::DEFAULT } else { Self(handle) }
+    }
+
+    /// The `CUstream`.
+    pub const fn as_raw(self) -> usize {
+        self.0
+    }
+
+    /// Whether this is the handle that names a different stream in each thread.
+    #[doc(hidden)]
+    pub const fn is_per_thread(self) -> bool {
+        self.0 == 2
+    }
+}
+
+impl Current {
+    /// The id of the graph capture that `stream` is part of.
+    #[inline]
+    pub fn capture_id(&self, stream: Stream) -> Result<Option<u64>> {
+        let (mut status, mut id): (c_int, u64) = (0, 0);
+        // SAFETY: the outputs are locals, and the null ones are optional.
+        unsafe { call!(self.gpu.driver, cuStreamGetCaptureInfo_v2(stream.0, &raw mut status, &raw mut id, 0, 0, 0)) }?;
+        Ok((status != 0).then_some(id))
+    }
+
+    /// Whether everything queued on `stream` has finished.
+    pub fn is_idle(&self, stream: Stream) -> Result<bool> {
+        // SAFETY: a `Stream` is alive while it is used.
+        self.readiness("cuStreamQuery", unsafe { (self.gpu.driver.api.cuStreamQuery)(stream.0) })
+    }
+
+    /// Waits for everything queued on `stream`, with no time limit.
+    pub fn drain(&self, stream: Stream) -> Result<()> {
+        // SAFETY: a `Stream` is alive while it is used.
+        unsafe { call!(self.gpu.driver, cuStreamSynchronize(stream.0)) }
+    }
+
+    /// Queues a copy between any two of host and device memory.
+    ///
+    /// # Safety
+    /// Both ranges are valid until the copy has run, and do not overlap.
+    pub unsafe fn copy(&self, from: u64, to: u64, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        unsafe { call!(self.gpu.driver, cuMemcpyAsync(to, from, bytes, stream.0)) }
+    }
+
+    /// Queues the zeroing of device memory.
+    ///
+    /// # Safety
+    /// The range is valid until that has run.
+    pub unsafe fn zero(&self, address: u64, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { call!(self.gpu.driver, cuMemsetD8Async(address, 0, bytes, stream.0)) }
+    }
+
+    fn readiness(&self, call: &str, code: c_int) -> Result<bool> {
+        if code == NOT_READY { Ok(false) } else { self.gpu.driver.check(call, code).map(|()| true) }
+    }
+}
+
+/// A stream of our own, which does not wait for the default stream.
+pub struct OwnedStream {
+    gpu: &'static Gpu,
+    handle: Handle,
+}
+
+impl OwnedStream {
+    /// Makes one.
+    pub fn new(current: &Current) -> Result<Self> {
+        const NON_BLOCKING: u32 = 1;
+        // SAFETY: the output is a local.
+        let handle = unsafe { call!(current.gpu.driver, cuStreamCreate(=> out, NON_BLOCKING)) }?;
+        Ok(Self { gpu: current.gpu, handle })
+    }
+
+    /// The stream, for use while `self` lives.
+    pub fn get(&self) -> Stream {
+        Stream(self.handle)
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        // SAFETY: this owns the stream, and the driver lets queued work finish.
+        self.gpu.release(|driver| unsafe { call!(driver, cuStreamDestroy_v2(self.handle)) });
+    }
+}
+
+/// A point in a stream's work. It counts as reached until it is first recorded.
+pub struct Event {
+    gpu: &'static Gpu,
+    handle: Handle,
+}
+
+impl Event {
+    /// Makes an event for ordering.
+    pub fn new(current: &Current) -> Result<Self> {
+        const DISABLE_TIMING: u32 = 2;
+        Self::with_flags(current, DISABLE_TIMING)
+    }
+
+    /// Makes an event that also takes the time.
+    pub fn timed(current: &Current) -> Result<Self> {
+        Self::with_flags(current, 0)
+    }
+
+    fn with_flags(current: &Current, flags: u32) -> Result<Self> {
+        // SAFETY: the output is a local.
+        let handle = unsafe { call!(current.gpu.driver, cuEventCreate(=> out, flags)) }?;
+        Ok(Self { gpu: current.gpu, handle })
+    }
+
+    /// Moves the event to the present end of `stream`.
+    #[inline]
+    pub fn record(&self, _current: &Current, stream: Stream) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(self.gpu.driver, cuEventRecord(self.handle, stream.0)) }
+    }
+
+    /// Makes later work on `stream` wait for the event.
+    pub fn precede(&self, _current: &Current, stream: Stream) -> Result<()> {
+        // SAFETY: both handles are alive.
+        unsafe { call!(self.gpu.driver, cuStreamWaitEvent(stream.0, self.handle, 0)) }
+    }
+
+    /// Whether the work before the event has finished.
+    pub fn is_reached(&self, current: &Current) -> Result<bool> {
+        // SAFETY: the handle is alive.
+        current.readiness("cuEventQuery", unsafe { (self.gpu.driver.api.cuEventQuery)(self.handle) })
+    }
+
+    /// The seconds from `start` to this event. Both are timed, and have been reached.
+    pub fn seconds_since(&self, _current: &Current, start: &Self) -> Result<f64> {
+        // SAFETY: the output is a local, and both handles are alive.
+        let ms: f32 = unsafe { call!(self.gpu.driver, cuEventElapsedTime(=> out, start.handle, self.handle)) }?;
+        Ok(f64::from(ms) / 1e3)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: this owns the event.
+        self.gpu.release(|driver| unsafe { call!(driver, cuEventDestroy_v2(self.handle)) });
+    }
+}
+
+/// Captured work that can be replayed.
+pub struct Graph {
+    gpu: &'static Gpu,
+    handle: Handle,
+}
+
+impl Graph {
+    /// Captures what `work` queues on `stream`.
+    pub fn capture(current: &Current, stream: Stream, work: impl FnOnce() -> Result<()>) -> Result<Self> {
+        const THREAD_LOCAL: c_int = 1;
+        let (driver, mut graph) = (current.gpu.driver, 0);
+        // SAFETY: the outputs are locals, and the graph is destroyed once, after its last use.
+        unsafe {
+            call!(driver, cuStreamBeginCapture_v2(stream.0, THREAD_LOCAL))?;
+            let queued = work();
+            let ended = call!(driver, cuStreamEndCapture(stream.0, &raw mut graph));
+            let handle = queued.and(ended).and_then(|()| call!(driver, cuGraphInstantiateWithFlags(=> out, graph, 0)));
+            (driver.api.cuGraphDestroy)(graph);
+            Ok(Self { gpu: current.gpu, handle: handle? })
+        }
+    }
+
+    /// Queues a replay.
+    ///
+    /// # Safety
+    /// All the memory that the captured work uses is valid until the replay has run.
+    pub unsafe fn launch(&self, _current: &Current, stream: Stream) -> Result<()> {
+        // SAFETY: the handles are alive, and the caller vouches for the memory.
+        unsafe { call!(self.gpu.driver, cuGraphLaunch(self.handle, stream.0)) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: this owns the graph, and the driver lets a running replay finish.
+        self.gpu.release(|driver| unsafe { call!(driver, cuGraphExecDestroy(self.handle)) });
+    }
+}

@@ -1,0 +1,9 @@
+//! The CPU as a device: shared memory, sleeping, and vectorised reductions.
+
+mod float;
+pub mod futex;
+pub mod memory;
+mod reduce;
+mod reduction;
+
+pub use reduce::{Isa, Reducer};

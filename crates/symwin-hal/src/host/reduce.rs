@@ -1,0 +1,239 @@
+//! The reduction loop, compiled once for each instruction set and picked at run time.
+
+use std::mem::MaybeUninit;
+
+use super::float::{BF16, F8E4M3, F8E5M2, F16};
+use super::reduction::{Avg, Max, Min, Prod, Ranks, Reduction, Sum};
+use crate::{DType, Op};
+
+/// The elements reduced together. They are read before any is written, so a destination may be
+/// one of the sources.
+const TILE: usize = 64;
+
+/// An instruction set that the loop is compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Isa(Level);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Level {
+    Baseline,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+impl Isa {
+    /// Those that this CPU has, the best last.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let levels = [
+            (Level::Baseline, true),
+            #[cfg(target_arch = "x86_64")]
+            (Level::Avx2, is_x86_feature_detected!("avx2")),
+            #[cfg(target_arch = "x86_64")]
+            (
+                Level::Avx512,
+                is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512vl"),
+            ),
+        ];
+        levels.into_iter().filter_map(|(level, present)| present.then_some(Self(level)))
+    }
+
+    /// The best that this CPU has.
+    pub fn best() -> Self {
+        Self::available().last().unwrap_or(Self(Level::Baseline))
+    }
+
+    /// The vendor's name for it.
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Level::Baseline if cfg!(target_arch = "aarch64") => "NEON",
+            Level::Baseline => "SSE2",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => "AVX-512",
+        }
+    }
+}
+
+type Loop = unsafe fn(&[*const u8], &[*mut u8], usize);
+
+/// The loop for one type and operator.
+#[derive(Clone, Copy, Debug)]
+pub struct Reducer(Loop);
+
+impl Reducer {
+    /// Picks the loop.
+    #[inline]
+    pub fn new(dtype: DType, op: Op, isa: Isa) -> Self {
+        macro_rules! by_op {
+            ($element:ty) => {
+                match op {
+                    Op::Sum => by_isa::<Sum<$element>>(isa),
+                    Op::Prod => by_isa::<Prod<$element>>(isa),
+                    Op::Min => by_isa::<Min<$element>>(isa),
+                    Op::Max => by_isa::<Max<$element>>(isa),
+                    Op::Avg => by_isa::<Avg<$element>>(isa),
+                }
+            };
+        }
+        Self(match dtype {
+            DType::I8 => by_op!(i8),
+            DType::U8 => by_op!(u8),
+            DType::I32 => by_op!(i32),
+            DType::U32 => by_op!(u32),
+            DType::I64 => by_op!(i64),
+            DType::U64 => by_op!(u64),
+            DType::F16 => by_op!(F16),
+            DType::BF16 => by_op!(BF16),
+            DType::F32 => by_op!(f32),
+            DType::F64 => by_op!(f64),
+            DType::F8E4M3 => by_op!(F8E4M3),
+            DType::F8E5M2 => by_op!(F8E5M2),
+        })
+    }
+
+    /// Reduces `count` elements of `sources`, one for each rank, into every one of `destinations`.
+    ///
+    /// # Safety
+    /// There are 1 to 64 sources. Every pointer is valid for `count` elements, at any alignment.
+    /// A destination either is a source or overlaps none.
+    #[inline]
+    pub unsafe fn run(self, sources: &[*const u8], destinations: &[*mut u8], count: usize) {
+        // SAFETY: the caller vouches for the pointers, and an `Isa` is one that this CPU has.
+        unsafe { (self.0)(sources, destinations, count) }
+    }
+}
+
+fn by_isa<R: Reduction>(isa: Isa) -> Loop {
+    macro_rules! compiled_for {
+        ($($features:literal)?) => {{
+            $(#[target_feature(enable = $features)])?
+            unsafe fn run<R: Reduction>(from: &[*const u8], to: &[*mut u8], count: usize) {
+                // SAFETY: the contract is that of `Reducer::run`.
+                unsafe { reduce::<R>(from, to, count) }
+            }
+            run::<R>
+        }};
+    }
+    match isa.0 {
+        Level::Baseline => compiled_for!(),
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx2 => compiled_for!("avx2"),
+        #[cfg(target_arch = "x86_64")]
+        Level::Avx512 => compiled_for!("avx512bw,avx512vl"),
+    }
+}
+
+#[inline(always)]
+unsafe fn reduce<R: Reduction>(sources: &[*const u8], destinations: &[*mut u8], count: usize) {
+    let whole = count - count % TILE;
+    // SAFETY: the tiles cover exactly the first `count` elements.
+    unsafe {
+        for start in (0..whole).step_by(TILE) {
+            tile::<R, TILE>(sources, destinations, start);
+        }
+        if whole < count {
+            remainder::<R>(sources, destinations, whole..count);
+        }
+    }
+}
+
+#[inline(never)]
+unsafe fn remainder<R: Reduction>(from: &[*const u8], to: &[*mut u8], mut rest: std::ops::Range<usize>) {
+    // SAFETY: the tiles cover exactly `rest`.
+    unsafe {
+        while rest.len() >= 8 {
+            tile::<R, 8>(from, to, rest.start);
+            rest.start += 8;
+        }
+        rest.for_each(|start| tile::<R, 1>(from, to, start));
+    }
+}
+
+/// Reduces `N` elements from `start` on, in the fixed tree: neighbours pair up level by level, and
+/// an odd one out moves up.
+#[inline(always)]
+unsafe fn tile<R: Reduction, const N: usize>(sources: &[*const u8], to: &[*mut u8], start: usize) {
+    let ranks = Ranks::new(sources.len());
+    let lift = |source: *const u8, i: usize| {
+        // SAFETY: the caller vouches for `N` elements from `start`.
+        R::lift(unsafe { source.cast::<R::Element>().add(start + i).read_unaligned() }, ranks)
+    };
+    let result: [R::Element; N] = if let &[a, b] = sources {
+        array(|i| R::finish(R::combine(lift(a, i), lift(b, i)), ranks))
+    } else {
+        // The tree is built as a binary counter counts: `pending[k]` covers 2^k pairs.
+        let mut pending = [MaybeUninit::<[R::Acc; N]>::uninit(); 6];
+        let last = (sources.len() - 1) / 2;
+        let mut level = 0;
+        for (index, pair) in sources.chunks(2).enumerate() {
+            let mut carry: [R::Acc; N] = match *pair {
+                [a, b] => array(|i| R::combine(lift(a, i), lift(b, i))),
+                _ => array(|i| lift(pair[0], i)),
+            };
+            level = 0;
+            while index >> level & 1 == 1 || (index == last && index >> level != 0) {
+                if index >> level & 1 == 1 {
+                    // SAFETY: a set bit of the counter is a level that an earlier pair filled.
+                    let left = unsafe { pending[level].assume_init_ref() };
+                    carry = array(|i| R::combine(left[i], carry[i]));
+                }
+                level += 1;
+            }
+            pending[level].write(carry);
+        }
+        // SAFETY: the last pair has just filled this level.
+        let total = unsafe { pending[level].assume_init_ref() };
+        array(|i| R::finish(total[i], ranks))
+    };
+    for destination in to {
+        // SAFETY: the caller vouches for `N` elements from `start`.
+        unsafe {
+            destination.cast::<R::Element>().add(start).cast::<[R::Element; N]>().write_unaligned(result);
+        }
+    }
+}
+
+/// Like `std::array::from_fn`, but always inlined, and so compiled for the caller's instruction set.
+#[inline(always)]
+fn array<T: Copy, const N: usize>(element: impl Fn(usize) -> T) -> [T; N] {
+    let mut elements = [MaybeUninit::uninit(); N];
+    for (i, slot) in elements.iter_mut().enumerate() {
+        slot.write(element(i));
+    }
+    // SAFETY: every element has been written, and `MaybeUninit<T>` is laid out as `T`.
+    unsafe { elements.as_ptr().cast::<[T; N]>().read() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The conformance suite checks the best instruction set against the reference.
+    #[test]
+    fn every_instruction_set_gives_the_same_bits() {
+        const COUNT: usize = 2 * TILE + 11;
+        let noise = |rank: u64| -> Vec<u8> {
+            let byte = |i: u64| ((i + 977 * rank).pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
+            (0..8 * COUNT as u64).map(byte).collect()
+        };
+        let inputs: Vec<_> = (0..7).map(noise).collect();
+        let sources: Vec<_> = inputs.iter().map(|input| input.as_ptr()).collect();
+        for (&dtype, &op) in DType::ALL.iter().flat_map(|d| Op::ALL.iter().map(move |o| (d, o))) {
+            for ranks in [1, 2, 7] {
+                let run = |isa| {
+                    let mut output = vec![0; 8 * COUNT];
+                    // SAFETY: every buffer holds `COUNT` elements of the widest type.
+                    unsafe {
+                        Reducer::new(dtype, op, isa).run(&sources[..ranks], &[output.as_mut_ptr()], COUNT);
+                    }
+                    output
+                };
+                let best = run(Isa::best());
+                assert!(Isa::available().all(|isa| run(isa) == best), "{dtype} {op} {ranks}");
+            }
+        }
+    }
+}

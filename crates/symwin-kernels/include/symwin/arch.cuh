@@ -1,0 +1,26 @@
+// Picks the form of sw::arch, which holds all inline assembly and every vendor condition.
+// arch/cuda.cuh documents the functions; the other forms follow it.
+#pragma once
+
+#if defined(__CUDACC__)
+#include <symwin/arch/cuda.cuh>
+#else
+#include <symwin/arch/host.cuh>
+#endif
+
+namespace sw {
+
+template <class To, class From>
+SW_FN To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+SW_FN T least(T a, T b) { return a < b ? a : b; }
+
+SW_FN u64 ceil_div(u64 a, u64 b) { return (a + b - 1) / b; }
+
+}  // namespace sw

@@ -1,0 +1,103 @@
+// sw::arch for the host, with a thread for each lane. It runs kernels without a GPU, and under
+// ThreadSanitizer. Whoever launches a kernel gives each thread an arch::Lane.
+#pragma once
+
+#include <pthread.h>
+#include <sched.h>
+#include <string.h>
+#include <time.h>
+
+#include <symwin/types.cuh>
+
+#define SW_FN inline
+#define SW_COLD inline
+#define SW_UNROLL
+#define SW_NO_UNROLL
+#define SW_KERNEL(kernel, max_threads, Parameter, name) \
+  static void kernel##_lane(const Parameter&); \
+  extern "C" void kernel(const sw::arch::Lane* lane, const void* parameter) { \
+    sw::arch::current = lane; \
+    kernel##_lane(*static_cast<const Parameter*>(parameter)); \
+  } \
+  extern "C" const unsigned kernel##_parameter_bytes = sizeof(Parameter); \
+  static void kernel##_lane(const Parameter& name)
+
+namespace sw::arch {
+
+constexpr u32 kLanes = 2;
+constexpr u32 kPollsPerCheck = 16;
+
+// What the threads of one block share.
+struct Multiprocessor {
+  pthread_barrier_t barrier;
+  u32 dissent;
+  alignas(16) char memory[4096];
+};
+
+struct Lane {
+  u32 thread, threads, block, blocks;
+  Multiprocessor* multiprocessor;
+};
+
+inline thread_local const Lane* current;
+
+inline u32 thread_index() { return current->thread; }
+inline u32 thread_count() { return current->threads; }
+inline u32 block_index() { return current->block; }
+inline u32 block_count() { return current->blocks; }
+inline void block_sync() { pthread_barrier_wait(&current->multiprocessor->barrier); }
+
+inline bool block_all(bool value) {
+  u32* dissent = &current->multiprocessor->dissent;
+  if (!value) __atomic_fetch_add(dissent, 1, __ATOMIC_RELAXED);
+  block_sync();
+  bool all = __atomic_load_n(dissent, __ATOMIC_RELAXED) == 0;
+  block_sync();
+  if (all) return true;
+  if (!value) __atomic_fetch_sub(dissent, 1, __ATOMIC_RELAXED);
+  block_sync();
+  return false;
+}
+
+template <class T>
+inline T& block_shared() {
+  static_assert(sizeof(T) <= sizeof current->multiprocessor->memory);
+  return *reinterpret_cast<T*>(current->multiprocessor->memory);
+}
+
+inline u64 clock_ns() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return u64(now.tv_sec) * 1'000'000'000 + now.tv_nsec;
+}
+
+inline u32 log2(u32 value) { return 31 - __builtin_clz(value); }
+inline void relax() { sched_yield(); }
+
+inline u64 load_relaxed(const u64* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
+inline u64 load_acquire(const u64* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+inline void store_relaxed(u64* at, u64 value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
+inline void store_release(u64* at, u64 value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+inline Pair load_relaxed(const Pair* at) {
+  return {load_relaxed(&at->first), load_relaxed(&at->second)};
+}
+inline void store_relaxed(Pair* at, Pair pair) {
+  store_relaxed(&at->first, pair.first);
+  store_relaxed(&at->second, pair.second);
+}
+
+// The host has no kernel boundary to lean on, so these two are real releases.
+inline void store_started(u64* at, u64 value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+inline void store_finished(u64* at, u64 value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+inline void let_stores_land() {}
+
+inline u64 exchange(u64* at, u64 value) { return __atomic_exchange_n(at, value, __ATOMIC_ACQ_REL); }
+inline void store_if_zero(u64* at, u64 value) {
+  u64 zero = 0;
+  __atomic_compare_exchange_n(at, &zero, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+}
+
+inline Pack load(const Pack* at) { return *at; }
+inline void store(Pack* at, Pack pack) { *at = pack; }
+
+}  // namespace sw::arch

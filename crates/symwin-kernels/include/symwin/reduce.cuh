@@ -1,0 +1,165 @@
+// Reductions over ranks, with the same bits as the CPU's. Compile with --fmad=false.
+//
+// A reduction lifts each rank's element into an accumulator, combines accumulators in one fixed
+// tree (neighbours pair up level by level, and an odd one out moves up), and finishes once.
+#pragma once
+
+#include <symwin/float.cuh>
+
+namespace sw {
+
+enum class Op { sum, prod, min, max, avg };
+
+namespace detail {
+
+template <class T> constexpr bool kInteger = false;
+template <> constexpr bool kInteger<i8> = true;
+template <> constexpr bool kInteger<u8> = true;
+template <> constexpr bool kInteger<i32> = true;
+template <> constexpr bool kInteger<u32> = true;
+template <> constexpr bool kInteger<i64> = true;
+template <> constexpr bool kInteger<u64> = true;
+
+template <u32 Bytes> struct Unsigned;
+template <> struct Unsigned<1> { using Type = u8; };
+template <> struct Unsigned<2> { using Type = u16; };
+template <> struct Unsigned<4> { using Type = u32; };
+template <> struct Unsigned<8> { using Type = u64; };
+template <class T> using Bits = typename Unsigned<sizeof(T)>::Type;
+
+// The least power of two that is not below N.
+template <u32 N> constexpr u32 kPowerOfTwo = 2 * kPowerOfTwo<(N + 1) / 2>;
+template <> constexpr u32 kPowerOfTwo<1> = 1;
+
+template <class T, Op op, u32 N, bool = kInteger<T>>
+struct Reduction {
+  using Acc = decltype(widen(T()));
+  static SW_FN Acc lift(T x) { return widen(x); }
+  static SW_FN Acc combine(Acc a, Acc b) {
+    if constexpr (op == Op::sum) return a + b;
+    else if constexpr (op == Op::prod) return a * b;
+    else {
+      // Equal values differ at most in the sign of zero, and -0 counts as the smaller.
+      auto x = bit_cast<Bits<Acc>>(a), y = bit_cast<Bits<Acc>>(b);
+      if (a == b) return bit_cast<Acc>(op == Op::min ? x | y : x & y);
+      return a != a || (op == Op::min ? a < b : a > b) ? a : b;
+    }
+  }
+  static SW_FN T finish(Acc acc) {
+    T x;
+    narrow(acc, x);
+    return x;
+  }
+};
+
+// The sum is kept twice: as it is, and scaled down so that it cannot overflow.
+template <class T, u32 N>
+struct Reduction<T, Op::avg, N, false> {
+  using Sum = Reduction<T, Op::sum, N>;
+  using Wide = typename Sum::Acc;
+  struct Acc { Wide plain, scaled; };
+  static SW_FN Acc lift(T x) { return {widen(x), widen(x) * (Wide(1) / kPowerOfTwo<N>)}; }
+  static SW_FN Acc combine(Acc a, Acc b) { return {a.plain + b.plain, a.scaled + b.scaled}; }
+  static SW_FN T finish(Acc acc) {
+    bool finite = acc.plain - acc.plain == 0;
+    Wide mean = (finite ? acc.plain : acc.scaled) / N;
+    return Sum::finish(finite ? mean : mean * kPowerOfTwo<N>);
+  }
+};
+
+template <class T, Op op, u32 N>
+struct Reduction<T, op, N, true> {
+  using Acc = T;
+  static SW_FN Acc lift(T x) { return x; }
+  static SW_FN Acc combine(Acc a, Acc b) {
+    if constexpr (op == Op::sum) return T(Bits<T>(a) + Bits<T>(b));
+    else if constexpr (op == Op::prod) return T(Bits<T>(a) * Bits<T>(b));
+    else return (a < b) == (op == Op::min) ? a : b;
+  }
+  static SW_FN T finish(Acc acc) { return acc; }
+};
+
+// The sum is kept as whole * N + rest, which needs no wider type.
+template <class T, u32 N>
+struct Reduction<T, Op::avg, N, true> {
+  using Whole = decltype(+T());
+  struct Acc { Whole whole; i32 rest; };
+  static SW_FN Acc lift(T x) { return {Whole(x) / Whole(N), i32(Whole(x) % Whole(N))}; }
+  static SW_FN Acc combine(Acc a, Acc b) { return {a.whole + b.whole, a.rest + b.rest}; }
+  static SW_FN T finish(Acc acc) {
+    Whole whole = acc.whole + Whole(acc.rest / i32(N));
+    if constexpr (Whole(-1) < Whole(1)) {
+      i32 rest = acc.rest % i32(N);
+      whole += (whole < 0 && rest > 0) - (whole > 0 && rest < 0);
+    }
+    return T(whole);
+  }
+};
+
+}  // namespace detail
+
+// Reduces packs of T from N ranks.
+template <class T, Op op, u32 N>
+class Reducer {
+  using R = detail::Reduction<T, op, N>;
+  static constexpr u32 kWidth = sizeof(Pack) / sizeof(T);
+  struct Elements { T at[kWidth]; };
+  struct Accs { typename R::Acc at[kWidth]; };
+
+  static SW_FN Accs lift(Pack pack) {
+    Elements elements = bit_cast<Elements>(pack);
+    Accs accs;
+    SW_UNROLL for (u32 i = 0; i < kWidth; ++i) accs.at[i] = R::lift(elements.at[i]);
+    return accs;
+  }
+
+  static SW_FN Accs combine(Accs a, const Accs& b) {
+    SW_UNROLL for (u32 i = 0; i < kWidth; ++i) a.at[i] = R::combine(a.at[i], b.at[i]);
+    return a;
+  }
+
+  static SW_FN Pack finish(const Accs& accs) {
+    Elements elements;
+    SW_UNROLL for (u32 i = 0; i < kWidth; ++i) elements.at[i] = R::finish(accs.at[i]);
+    return bit_cast<Pack>(elements);
+  }
+
+  template <u32 Count>
+  static SW_FN Accs tree(const Pack* packs) {
+    if constexpr (Count == 1) {
+      return lift(*packs);
+    } else {
+      constexpr u32 kLeft = detail::kPowerOfTwo<Count> / 2;
+      return combine(tree<kLeft>(packs), tree<Count - kLeft>(packs + kLeft));
+    }
+  }
+
+ public:
+  // How many ranks' packs are fetched together: all of them, while they fit in registers.
+  static constexpr u32 kGroup = N <= 8 ? N : 1;
+  struct Group { Pack of[kGroup]; };
+
+  // `first` holds the packs of ranks 0 to kGroup - 1, and `fetch(rank)` gives the Group that
+  // starts at a later rank. Passing the first lets a caller have several fetches in flight.
+  template <class Fetch>
+  static SW_FN Pack reduce(const Group& first, Fetch fetch) {
+    if constexpr (kGroup == N) {
+      return finish(tree<N>(first.of));
+    } else {
+      // The same tree, built as a binary counter counts: pending[k] covers 2^k ranks.
+      Accs pending[7], carry;
+      SW_NO_UNROLL for (u32 rank = 0; rank < N; ++rank) {
+        carry = lift(rank == 0 ? first.of[0] : fetch(rank).of[0]);
+        u32 level = 0;
+        SW_NO_UNROLL for (u32 bits = rank; bits & 1 || (bits && rank == N - 1); bits >>= 1) {
+          if (bits & 1) carry = combine(pending[level], carry);
+          ++level;
+        }
+        pending[level] = carry;
+      }
+      return finish(carry);
+    }
+  }
+};
+
+}  // namespace sw

@@ -1,0 +1,26 @@
+// Teams say who cooperates in a call. Each member has an index below the team's size.
+#pragma once
+
+#include <symwin/arch.cuh>
+
+namespace sw {
+
+// One thread alone.
+struct Thread {
+  SW_FN u32 index() const { return 0; }
+  SW_FN u32 size() const { return 1; }
+  SW_FN void sync() const {}
+  SW_FN bool all(bool value) const { return value; }
+};
+
+// The threads of a one-dimensional block.
+struct Block {
+  SW_FN u32 index() const { return arch::thread_index(); }
+  SW_FN u32 size() const { return arch::thread_count(); }
+  // Orders every member's earlier accesses before every member's later ones.
+  SW_FN void sync() const { arch::block_sync(); }
+  // A sync() that also tells whether `value` held for every member.
+  SW_FN bool all(bool value) const { return arch::block_all(value); }
+};
+
+}  // namespace sw

@@ -1,0 +1,123 @@
+// How a kernel gives up. Nothing here runs in a call that goes well.
+//
+// A waiter that has had enough sets the fault word of its rank, which ends every other wait of
+// this and later kernels. One block then reports to the host, fails the peers, and sets every bit
+// of the output, so that work already queued cannot take garbage for a result.
+#pragma once
+
+#include <symwin/team.cuh>
+
+#include "buffer.cuh"
+
+namespace sw::collective {
+
+// How long a failed rank lets peers finish writing into its window before it overwrites them.
+constexpr u64 kGraceNs = 250'000'000;
+
+SW_FN Scratch& scratch_of(const Launch& launch, u32 rank) {
+  return *(Scratch*)(launch.scratch.base + rank * launch.scratch.stride);
+}
+
+// A call's tag marks its words in scratch. It is never zero, which is what cleared scratch holds.
+SW_FN u32 tag_of(u64 call) { return u32(call) | 1u << 31; }
+SW_FN u64 tagged(u32 tag, u32 value) { return u64(tag) << 32 | value; }
+SW_FN bool has_tag(u64 word, u32 tag) { return word >> 32 == tag; }
+SW_FN u64 untagged(u64 low, u64 high) { return high << 32 | u32(low); }
+
+// Reads the signature that `peer` has sent for `call`, if it has arrived.
+SW_FN bool read_signature(const Launch& launch, u64 call, u32 peer, u64& signature) {
+  const Header& header = scratch_of(launch, launch.rank).halves[call & 1].headers[peer];
+  u64 low = arch::load_relaxed(&header.signature[0]);
+  u64 high = arch::load_acquire(&header.signature[1]);
+  signature = untagged(low, high);
+  return has_tag(low, tag_of(call)) && has_tag(high, tag_of(call));
+}
+
+// Blames the ranks that have not begun the call, or else the one that was awaited.
+SW_FN void write_report(const Launch& launch, u64 call, Report& report, u64 reason, u32 awaited) {
+  u64 missing = 0, signature;
+  SW_NO_UNROLL for (u32 peer = 0; peer < launch.size; ++peer) {
+    if (!read_signature(launch, call, peer, signature)) missing |= 1ull << peer;
+    else arch::store_relaxed(&launch.status->signatures[peer], signature & ~kOffersWindows);
+  }
+  arch::store_relaxed(&report.call, call);
+  arch::store_relaxed(&report.signature, launch.signature);
+  arch::store_relaxed(&report.missing, missing ? missing : 1ull << awaited);
+  arch::store_release(&report.reason, reason);
+}
+
+SW_FN void raise(const Launch& launch, Reason reason, u32 awaited) {
+  arch::store_if_zero(&scratch_of(launch, launch.rank).fault.first, reason | awaited << 8);
+}
+
+// The state of one long wait.
+struct Vigil {
+  u64 since;
+  bool warned, peer_was_gone, over;
+};
+
+// Decides, about once a millisecond, whether a wait for `peer` goes on.
+SW_COLD Vigil review(const Launch& launch, u64 call, u32 peer, Vigil vigil) {
+  Status& status = *launch.status;
+  if (vigil.since == 0) vigil.since = arch::clock_ns();
+  u64 waited = arch::clock_ns() - vigil.since;
+  // A peer may do its part and then leave, so it must be gone for two reviews with polls between.
+  if (vigil.peer_was_gone) raise(launch, kPeerGone, peer);
+  vigil.peer_was_gone = arch::load_acquire(&status.gone) >> peer & 1;
+  if (arch::load_relaxed(&status.stop)) raise(launch, kStopped, peer);
+  if (waited >= arch::load_relaxed(&status.timeout_ns)) raise(launch, kTimeout, peer);
+  if (!vigil.warned && arch::block_index() == 0 && waited >= arch::load_relaxed(&status.warning_ns)) {
+    vigil.warned = true;
+    write_report(launch, call, status.stall, kTimeout, peer);
+  }
+  Pair fault = arch::load_relaxed(&scratch_of(launch, launch.rank).fault);
+  vigil.over = fault.first | fault.second;
+  return vigil;
+}
+
+// Waits until the other blocks of this launch are done. Their own waits are bounded, so this is.
+SW_FN void await_other_blocks(Block block, const Launch& launch, u64 call) {
+  const u64* calls = scratch_of(launch, launch.rank).calls;
+  for (u32 other = block.index(); other < arch::block_count(); other += block.size()) {
+    while (arch::load_acquire(&calls[other]) != call) arch::relax();
+  }
+  arch::let_stores_land();
+  block.sync();
+}
+
+// Peers that began this call may be writing straight into the output, until their first step.
+SW_FN void await_writing_peers(Block block, const Launch& launch, u64 call) {
+  const Half& half = scratch_of(launch, launch.rank).halves[call & 1];
+  u64 start = arch::clock_ns(), signature;
+  for (u32 i = block.index(); i < arch::block_count() * launch.size; i += block.size()) {
+    u32 peer = i % launch.size;
+    if (peer == launch.rank || !read_signature(launch, call, peer, signature)) continue;
+    while (!has_tag(arch::load_acquire(&half.steps[i / launch.size][peer]), tag_of(call)) &&
+           arch::clock_ns() - start < kGraceNs) {
+      arch::relax();
+    }
+  }
+  block.sync();
+}
+
+// Run by every block that failed, after it has counted the call as finished.
+SW_COLD void clean_up(const Launch& launch, u64 call, bool peers_may_write) {
+  Block block;
+  Scratch& scratch = scratch_of(launch, launch.rank);
+  if (!block.all(block.index() != 0 || arch::exchange(&scratch.cleaner, call) != call)) return;
+
+  if (block.index() == 0 && arch::load_relaxed(&launch.status->fault.reason) == 0) {
+    u64 own = arch::load_relaxed(&scratch.fault.first);
+    write_report(launch, call, launch.status->fault, own ? own & 0xff : u64(kPeerFailed), own >> 8);
+    for (u32 peer = 0; peer < launch.size; ++peer) {
+      arch::store_relaxed(&scratch_of(launch, peer).fault.second, kPeerFailed);
+    }
+  }
+  await_other_blocks(block, launch, call);
+  if (peers_may_write) await_writing_peers(block, launch, call);
+  SW_NO_UNROLL for (u64 i = block.index(); i < pack_count(launch); i += block.size()) {
+    store_output(launch, i, Pack{{~0u, ~0u, ~0u, ~0u}});
+  }
+}
+
+}  // namespace sw::collective
