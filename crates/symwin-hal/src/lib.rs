@@ -8,6 +8,7 @@ pub mod fork;
 pub mod gpu;
 pub mod host;
 pub mod library;
+pub mod log;
 
 pub use dtype::{DType, Op};
 pub use error::{Error, Result};

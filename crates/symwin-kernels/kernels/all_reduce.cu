@@ -200,7 +200,7 @@ SW_KERNEL(all_reduce_one_shot, kMaxThreads, Launch, launch) {
   Call call(launch);
   with_carriers(call, [&](Carriers carriers) {
     u32 me = launch.rank, packs = pack_count(launch);
-    Mailbox mailbox(call, ceil_div(packs, 8) * 8);
+    Mailbox mailbox(call, launch.slice);
     SW_NO_UNROLL for (u32 i = carriers.index(); i < packs; i += carriers.size()) {
       Pack own = load_input(launch, i);
       for_each_peer(me, [&](u32 peer) { mailbox.send(peer, me, i, own); });

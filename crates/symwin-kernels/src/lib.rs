@@ -37,7 +37,7 @@ pub fn files() -> impl Iterator<Item = &'static (&'static str, &'static str)> {
 }
 
 /// One source file with its parameters fixed: the unit that is compiled, cached and loaded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Program {
     /// The calls that move no data.
     Barrier,

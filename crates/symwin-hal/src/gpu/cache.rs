@@ -6,14 +6,44 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
+use symwin_kernels::HEADERS;
 
 /// `SYMWIN_CACHE`, else `symwin` in the user's cache folder.
 pub fn folder() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let variable =
+        |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     variable("SYMWIN_CACHE").or_else(|| {
         let caches = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
         Some(caches?.join("symwin"))
     })
+}
+
+/// A folder with the device headers in it, for compilers other than ours.
+pub fn include_folder() -> std::io::Result<PathBuf> {
+    let cache = folder().ok_or_else(|| std::io::Error::other("set SYMWIN_CACHE or HOME"))?;
+    let root = cache.join(format!("include-{}", key(HEADERS.iter().map(|&(_, text)| text))));
+    for (name, text) in HEADERS {
+        if !std::fs::read(root.join(name)).is_ok_and(|found| found == text.as_bytes()) {
+            publish(&root.join(name), text.as_bytes())?;
+        }
+    }
+    Ok(root)
+}
+
+fn key<'a>(inputs: impl Iterator<Item = &'a str>) -> String {
+    let key = inputs.fold(Sha256::new(), |key, input| key.chain_update(input).chain_update([0]));
+    key.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Writes by renaming, so that no reader sees a part of the file.
+fn publish(path: &Path, contents: &[u8]) -> std::io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    std::fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(contents)?;
+    file.as_file().set_permissions(std::fs::Permissions::from_mode(0o644))?;
+    file.persist(path)?;
+    Ok(())
 }
 
 /// One file: the SHA-256 of its contents, then the contents.
@@ -22,9 +52,7 @@ pub struct Entry(PathBuf);
 impl Entry {
     /// The entry for what is made from `inputs`.
     pub fn new<'a>(folder: &Path, inputs: impl Iterator<Item = &'a str>) -> Self {
-        let key = inputs.fold(Sha256::new(), |key, input| key.chain_update(input).chain_update([0]));
-        let name: String = key.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        Self(folder.join(name).with_extension("cubin"))
+        Self(folder.join(key(inputs)).with_extension("cubin"))
     }
 
     pub fn read(&self) -> Option<Vec<u8>> {
@@ -33,16 +61,8 @@ impl Entry {
         (Sha256::digest(contents)[..] == *digest).then(|| contents.to_vec())
     }
 
-    /// Publishes by renaming, so that no reader sees a part of the file.
     pub fn write(&self, contents: &[u8]) -> std::io::Result<()> {
-        let folder = self.0.parent().unwrap_or(Path::new("."));
-        std::fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(&Sha256::digest(contents))?;
-        file.write_all(contents)?;
-        file.as_file().set_permissions(std::fs::Permissions::from_mode(0o644))?;
-        file.persist(&self.0)?;
-        Ok(())
+        publish(&self.0, &[&Sha256::digest(contents), contents].concat())
     }
 }
 

@@ -47,7 +47,8 @@ impl Driver {
         let device = self.device(ordinal)?;
         let attribute = |id| {
             // SAFETY: the output is a local.
-            unsafe { call!(self, cuDeviceGetAttribute(=> out, id, device)) }.map(|v: c_int| v as usize)
+            unsafe { call!(self, cuDeviceGetAttribute(=> out, id, device)) }
+                .map(|v: c_int| v as usize)
         };
         let mut name = [0u8; 256];
         // SAFETY: the outputs are locals, and the name's length leaves its last zero alone.
@@ -137,7 +138,7 @@ impl Gpu {
         if !self.driver.origin.forked()
             && let Err(error) = self.enter_beside_captures().and_then(|_current| call(self.driver))
         {
-            tracing::debug!("while releasing a GPU object: {error}");
+            crate::log!(DEBUG, "while releasing a GPU object: {error}");
         }
     }
 }

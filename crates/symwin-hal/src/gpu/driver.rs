@@ -168,7 +168,9 @@ impl Driver {
     pub fn if_present() -> Result<Option<&'static Self>> {
         match Self::get() {
             Ok(driver) => Ok(Some(driver)),
-            Err(Error::MissingLibrary { .. }) if std::env::var_os(SEARCH.variable).is_none() => Ok(None),
+            Err(Error::MissingLibrary { .. }) if std::env::var_os(SEARCH.variable).is_none() => {
+                Ok(None)
+            }
             Err(Error::Native { code, .. }) if NO_GPU.contains(&(code as Code)) => Ok(None),
             Err(error) => Err(error),
         }
@@ -205,7 +207,9 @@ impl Driver {
         const DEVICE_ORDINAL: c_int = 9;
         let mut ordinal: c_int = 0;
         // SAFETY: this attribute is an `int`, and the address is only looked up.
-        unsafe { call!(self, cuPointerGetAttribute((&raw mut ordinal).cast(), DEVICE_ORDINAL, address)) }?;
+        unsafe {
+            call!(self, cuPointerGetAttribute((&raw mut ordinal).cast(), DEVICE_ORDINAL, address))
+        }?;
         Ok(ordinal as usize)
     }
 

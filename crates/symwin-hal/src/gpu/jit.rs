@@ -8,7 +8,7 @@ use std::sync::{Once, OnceLock};
 pub use symwin_kernels::Program;
 
 use super::cache::Entry;
-pub use super::cache::folder as cache_folder;
+pub use super::cache::{folder as cache_folder, include_folder};
 use super::driver::Driver;
 use crate::library::{Library, Search};
 use crate::{Error, Result, entry_points};
@@ -45,6 +45,12 @@ entry_points! {
         fn nvrtcGetCUBINSize(Unit, *mut usize) -> c_int;
         fn nvrtcGetCUBIN(Unit, *mut u8) -> c_int;
     }
+}
+
+/// What to compile for, given a compute capability. From Hopper on, the suffix enables the
+/// generation's own instructions.
+pub fn target(architecture: u32) -> String {
+    format!("sm_{architecture}{}", if architecture >= 90 { "a" } else { "" })
 }
 
 /// The results of one compilation.
@@ -100,11 +106,12 @@ impl Compiler {
         }
         let start = std::time::Instant::now();
         let cubin = self.compile(&source, architecture)?.cubin;
-        tracing::info!("compiled {program:?} for {architecture} in {:.2?}", start.elapsed());
+        crate::log!(INFO, "compiled {program:?} for {architecture} in {:.2?}", start.elapsed());
         if let Some(Err(error)) = entry.map(|entry| entry.write(&cubin)) {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
-                tracing::warn!(
+                crate::log!(
+                    WARN,
                     "cannot write the kernel cache in {}: {error}. Every start will compile again; \
                      set SYMWIN_CACHE to a writable folder",
                     cache_folder().unwrap_or_default().display()
@@ -116,11 +123,14 @@ impl Compiler {
 
     fn options(&self, architecture: &str) -> Vec<String> {
         // A fused multiply-add would round differently from the CPU.
-        let mut options = vec![format!("-arch={architecture}"), "-std=c++17".into(), "--fmad=false".into()];
+        let mut options =
+            vec![format!("-arch={architecture}"), "-std=c++17".into(), "--fmad=false".into()];
         if self.version >= (12, 1) {
             options.push("--split-compile=0".into());
         }
-        options.extend(std::env::var("TUNE_FLAGS").unwrap_or_default().split_whitespace().map(String::from));
+        options.extend(
+            std::env::var("TUNE_FLAGS").unwrap_or_default().split_whitespace().map(String::from),
+        );
         options
     }
 
@@ -136,9 +146,20 @@ impl Compiler {
         unsafe {
             let (main, count) = (source.pointers[0], names.pointers.len() as c_int);
             let (texts, names) = (texts.pointers.as_ptr(), names.pointers.as_ptr());
-            let mut code = (api.nvrtcCreateProgram)(&raw mut unit, main, c"symwin.cu".as_ptr(), count, texts, names);
+            let mut code = (api.nvrtcCreateProgram)(
+                &raw mut unit,
+                main,
+                c"symwin.cu".as_ptr(),
+                count,
+                texts,
+                names,
+            );
             if code == 0 {
-                code = (api.nvrtcCompileProgram)(unit, options.pointers.len() as c_int, options.pointers.as_ptr());
+                code = (api.nvrtcCompileProgram)(
+                    unit,
+                    options.pointers.len() as c_int,
+                    options.pointers.as_ptr(),
+                );
             }
             let output = |size: Size, fetch: Fetch| {
                 let mut bytes = 0;
@@ -149,7 +170,8 @@ impl Compiler {
                 }
                 output
             };
-            let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned();
+            let text =
+                |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned();
             let compiled = Compiled {
                 cubin: output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
                 ptx: text(output(api.nvrtcGetPTXSize, api.nvrtcGetPTX)),
@@ -160,7 +182,10 @@ impl Compiler {
                 return Ok(compiled);
             }
             Err(Error::Native {
-                call: format!("compiling for {architecture} with NVRTC {}.{}", self.version.0, self.version.1),
+                call: format!(
+                    "compiling for {architecture} with NVRTC {}.{}",
+                    self.version.0, self.version.1
+                ),
                 code: code.into(),
                 name: CStr::from_ptr((api.nvrtcGetErrorString)(code)).to_string_lossy().into(),
                 text: compiled.log,

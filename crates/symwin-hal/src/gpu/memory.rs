@@ -19,7 +19,12 @@ impl Gpu {
     fn shareable(&self) -> AllocationProperties {
         const PINNED: c_int = 1;
         let location = self.location();
-        AllocationProperties { kind: PINNED, handle_types: FILE_DESCRIPTOR, location, reserved: [0; 2] }
+        AllocationProperties {
+            kind: PINNED,
+            handle_types: FILE_DESCRIPTOR,
+            location,
+            reserved: [0; 2],
+        }
     }
 }
 
@@ -27,12 +32,16 @@ impl Current {
     /// What the size of a [`Physical`] must be a multiple of.
     pub fn granularity(&self) -> Result<usize> {
         // SAFETY: both pointers are to locals.
-        unsafe { call!(self.gpu.driver, cuMemGetAllocationGranularity(=> out, &self.gpu.shareable(), 0)) }
+        unsafe {
+            call!(self.gpu.driver, cuMemGetAllocationGranularity(=> out, &self.gpu.shareable(), 0))
+        }
     }
 
     fn explain_shortage(&self, bytes: usize, error: Error) -> Error {
         match (&error, self.free_bytes()) {
-            (Error::Native { code, .. }, Ok(free)) if *code == OUT_OF_MEMORY.into() || bytes > free => {
+            (Error::Native { code, .. }, Ok(free))
+                if *code == OUT_OF_MEMORY.into() || bytes > free =>
+            {
                 Error::InvalidArgument(format!(
                     "{bytes} bytes do not fit in the memory of cuda:{}, which has {free} bytes free",
                     self.gpu.ordinal
@@ -54,7 +63,10 @@ impl Allocation {
     pub fn new(current: &Current, bytes: usize) -> Result<Self> {
         // SAFETY: the output is a local.
         let address = unsafe { call!(current.gpu.driver, cuMemAlloc_v2(=> out, bytes.max(1))) };
-        Ok(Self { gpu: current.gpu, address: address.map_err(|e| current.explain_shortage(bytes, e))? })
+        Ok(Self {
+            gpu: current.gpu,
+            address: address.map_err(|e| current.explain_shortage(bytes, e))?,
+        })
     }
 
     /// The first byte.
@@ -100,7 +112,9 @@ impl Physical {
     pub fn import(current: &Current, fd: BorrowedFd<'_>) -> Result<Self> {
         let (gpu, fd) = (current.gpu, fd.as_raw_fd() as usize);
         // SAFETY: the output is a local, and the descriptor is open.
-        let handle = unsafe { call!(gpu.driver, cuMemImportFromShareableHandle(=> out, fd, FILE_DESCRIPTOR)) }?;
+        let handle = unsafe {
+            call!(gpu.driver, cuMemImportFromShareableHandle(=> out, fd, FILE_DESCRIPTOR))
+        }?;
         Ok(Self { gpu, handle })
     }
 
@@ -131,7 +145,8 @@ impl AddressRange {
     pub fn reserve(current: &Current, part_bytes: usize, parts: usize) -> Result<Self> {
         let gpu = current.gpu;
         // SAFETY: the output is a local.
-        let base = unsafe { call!(gpu.driver, cuMemAddressReserve(=> out, part_bytes * parts, 0, 0, 0)) }?;
+        let base =
+            unsafe { call!(gpu.driver, cuMemAddressReserve(=> out, part_bytes * parts, 0, 0, 0)) }?;
         Ok(Self { gpu, base, part_bytes, parts, mapped: 0 })
     }
 
@@ -185,7 +200,9 @@ impl Pinned {
         let pages = Mapping::private(bytes)?;
         pages.populate(0, bytes)?;
         // SAFETY: the pages are mapped until after they are unregistered.
-        unsafe { call!(current.gpu.driver, cuMemHostRegister_v2(pages.base(), bytes, DEVICE_MAP)) }?;
+        unsafe {
+            call!(current.gpu.driver, cuMemHostRegister_v2(pages.base(), bytes, DEVICE_MAP))
+        }?;
         Ok(Self { gpu: current.gpu, pages })
     }
 

@@ -52,6 +52,11 @@ impl Current {
         };
         let parameters = [std::ptr::from_ref(parameter).cast()];
         // SAFETY: the driver copies the parameter before it returns; the caller vouches for the rest.
-        unsafe { call!(self.gpu.driver, cuLaunchKernelEx(&config, kernel.0, parameters.as_ptr(), std::ptr::null())) }
+        unsafe {
+            call!(
+                self.gpu.driver,
+                cuLaunchKernelEx(&config, kernel.0, parameters.as_ptr(), std::ptr::null())
+            )
+        }
     }
 }

@@ -42,7 +42,12 @@ impl Current {
     pub fn capture_id(&self, stream: Stream) -> Result<Option<u64>> {
         let (mut status, mut id): (c_int, u64) = (0, 0);
         // SAFETY: the outputs are locals, and the null ones are optional.
-        unsafe { call!(self.gpu.driver, cuStreamGetCaptureInfo_v2(stream.0, &raw mut status, &raw mut id, 0, 0, 0)) }?;
+        unsafe {
+            call!(
+                self.gpu.driver,
+                cuStreamGetCaptureInfo_v2(stream.0, &raw mut status, &raw mut id, 0, 0, 0)
+            )
+        }?;
         Ok((status != 0).then_some(id))
     }
 
@@ -149,13 +154,16 @@ impl Event {
     /// Whether the work before the event has finished.
     pub fn is_reached(&self, current: &Current) -> Result<bool> {
         // SAFETY: the handle is alive.
-        current.readiness("cuEventQuery", unsafe { (self.gpu.driver.api.cuEventQuery)(self.handle) })
+        current
+            .readiness("cuEventQuery", unsafe { (self.gpu.driver.api.cuEventQuery)(self.handle) })
     }
 
     /// The seconds from `start` to this event. Both are timed, and have been reached.
     pub fn seconds_since(&self, _current: &Current, start: &Self) -> Result<f64> {
         // SAFETY: the output is a local, and both handles are alive.
-        let ms: f32 = unsafe { call!(self.gpu.driver, cuEventElapsedTime(=> out, start.handle, self.handle)) }?;
+        let ms: f32 = unsafe {
+            call!(self.gpu.driver, cuEventElapsedTime(=> out, start.handle, self.handle))
+        }?;
         Ok(f64::from(ms) / 1e3)
     }
 }
@@ -175,7 +183,11 @@ pub struct Graph {
 
 impl Graph {
     /// Captures what `work` queues on `stream`.
-    pub fn capture(current: &Current, stream: Stream, work: impl FnOnce() -> Result<()>) -> Result<Self> {
+    pub fn capture(
+        current: &Current,
+        stream: Stream,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<Self> {
         const THREAD_LOCAL: c_int = 1;
         let (driver, mut graph) = (current.gpu.driver, 0);
         // SAFETY: the outputs are locals, and the graph is destroyed once, after its last use.
@@ -183,7 +195,9 @@ impl Graph {
             call!(driver, cuStreamBeginCapture_v2(stream.0, THREAD_LOCAL))?;
             let queued = work();
             let ended = call!(driver, cuStreamEndCapture(stream.0, &raw mut graph));
-            let handle = queued.and(ended).and_then(|()| call!(driver, cuGraphInstantiateWithFlags(=> out, graph, 0)));
+            let handle = queued
+                .and(ended)
+                .and_then(|()| call!(driver, cuGraphInstantiateWithFlags(=> out, graph, 0)));
             (driver.api.cuGraphDestroy)(graph);
             Ok(Self { gpu: current.gpu, handle: handle? })
         }

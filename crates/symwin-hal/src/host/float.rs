@@ -5,7 +5,12 @@ use std::ops::{Add, Div, Mul};
 
 /// A type that reductions compute in.
 pub trait Wide:
-    Float<Wide = Self> + PartialOrd + Add<Output = Self> + Mul<Output = Self> + Div<Output = Self> + From<f32>
+    Float<Wide = Self>
+    + PartialOrd
+    + Add<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + From<f32>
 {
     fn is_finite(self) -> bool;
     fn is_nan(self) -> bool;

@@ -10,7 +10,8 @@ use crate::{Error, Result};
 
 /// Makes `bytes` of zeroed memory that others can map through the descriptor.
 pub fn create(bytes: usize) -> Result<OwnedFd> {
-    let fd = memfd_create("symwin", MemfdFlags::CLOEXEC).map_err(|e| Error::os("memfd_create", e))?;
+    let fd =
+        memfd_create("symwin", MemfdFlags::CLOEXEC).map_err(|e| Error::os("memfd_create", e))?;
     ftruncate(&fd, bytes as u64).map_err(|e| Error::os("ftruncate", e))?;
     Ok(fd)
 }
@@ -24,7 +25,12 @@ pub fn page_bytes() -> usize {
 pub fn available_bytes() -> Option<u64> {
     fn field(path: impl AsRef<Path>, key: &str) -> Option<u64> {
         let text = std::fs::read_to_string(path).ok()?;
-        text.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
+        text.lines()
+            .find_map(|line| line.strip_prefix(key))?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
     }
     let headroom = |group: &Path, [limit, used, cache]: [&str; 3]| {
         let reclaimable = field(group.join("memory.stat"), cache).unwrap_or(0);
@@ -59,7 +65,8 @@ impl Mapping {
     pub fn shared(fd: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so nothing else is replaced.
-        let base = unsafe { mm::mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, fd, 0) };
+        let base =
+            unsafe { mm::mmap(std::ptr::null_mut(), bytes, access, MapFlags::SHARED, fd, 0) };
         Ok(Self { base: base.map_err(|e| Error::os("mmap", e))?.cast(), bytes })
     }
 

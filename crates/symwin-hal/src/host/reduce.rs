@@ -141,7 +141,11 @@ unsafe fn reduce<R: Reduction>(sources: &[*const u8], destinations: &[*mut u8], 
 }
 
 #[inline(never)]
-unsafe fn remainder<R: Reduction>(from: &[*const u8], to: &[*mut u8], mut rest: std::ops::Range<usize>) {
+unsafe fn remainder<R: Reduction>(
+    from: &[*const u8],
+    to: &[*mut u8],
+    mut rest: std::ops::Range<usize>,
+) {
     // SAFETY: the tiles cover exactly `rest`.
     unsafe {
         while rest.len() >= 8 {
@@ -191,7 +195,11 @@ unsafe fn tile<R: Reduction, const N: usize>(sources: &[*const u8], to: &[*mut u
     for destination in to {
         // SAFETY: the caller vouches for `N` elements from `start`.
         unsafe {
-            destination.cast::<R::Element>().add(start).cast::<[R::Element; N]>().write_unaligned(result);
+            destination
+                .cast::<R::Element>()
+                .add(start)
+                .cast::<[R::Element; N]>()
+                .write_unaligned(result);
         }
     }
 }
@@ -216,7 +224,8 @@ mod tests {
     fn every_instruction_set_gives_the_same_bits() {
         const COUNT: usize = 2 * TILE + 11;
         let noise = |rank: u64| -> Vec<u8> {
-            let byte = |i: u64| ((i + 977 * rank).pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
+            let byte =
+                |i: u64| ((i + 977 * rank).pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8;
             (0..8 * COUNT as u64).map(byte).collect()
         };
         let inputs: Vec<_> = (0..7).map(noise).collect();
@@ -227,7 +236,11 @@ mod tests {
                     let mut output = vec![0; 8 * COUNT];
                     // SAFETY: every buffer holds `COUNT` elements of the widest type.
                     unsafe {
-                        Reducer::new(dtype, op, isa).run(&sources[..ranks], &[output.as_mut_ptr()], COUNT);
+                        Reducer::new(dtype, op, isa).run(
+                            &sources[..ranks],
+                            &[output.as_mut_ptr()],
+                            COUNT,
+                        );
                     }
                     output
                 };

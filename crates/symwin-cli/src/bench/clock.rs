@@ -1,0 +1,97 @@
+//! Timing a call: in a loop on the CPU, and replayed from a graph on a GPU.
+
+use std::time::Instant;
+
+use symwin::{Comm, Device, Op, Result};
+use symwin_hal::gpu::{Event, Gpu, Graph, OwnedStream};
+
+const REPEATS: usize = 9;
+
+pub struct Clock {
+    gpu: Option<(&'static Gpu, OwnedStream)>,
+}
+
+impl Clock {
+    /// Moves the communicator to a stream that can be captured. The clock must outlive its calls.
+    pub fn new(comm: &mut Comm) -> Result<Self> {
+        let Device::Cuda(ordinal) = comm.device() else { return Ok(Self { gpu: None }) };
+        let gpu = Gpu::open(ordinal)?;
+        let stream = OwnedStream::new(&gpu.enter()?)?;
+        comm.set_stream(Some(stream.get()));
+        Ok(Self { gpu: Some((gpu, stream)) })
+    }
+
+    /// Collective. The slowest rank's median seconds for one `call`, which moves `bytes`.
+    pub fn time(
+        &self,
+        comm: &mut Comm,
+        bytes: usize,
+        mut call: impl FnMut(&mut Comm) -> Result<()>,
+    ) -> Result<f64> {
+        let mut times = match &self.gpu {
+            None => {
+                let calls = ((32 << 20) / (bytes + 4096) / comm.size()).max(2);
+                let repeat = |_| {
+                    comm.barrier()?;
+                    let start = Instant::now();
+                    (0..calls).try_for_each(|_| call(comm))?;
+                    Ok(start.elapsed().as_secs_f64() / calls as f64)
+                };
+                (0..REPEATS).map(repeat).collect::<Result<Vec<_>>>()?
+            }
+            Some((gpu, stream)) => {
+                let (current, stream, calls) =
+                    (&gpu.enter()?, stream.get(), if bytes <= 1 << 20 { 100 } else { 10 });
+                let graph =
+                    Graph::capture(current, stream, || (0..calls).try_for_each(|_| call(comm)))?;
+                let (start, end) = (Event::timed(current)?, Event::timed(current)?);
+                let repeat = |_| {
+                    // The first replay lines the ranks up, and hides the launch of the second.
+                    for event in [&start, &end] {
+                        // SAFETY: `call` still borrows the graph's buffers, and the replay is waited for.
+                        unsafe { graph.launch(current, stream) }?;
+                        event.record(current, stream)?;
+                    }
+                    comm.synchronize()?;
+                    Ok(end.seconds_since(current, &start)? / f64::from(calls))
+                };
+                (0..REPEATS).map(repeat).collect::<Result<Vec<_>>>()?
+            }
+        };
+        times.sort_by(f64::total_cmp);
+        greatest(comm, times[REPEATS / 2])
+    }
+
+    /// Collective. The bytes a second, read and written, at which all ranks together can copy.
+    pub fn copy_rate(&self, comm: &mut Comm) -> Result<f64> {
+        let bytes = if self.gpu.is_some() { 512 << 20 } else { 128 << 20 } / comm.size();
+        let (mut from, mut to) = (comm.array::<u8>(bytes)?, comm.array::<u8>(bytes)?);
+        comm.copy(&vec![1u8; bytes], &mut from)?;
+        let seconds = self.time(comm, bytes, |comm| {
+            match &self.gpu {
+                None => comm.copy(&from, &mut to)?,
+                // SAFETY: both arrays hold `bytes`, and outlive the timing.
+                Some((gpu, stream)) => unsafe {
+                    gpu.enter()?.copy(
+                        from.view().as_ptr() as u64,
+                        to.view().as_ptr() as u64,
+                        bytes,
+                        stream.get(),
+                    )?;
+                },
+            }
+            // Without it, ranks that share a device would be timed while the others rest.
+            comm.barrier()
+        })?;
+        Ok((2 * bytes * comm.size()) as f64 / seconds)
+    }
+}
+
+fn greatest(comm: &mut Comm, own: f64) -> Result<f64> {
+    let (mut array, mut value) = (comm.array::<f32>(1)?, [own as f32]);
+    comm.copy(&value, &mut array)?;
+    comm.all_reduce(&mut array, Op::Max)?;
+    comm.synchronize()?;
+    comm.copy(&array, &mut value)?;
+    Ok(value[0].into())
+}

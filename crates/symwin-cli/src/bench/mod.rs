@@ -1,0 +1,123 @@
+//! `symwin bench`: starts its own ranks, checks each result, and then times it.
+
+mod clock;
+mod report;
+mod sweep;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use symwin::{Comm, Config, DType, Error, Result};
+use symwin_hal::gpu::Driver;
+
+use crate::launch::Launch;
+use crate::mps;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum Operation {
+    AllReduce,
+    Barrier,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Memory {
+    Plain,
+    Window,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// What to time
+    #[arg(default_value = "all_reduce")]
+    operation: Operation,
+    /// The number of ranks [default: one for each GPU, and at least 2]
+    #[arg(short = 'n', long, value_parser = crate::rank_count())]
+    ranks: Option<usize>,
+    /// cpu, cuda or cuda:N [default: the best present]
+    #[arg(long, value_parser = crate::device_name)]
+    device: Option<String>,
+    /// Message sizes in bytes, with K, M or G for powers of 1024
+    #[arg(long, value_delimiter = ',', default_value = "8,1K,16K,128K,1M,16M,64M", value_parser = size)]
+    sizes: Vec<usize>,
+    /// float32, bfloat16, float16 or float64
+    #[arg(long, default_value = "float32")]
+    dtype: DType,
+    /// The kinds of memory
+    #[arg(long, value_delimiter = ',', default_value = "plain,window")]
+    memory: Vec<Memory>,
+    /// Print a list of rows as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also draw the times as an SVG file
+    #[arg(long, value_name = "FILE")]
+    plot: Option<PathBuf>,
+}
+
+fn size(text: &str) -> Result<usize, String> {
+    let upper = text.trim().to_uppercase();
+    let number = upper.trim_end_matches("IB").trim_end_matches('B');
+    let unit = [('K', 10), ('M', 20), ('G', 30)]
+        .iter()
+        .find_map(|&(unit, shift)| Some((number.strip_suffix(unit)?, shift)));
+    let (digits, shift) = unit.unwrap_or((number, 0));
+    let bytes = digits.parse::<usize>().ok().and_then(|number| number.checked_mul(1 << shift));
+    bytes
+        .filter(|&bytes| bytes > 0)
+        .ok_or_else(|| "a size is a positive number, such as 512, 64K or 1M".into())
+}
+
+/// `command` is how to start this same benchmark again.
+pub fn main(arguments: &Arguments, command: &[OsString]) -> Result<u8> {
+    if let Some(bytes) = arguments.sizes.iter().find(|bytes| *bytes % arguments.dtype.size() != 0) {
+        return Err(Error::InvalidArgument(format!(
+            "{bytes} bytes is not a whole number of {}",
+            arguments.dtype
+        )));
+    }
+    let named = arguments
+        .device
+        .clone()
+        .or_else(|| std::env::var("SYMWIN_DEVICE").ok().filter(|name| !name.is_empty()));
+    let config =
+        named.as_ref().map_or(Ok(Config::new()), |name| Config::new().device_named(name))?;
+    if std::env::var_os("SYMWIN_RANK").is_some() {
+        return sweep::run(Comm::from_env(&config)?, arguments).map(|()| 0);
+    }
+    let gpus = match named.as_deref() {
+        Some("cpu") => 0,
+        Some("cuda") => Driver::get()?.device_count()?,
+        Some(_) => Driver::get().map(|_| 1)?,
+        None => Driver::if_present()?.map_or(Ok(0), Driver::device_count)?,
+    };
+    let ranks = arguments.ranks.unwrap_or(gpus.clamp(2, symwin::MAX_RANKS));
+    let needs_mps = (1..ranks).contains(&gpus) && !mps::is_inherited();
+    if needs_mps && !mps::is_installed() {
+        // Without MPS processes would take turns on a GPU, but threads do not.
+        let comms = Comm::local(ranks, &config)?;
+        return std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                comms.into_iter().map(|comm| scope.spawn(|| sweep::run(comm, arguments))).collect();
+            threads
+                .into_iter()
+                .try_for_each(|t| t.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })
+        .map(|()| 0);
+    }
+    Launch { ranks, device: None, mps: needs_mps, command }.run()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn sizes_take_binary_units() {
+        assert_eq!(
+            ["8", "1k", "16KiB", "2M", "1GB"].map(|text| super::size(text).unwrap()),
+            [8, 1024, 16384, 2 << 20, 1 << 30]
+        );
+        for bad in ["", "0", "K", "-1", "1.5M", "1T", "99999999999999G"] {
+            assert!(super::size(bad).is_err(), "{bad}");
+        }
+    }
+}

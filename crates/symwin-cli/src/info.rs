@@ -1,0 +1,157 @@
+//! `symwin info`
+
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+
+use serde::Serialize;
+use symwin::{Error, Result};
+use symwin_hal::gpu::Driver;
+use symwin_hal::gpu::jit::{self, Compiler};
+use symwin_hal::host::Isa;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Print only the folder that holds the device headers
+    #[arg(long, conflicts_with = "json")]
+    include: bool,
+}
+
+#[derive(Serialize)]
+struct Info {
+    version: &'static str,
+    cpu: Cpu,
+    libraries: Vec<Library>,
+    devices: Vec<Gpu>,
+    /// `peer_access[a][b]`: whether kernels on GPU a can reach the memory of GPU b.
+    peer_access: Vec<Vec<bool>>,
+    cache: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Cpu {
+    cores: usize,
+    simd: &'static str,
+}
+
+#[derive(Serialize)]
+struct Library {
+    name: &'static str,
+    version: Option<String>,
+    path: Option<PathBuf>,
+    error: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Gpu {
+    device: String,
+    name: String,
+    architecture: String,
+    sms: usize,
+    memory_bytes: usize,
+}
+
+pub fn main(arguments: &Arguments) -> Result<()> {
+    if arguments.include {
+        let folder = jit::include_folder()
+            .map_err(|error| Error::os("writing the headers to the cache", error))?;
+        return crate::say(folder.display());
+    }
+    let info = Info::gather()?;
+    if arguments.json { crate::say_json(&info) } else { crate::say(info) }
+}
+
+impl Library {
+    fn new(name: &'static str, found: Result<((i32, i32), Option<PathBuf>)>) -> Self {
+        match found {
+            Ok(((major, minor), path)) => {
+                Self { name, version: Some(format!("{major}.{minor}")), path, error: None }
+            }
+            Err(error) => Self { name, version: None, path: None, error: Some(error.to_string()) },
+        }
+    }
+}
+
+impl Info {
+    fn gather() -> Result<Self> {
+        let (mut devices, mut peer_access) = (Vec::new(), Vec::new());
+        if let Ok(driver) = Driver::get() {
+            let count = driver.device_count()?;
+            for ordinal in 0..count {
+                let gpu = driver.properties(ordinal)?;
+                let (device, architecture) =
+                    (format!("cuda:{ordinal}"), format!("sm_{}", gpu.architecture));
+                devices.push(Gpu {
+                    device,
+                    name: gpu.name,
+                    architecture,
+                    sms: gpu.sms,
+                    memory_bytes: gpu.memory_bytes,
+                });
+                peer_access.push(
+                    (0..count)
+                        .map(|peer| driver.can_access(ordinal, peer))
+                        .collect::<Result<_>>()?,
+                );
+            }
+        }
+        Ok(Self {
+            version: env!("CARGO_PKG_VERSION"),
+            cpu: Cpu {
+                cores: std::thread::available_parallelism().map_or(1, usize::from),
+                simd: Isa::best().name(),
+            },
+            libraries: vec![
+                Library::new(
+                    "CUDA driver",
+                    Driver::get().and_then(|driver| Ok((driver.version()?, driver.path()))),
+                ),
+                Library::new(
+                    "NVRTC",
+                    Compiler::get().map(|compiler| (compiler.version, compiler.path.clone())),
+                ),
+            ],
+            devices,
+            peer_access,
+            cache: jit::cache_folder(),
+        })
+    }
+}
+
+impl Display for Info {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let path = |path: &Option<PathBuf>| {
+            path.as_ref().map_or("none".into(), |path| path.display().to_string())
+        };
+        write!(f, "{:13}{}", "symwin", self.version)?;
+        write!(f, "\n{:13}{} cores, {}", "cpu", self.cpu.cores, self.cpu.simd)?;
+        for Gpu { device, name, architecture, sms, memory_bytes } in &self.devices {
+            write!(
+                f,
+                "\n{device:13}{name}, {architecture}, {sms} SMs, {} GiB",
+                memory_bytes >> 30
+            )?;
+        }
+        for library in &self.libraries {
+            let found = library
+                .version
+                .as_ref()
+                .map(|version| format!("{version}, {}", path(&library.path)));
+            let text = found.or(library.error.clone()).unwrap_or_default();
+            write!(f, "\n{:13}{}", library.name, text.replace('\n', &format!("\n{:13}", "")))?;
+        }
+        write!(f, "\n{:13}{}", "kernel cache", path(&self.cache))?;
+        for (from, row) in self.peer_access.iter().enumerate() {
+            let row: Vec<_> = row.iter().map(|&can| if can { "yes" } else { "no " }).collect();
+            write!(
+                f,
+                "\n{:13}from cuda:{from} to each GPU: {}",
+                if from == 0 { "peer access" } else { "" },
+                row.join(" ")
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,76 @@
+//! The `symwin` command, as a library so that the Python package can offer it too.
+//! The command line is stable; this crate's Rust interface is internal.
+
+mod bench;
+mod info;
+mod launch;
+mod mps;
+mod run;
+mod warm;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use clap::Parser;
+use symwin::{Error, Result};
+
+/// Communication between GPUs, with the same program on a laptop.
+#[derive(Parser)]
+#[command(name = "symwin", version)]
+enum Command {
+    /// Start the ranks of a job. If one fails the rest are ended, and it is named
+    Run(run::Arguments),
+    /// Show the libraries and devices that symwin finds
+    Info(info::Arguments),
+    /// Check and time a collective
+    Bench(bench::Arguments),
+    /// Fill the kernel cache, as for a container image
+    Warm(warm::Arguments),
+}
+
+/// Runs the command line, and returns the exit status. `program` is how to start it again.
+pub fn main(program: &[OsString], arguments: &[OsString]) -> u8 {
+    let outcome = match Command::try_parse_from(["symwin".into()].iter().chain(arguments)) {
+        Ok(Command::Run(arguments)) => run::main(&arguments),
+        Ok(Command::Info(arguments)) => info::main(&arguments).map(|()| 0),
+        Ok(Command::Bench(parsed)) => bench::main(&parsed, &[program, arguments].concat()),
+        Ok(Command::Warm(arguments)) => warm::main(&arguments).map(|()| 0),
+        Err(usage) => {
+            let _ = usage.print();
+            Ok(usage.exit_code() as u8)
+        }
+    };
+    outcome.unwrap_or_else(|error| {
+        symwin_hal::log::print(format_args!("{error}"));
+        1
+    })
+}
+
+/// Prints a line. A reader that has gone, as `head` does, is no error.
+fn say(text: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::os("writing the output", error))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn say_json(value: &impl serde::Serialize) -> Result<()> {
+    say(serde_json::to_string_pretty(value).map_err(|error| Error::os("writing JSON", error))?)
+}
+
+fn rank_count() -> clap::builder::RangedU64ValueParser<usize> {
+    (1..=symwin::MAX_RANKS as u64).into()
+}
+
+fn device_name(name: &str) -> Result<String> {
+    symwin::Config::new().device_named(name).map(|_| name.into())
+}
+
+/// A bar on standard error, which shows only on a terminal.
+fn progress(steps: usize) -> indicatif::ProgressBar {
+    let style = indicatif::ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}");
+    indicatif::ProgressBar::new(steps as u64)
+        .with_style(style.unwrap_or_else(|_| indicatif::ProgressStyle::default_bar()))
+}

@@ -1,0 +1,88 @@
+//! `symwin warm`
+
+use std::sync::Mutex;
+
+use symwin::{DType, Error, Op, Result};
+use symwin_hal::gpu::Driver;
+use symwin_hal::gpu::jit::{self, Compiler, Program};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The rank counts to compile for
+    #[arg(short = 'n', long, value_delimiter = ',', default_value = "2,4,8", value_parser = crate::rank_count())]
+    ranks: Vec<usize>,
+    /// The dtypes to compile for
+    #[arg(long, value_delimiter = ',', default_value = "float32,bfloat16,float16")]
+    dtypes: Vec<DType>,
+    /// The operators to compile for
+    #[arg(long, value_delimiter = ',', default_value = "sum,avg")]
+    ops: Vec<Op>,
+    /// The architectures, such as sm_80,sm_90a [default: those of this machine's GPUs]
+    #[arg(long, value_delimiter = ',')]
+    arch: Vec<String>,
+}
+
+pub fn main(arguments: &Arguments) -> Result<()> {
+    let (compiler, targets) = (Compiler::get()?, targets(arguments)?);
+    // Here, unlike in a job, a cache that cannot be written defeats the purpose.
+    let cache = jit::cache_folder().unwrap_or_default();
+    (std::fs::create_dir_all(&cache).and_then(|()| tempfile::tempfile_in(&cache))).map_err(
+        |error| Error::os(format!("writing the kernel cache in {}", cache.display()), error),
+    )?;
+
+    let mut programs = vec![Program::Barrier];
+    for (&ranks, dtype) in
+        arguments.ranks.iter().flat_map(|n| arguments.dtypes.iter().map(move |d| (n, d)))
+    {
+        let element = dtype.device_name();
+        programs.extend(arguments.ops.iter().map(|op| Program::AllReduce {
+            element,
+            op: op.name(),
+            ranks,
+        }));
+    }
+    let total = programs.len() * targets.len();
+    let progress = crate::progress(total);
+    let work = Mutex::new(
+        targets.iter().flat_map(|target| programs.iter().map(move |&program| (program, target))),
+    );
+    let worker = || {
+        while let Some((program, target)) = work.lock().ok().and_then(|mut work| work.next()) {
+            compiler.cubin(program, target)?;
+            progress.inc(1);
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(worker)).collect();
+        workers
+            .into_iter()
+            .try_for_each(|w| w.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })?;
+    progress.finish_and_clear();
+    crate::say(format_args!(
+        "{total} programs for {} are in {}",
+        targets.join(", "),
+        cache.display()
+    ))
+}
+
+fn targets(arguments: &Arguments) -> Result<Vec<String>> {
+    if !arguments.arch.is_empty() {
+        let parse = |name: &String| {
+            let number =
+                name.strip_prefix("sm_").and_then(|rest| rest.trim_end_matches('a').parse().ok());
+            number.map(jit::target).ok_or_else(|| {
+                Error::InvalidArgument(format!("{name:?} is not an architecture like sm_90"))
+            })
+        };
+        return arguments.arch.iter().map(parse).collect();
+    }
+    let driver = Driver::if_present()?.ok_or_else(|| {
+        Error::InvalidArgument("this machine has no GPU; name the architectures with --arch".into())
+    })?;
+    let targets = (0..driver.device_count()?)
+        .map(|ordinal| Ok(jit::target(driver.properties(ordinal)?.architecture)));
+    Ok(targets.collect::<Result<std::collections::BTreeSet<_>>>()?.into_iter().collect())
+}

@@ -1,0 +1,63 @@
+//! CuPy's arrays and streams.
+
+use std::sync::Mutex;
+
+use pyo3::prelude::*;
+use pyo3::{intern, sync::PyOnceLock};
+use symwin::{DType, Device};
+
+use super::{Array, Description, imported};
+use crate::stream::Owner;
+
+struct CuPy {
+    ndarray: Py<PyAny>,
+    get_current_stream: Py<PyAny>,
+    /// The last dtype seen. NumPy takes microseconds to spell one out.
+    last_dtype: Mutex<Option<(Py<PyAny>, DType)>>,
+}
+
+fn cupy(py: Python<'_>) -> PyResult<Option<&CuPy>> {
+    static CUPY: PyOnceLock<CuPy> = PyOnceLock::new();
+    if let Some(cupy) = CUPY.get(py) {
+        return Ok(Some(cupy));
+    }
+    let Some(cupy) = imported(intern!(py, "cupy"))? else { return Ok(None) };
+    let read = || {
+        PyResult::Ok(CuPy {
+            ndarray: cupy.getattr("ndarray")?.unbind(),
+            get_current_stream: cupy.getattr("cuda")?.getattr("get_current_stream")?.unbind(),
+            last_dtype: Mutex::new(None),
+        })
+    };
+    // It fails while another thread is still importing CuPy, and then there is no array yet.
+    Ok(CUPY.get_or_try_init(py, read).ok())
+}
+
+/// The default stream if CuPy is not in use.
+pub fn current_stream(py: Python<'_>, ordinal: usize) -> PyResult<usize> {
+    let Some(cupy) = cupy(py)? else { return Ok(0) };
+    cupy.get_current_stream.bind(py).call1((ordinal,))?.getattr(intern!(py, "ptr"))?.extract()
+}
+
+/// `None` if the object is no CuPy array.
+pub(super) fn borrow<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Array<'py>>> {
+    let py = object.py();
+    let Some(cupy) = cupy(py)? else { return Ok(None) };
+    if !object.get_type().is_subclass(cupy.ndarray.bind(py))? {
+        return Ok(None);
+    }
+    let (dtype, data) =
+        (object.getattr(intern!(py, "dtype"))?, object.getattr(intern!(py, "data"))?);
+    let dtype = match cupy.last_dtype.try_lock().as_deref_mut() {
+        Ok(Some((last, known))) if dtype.is(&*last) => *known,
+        Ok(last) => last.insert((dtype.clone().unbind(), super::dtype(&dtype)?)).1,
+        Err(_) => super::dtype(&dtype)?,
+    };
+    let shape: Vec<usize> = object.getattr(intern!(py, "shape"))?.extract()?;
+    let strides: Vec<isize> = object.getattr(intern!(py, "strides"))?.extract()?;
+    let address = data.getattr(intern!(py, "ptr"))?.extract()?;
+    let device = Device::Cuda(data.getattr(intern!(py, "device_id"))?.extract()?);
+    let description =
+        Description { address, shape: &shape, strides: Some(&strides), dtype, device };
+    Array::new(description, true, Owner::CuPy).map(Some)
+}

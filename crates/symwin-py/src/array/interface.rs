@@ -1,0 +1,73 @@
+//! NumPy's array interface, and the CUDA array interface that is modelled on it.
+
+use pyo3::prelude::*;
+use symwin::{DType, Device};
+use symwin_hal::gpu::Driver;
+
+use super::{Array, Description};
+use crate::error::{invalid, raise};
+use crate::stream::Owner;
+
+/// The letter that NumPy gives a dtype. Those that it lacks are opaque bytes.
+pub fn kind(dtype: DType) -> u8 {
+    match dtype {
+        DType::I8 | DType::I32 | DType::I64 => b'i',
+        DType::U8 | DType::U32 | DType::U64 => b'u',
+        DType::F16 | DType::F32 | DType::F64 => b'f',
+        _ => b'V',
+    }
+}
+
+pub(super) fn dtype_of_kind(letter: u8, bytes: usize) -> Option<DType> {
+    DType::ALL
+        .iter()
+        .copied()
+        .find(|&dtype| letter != b'V' && (kind(dtype), dtype.size()) == (letter, bytes))
+}
+
+pub(super) fn borrow<'py>(
+    object: &Bound<'py, PyAny>,
+    interface: &Bound<'py, PyAny>,
+    cuda: bool,
+) -> PyResult<Array<'py>> {
+    let optional = |key| interface.get_item(key).ok().filter(|value| !value.is_none());
+    let malformed = |cause: PyErr| invalid!("the array's interface is malformed: {cause}");
+    let read = || {
+        let (address, read_only): (usize, bool) = interface.get_item("data")?.extract()?;
+        let shape: Vec<usize> = interface.get_item("shape")?.extract()?;
+        let strides: Option<Vec<isize>> = optional("strides").map(|s| s.extract()).transpose()?;
+        let stream: Option<usize> = optional("stream").map(|s| s.extract()).transpose()?;
+        let typestr: String = interface.get_item("typestr")?.extract()?;
+        Ok((address, read_only, shape, strides, stream, typestr))
+    };
+    let (address, read_only, shape, strides, stream, typestr) = read().map_err(malformed)?;
+    if optional("mask").is_some() {
+        return Err(invalid!("masked arrays are not supported"));
+    }
+    let plain = match typestr.as_bytes() {
+        [b'<' | b'|', letter, bytes @ b'1'..=b'8'] => {
+            dtype_of_kind(*letter, usize::from(bytes - b'0'))
+        }
+        _ => None,
+    };
+    let dtype = match (plain, object.getattr_opt("dtype")?) {
+        (Some(dtype), _) => dtype,
+        (None, Some(dtype)) => super::dtype(&dtype)?,
+        (None, None) => {
+            return Err(invalid!(
+                "the array's type, {typestr:?}, is not a dtype that symwin carries"
+            ));
+        }
+    };
+    let device = match (cuda, address) {
+        (false, _) => Device::Cpu,
+        // An empty array has no address to tell its GPU by, and no call looks at its device.
+        (true, 0) => Device::Cuda(0),
+        (true, _) => Device::Cuda(
+            Driver::get().and_then(|driver| driver.device_of(address as u64)).map_err(raise)?,
+        ),
+    };
+    let description =
+        Description { address, shape: &shape, strides: strides.as_deref(), dtype, device };
+    Array::new(description, !read_only, stream.map_or(Owner::Unknown, Owner::Named))
+}

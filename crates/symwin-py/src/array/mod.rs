@@ -1,0 +1,136 @@
+//! Borrowing the memory of any Python array, without a copy.
+//!
+//! torch and CuPy are read through their attributes, which takes a tenth of the time of their
+//! `__dlpack__`. Everything else goes through the buffer protocol, DLPack or an array interface.
+
+mod buffer;
+pub mod cupy;
+pub mod dlpack;
+pub mod interface;
+pub mod torch;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString};
+use pyo3::{intern, sync::PyOnceLock};
+use symwin::{DType, Device, View, ViewMut};
+
+use crate::error::{invalid, raise};
+use crate::stream::Owner;
+
+/// An array's memory, valid while this and the array live.
+pub struct Array<'py> {
+    view: View<'py>,
+    writable: bool,
+    pub owner: Owner,
+    _lease: Option<Lease<'py>>,
+}
+
+/// What keeps the memory where it is, until dropped.
+#[expect(dead_code, reason = "held for their destructors")]
+enum Lease<'py> {
+    Buffer(buffer::Lease),
+    Capsule(Bound<'py, PyAny>),
+}
+
+/// What any protocol says about an array.
+struct Description<'a> {
+    address: usize,
+    shape: &'a [usize],
+    /// In bytes. `None` means row-major.
+    strides: Option<&'a [isize]>,
+    dtype: DType,
+    device: Device,
+}
+
+impl<'py> Array<'py> {
+    /// `stream` gives the stream on which a DLPack producer must have the data ready.
+    pub fn borrow(
+        object: &Bound<'py, PyAny>,
+        stream: &dyn Fn(usize) -> PyResult<symwin::Stream>,
+    ) -> PyResult<Self> {
+        let py = object.py();
+        if let Some(array) = torch::borrow(object)? {
+            return Ok(array);
+        }
+        if let Some(array) = cupy::borrow(object)? {
+            return Ok(array);
+        }
+        if let Some(array) = buffer::borrow(object)? {
+            return Ok(array);
+        }
+        // NumPy has no buffer and no DLPack for the dtypes of ml_dtypes.
+        if let Some(interface) = object.getattr_opt(intern!(py, "__array_interface__"))? {
+            return interface::borrow(object, &interface, false);
+        }
+        if object.hasattr(intern!(py, "__dlpack__"))? {
+            return dlpack::borrow(object, stream);
+        }
+        if let Some(interface) = object.getattr_opt(intern!(py, "__cuda_array_interface__"))? {
+            return interface::borrow(object, &interface, true);
+        }
+        Err(invalid!(
+            "{} is not an array: it offers neither DLPack, the CUDA array interface nor the buffer protocol",
+            object.get_type().name()?
+        ))
+    }
+
+    fn new(array: Description<'_>, writable: bool, owner: Owner) -> PyResult<Self> {
+        let Description { address, shape, strides, dtype, device } = array;
+        let data = std::ptr::with_exposed_provenance(address);
+        // SAFETY: the array says that this is its memory. Python has no borrow rules: as in NumPy,
+        // the caller keeps other threads off an array that a call is using.
+        let view = unsafe {
+            match strides {
+                Some(strides) => {
+                    View::from_raw_strided(data, shape, strides, dtype, device).map_err(raise)?
+                }
+                None => View::from_raw_parts(
+                    data,
+                    shape.iter().fold(1, |n, &k| k.saturating_mul(n)),
+                    dtype,
+                    device,
+                ),
+            }
+        };
+        if address == 0 && !view.is_empty() {
+            return Err(invalid!("the array has no memory of its own"));
+        }
+        Ok(Self { view, writable, owner, _lease: None })
+    }
+
+    pub fn view(&self) -> View<'_> {
+        self.view.clone()
+    }
+
+    pub fn view_mut(&self) -> PyResult<ViewMut<'_>> {
+        if !self.writable {
+            return Err(invalid!("the output is read-only"));
+        }
+        // SAFETY: the array says that it is writable.
+        Ok(unsafe { self.view().assume_writable() })
+    }
+}
+
+/// A dtype of NumPy, torch or CuPy, a scalar type of NumPy, or a name.
+pub fn dtype(object: &Bound<'_, PyAny>) -> PyResult<DType> {
+    let py = object.py();
+    if object
+        .getattr_opt(intern!(py, "isnative"))?
+        .is_some_and(|native| native.is_truthy().ok() == Some(false))
+    {
+        return Err(invalid!("the dtype {object} is not in this machine's byte order"));
+    }
+    let name =
+        object.getattr_opt(intern!(py, "__name__"))?.unwrap_or_else(|| object.clone()).str()?;
+    let name = name.to_cow()?;
+    name.strip_prefix("torch.").unwrap_or(&name).parse().map_err(raise)
+}
+
+/// A module that the program has imported itself. Importing torch or CuPy for it would take seconds.
+fn imported<'py>(name: &Bound<'py, PyString>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    Ok(MODULES
+        .import(name.py(), "sys", "modules")?
+        .get_item(name)?
+        .filter(|module| !module.is_none()))
+}

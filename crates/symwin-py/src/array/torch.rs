@@ -1,0 +1,87 @@
+//! torch's tensors and streams.
+
+use pyo3::prelude::*;
+use pyo3::{intern, sync::PyOnceLock};
+use symwin::{DType, Device};
+
+use super::{Array, Description, imported};
+use crate::error::invalid;
+use crate::stream::Owner;
+
+struct Torch {
+    tensor: Py<PyAny>,
+    dtypes: Vec<(Py<PyAny>, DType)>,
+    cuda_is_initialized: Py<PyAny>,
+    /// Missing from builds without CUDA.
+    current_raw_stream: Option<Py<PyAny>>,
+}
+
+fn torch(py: Python<'_>) -> PyResult<Option<&Torch>> {
+    static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+    if let Some(torch) = TORCH.get(py) {
+        return Ok(Some(torch));
+    }
+    let Some(torch) = imported(intern!(py, "torch"))? else { return Ok(None) };
+    let read = || {
+        let dtype = |&dtype: &DType| Some((torch.getattr(dtype.name()).ok()?.unbind(), dtype));
+        PyResult::Ok(Torch {
+            tensor: torch.getattr("Tensor")?.unbind(),
+            dtypes: DType::ALL.iter().filter_map(dtype).collect(),
+            cuda_is_initialized: torch.getattr("cuda")?.getattr("is_initialized")?.unbind(),
+            current_raw_stream: torch
+                .getattr("_C")?
+                .getattr_opt("_cuda_getCurrentRawStream")?
+                .map(Bound::unbind),
+        })
+    };
+    // It fails while another thread is still importing torch, and then there is no tensor yet.
+    Ok(TORCH.get_or_try_init(py, read).ok())
+}
+
+pub fn has_started_cuda(py: Python<'_>) -> PyResult<bool> {
+    torch(py)?.map_or(Ok(false), |torch| torch.cuda_is_initialized.bind(py).call0()?.is_truthy())
+}
+
+pub fn current_stream(py: Python<'_>, ordinal: usize) -> PyResult<usize> {
+    let current = torch(py)?.and_then(|torch| torch.current_raw_stream.as_ref());
+    current.map_or(Ok(0), |current| current.bind(py).call1((ordinal,))?.extract())
+}
+
+/// `None` if the object is no tensor.
+pub(super) fn borrow<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Array<'py>>> {
+    let py = object.py();
+    let Some(torch) = torch(py)? else { return Ok(None) };
+    if !object.get_type().is_subclass(torch.tensor.bind(py))? {
+        return Ok(None);
+    }
+    let call = |method| object.call_method0(method);
+    let dtype = object.getattr(intern!(py, "dtype"))?;
+    let known = torch.dtypes.iter().find(|(known, _)| dtype.is(known));
+    let dtype = known.map_or_else(|| super::dtype(&dtype), |&(_, dtype)| Ok(dtype))?;
+    let device = if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+        Device::Cuda(call(intern!(py, "get_device"))?.extract()?)
+    } else if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        Device::Cpu
+    } else {
+        return Err(invalid!(
+            "the tensor is on {}, which symwin does not support",
+            object.getattr("device")?
+        ));
+    };
+    let address = call(intern!(py, "data_ptr")).and_then(|address| address.extract());
+    let address = address.map_err(|cause| invalid!("the tensor is not a dense one: {cause}"))?;
+    if call(intern!(py, "is_neg"))?.is_truthy()? {
+        return Err(invalid!("the tensor is a lazily negated view; call resolve_neg() on it"));
+    }
+    let array = |shape: &[usize], strides: Option<&[isize]>| {
+        Array::new(Description { address, shape, strides, dtype, device }, true, Owner::Torch)
+            .map(Some)
+    };
+    if call(intern!(py, "is_contiguous"))?.is_truthy()? {
+        return array(&[call(intern!(py, "numel"))?.extract()?], None);
+    }
+    let strides: Vec<isize> = call(intern!(py, "stride"))?.extract()?;
+    let strides: Vec<_> =
+        strides.iter().map(|stride| stride.saturating_mul(dtype.size() as isize)).collect();
+    array(&object.getattr(intern!(py, "shape"))?.extract::<Vec<_>>()?, Some(&strides))
+}

@@ -1,0 +1,62 @@
+//! From `symwin::Error` to the exceptions of `symwin._errors`, and Ctrl-C.
+
+use std::cell::Cell;
+
+use pyo3::prelude::*;
+use symwin::Error;
+
+/// The exception for `error`.
+#[cold]
+pub fn raise(error: Error) -> PyErr {
+    let class = match error {
+        Error::InvalidArgument(_) => "InvalidArgument",
+        Error::Mismatch { .. } => "Mismatch",
+        Error::Timeout { .. } => "Timeout",
+        Error::PeerLost { .. } => "PeerLost",
+        Error::Aborted(_) => "Aborted",
+        Error::Closed(_) => "Closed",
+        Error::Truncated { .. } => "Truncated",
+        Error::Unsupported(_) => "Unsupported",
+        Error::MissingLibrary { .. } => "MissingLibrary",
+        Error::Native { .. } => "Native",
+        _ => "Error",
+    };
+    Python::attach(|py| {
+        let exception = py.import("symwin._errors")?.getattr(class)?.call1((error.to_string(),))?;
+        if !error.ranks().is_empty() {
+            exception.setattr("ranks", error.ranks())?;
+        }
+        Ok(PyErr::from_value(exception))
+    })
+    .unwrap_or_else(|failure| failure)
+}
+
+/// An `InvalidArgument` exception, from a format string.
+macro_rules! invalid {
+    ($($text:tt)*) => { $crate::error::raise(symwin::Error::InvalidArgument(format!($($text)*))) };
+}
+pub(crate) use invalid;
+
+thread_local! {
+    /// What a signal handler raised while this thread waited.
+    static INTERRUPTION: Cell<Option<PyErr>> = const { Cell::new(None) };
+}
+
+/// Runs Python's signal handlers, and tells whether one has raised.
+pub fn interrupted() -> bool {
+    let raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+    raised.map(|exception| INTERRUPTION.set(Some(exception))).is_some()
+}
+
+/// Runs `call` without the GIL. If it was interrupted, the handler's exception is raised.
+#[inline]
+pub fn detached<T: Send>(
+    py: Python<'_>,
+    call: impl Send + FnOnce() -> symwin::Result<T>,
+) -> PyResult<T> {
+    let result = py.detach(call);
+    match INTERRUPTION.take() {
+        Some(exception) => Err(exception),
+        None => result.map_err(raise),
+    }
+}

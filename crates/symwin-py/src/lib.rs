@@ -1,0 +1,41 @@
+//! `symwin._native`: conversions between Python and the `symwin` crate, and nothing else.
+
+mod array;
+mod comm;
+mod error;
+mod logging;
+mod stream;
+mod window;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+/// A fresh id for one job on this host: 128 bytes to hand to every rank's `Comm`.
+#[pyfunction]
+fn unique_id(py: Python<'_>) -> PyResult<Bound<'_, PyBytes>> {
+    Ok(PyBytes::new(py, symwin::UniqueId::new().map_err(error::raise)?.as_bytes()))
+}
+
+/// Runs the command line, and returns its exit status. `program` is how to start it again.
+#[pyfunction]
+fn main(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| symwin_cli::main(&program, &arguments))
+}
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let path = module.py().import("sys")?.getattr("path")?;
+    symwin_hal::library::set_package_folders(
+        path.try_iter()?.filter_map(|p| p.ok()?.extract().ok()).collect(),
+    );
+    logging::forward(module.py())?;
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<comm::Comm>()?;
+    module.add_class::<window::Window>()?;
+    module.add_class::<window::WindowPart>()?;
+    module.add_function(wrap_pyfunction!(comm::init, module)?)?;
+    module.add_function(wrap_pyfunction!(unique_id, module)?)?;
+    module.add_function(wrap_pyfunction!(main, module)?)
+}

@@ -1,0 +1,68 @@
+//! Forwarding `tracing` events to the `symwin` logger of Python's `logging`.
+
+use std::fmt::Write;
+
+use pyo3::prelude::*;
+use tracing::field::Field;
+use tracing::{Event, Level, Metadata, Subscriber, span};
+
+struct Forwarder;
+
+pub fn forward(py: Python<'_>) -> PyResult<()> {
+    if let Some(filter) = symwin_hal::log::level() {
+        let level = filter.into_level().map_or(100, python_level);
+        py.import("symwin._logging")?.call_method1("configure", (level,))?;
+    }
+    // This module has its own copy of `tracing`, so no other subscriber can be there.
+    let _ = tracing::subscriber::set_global_default(Forwarder);
+    Ok(())
+}
+
+fn python_level(level: Level) -> u8 {
+    match level {
+        Level::ERROR => 40,
+        Level::WARN => 30,
+        Level::INFO => 20,
+        Level::DEBUG => 10,
+        Level::TRACE => 5,
+    }
+}
+
+impl Subscriber for Forwarder {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.is_event()
+            && *metadata.level() <= symwin_hal::log::level().unwrap_or(Level::INFO.into())
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let (level, mut message) = (python_level(*event.metadata().level()), String::new());
+        event.record(&mut |field: &Field, value: &dyn std::fmt::Debug| {
+            let _ = match field.name() {
+                "message" => write!(message, "{value:?}"),
+                name => write!(message, " {name}={value:?}"),
+            };
+        });
+        let log = move || {
+            Python::try_attach(|py| {
+                let _ = py
+                    .import("symwin._logging")
+                    .and_then(|m| m.call_method1("emit", (level, message)));
+            });
+        };
+        // A thread of the library's own must never wait for the GIL: a rank may depend on it.
+        // SAFETY: this may be called from any thread, with or without the GIL.
+        if unsafe { pyo3::ffi::PyGILState_GetThisThreadState() }.is_null() {
+            let _ = std::thread::Builder::new().spawn(log);
+        } else {
+            log();
+        }
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}

@@ -1,0 +1,80 @@
+//! Sets of ranks, and the wording of errors that name them.
+
+use std::fmt::{self, Display};
+
+use crate::Error;
+
+/// A set of ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Ranks(pub u64);
+
+impl Ranks {
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn contains(self, rank: usize) -> bool {
+        self.0 >> rank & 1 == 1
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = usize> + Clone {
+        (0..u64::BITS as usize).filter(move |&rank| self.contains(rank))
+    }
+
+    pub fn to_vec(self) -> Vec<usize> {
+        self.iter().collect()
+    }
+}
+
+impl FromIterator<usize> for Ranks {
+    fn from_iter<I: IntoIterator<Item = usize>>(ranks: I) -> Self {
+        Self(ranks.into_iter().fold(0, |set, rank| set | 1 << rank))
+    }
+}
+
+impl Display for Ranks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ranks: Vec<_> = self.iter().map(|rank| rank.to_string()).collect();
+        write!(f, "rank{} {}", if ranks.len() == 1 { "" } else { "s" }, ranks.join(", "))
+    }
+}
+
+/// Fails unless every rank's value is the same. The ranks outside the majority are blamed, or all
+/// of them where there is none.
+pub(crate) fn unanimous<T: Display + PartialEq>(
+    subject: impl Display,
+    values: impl IntoIterator<Item = (usize, T)>,
+) -> Result<(), Error> {
+    let mut camps: Vec<(T, Ranks)> = Vec::new();
+    for (rank, value) in values {
+        match camps.iter_mut().find(|(held, _)| *held == value) {
+            Some((_, ranks)) => ranks.0 |= 1 << rank,
+            None => camps.push((value, Ranks(1 << rank))),
+        }
+    }
+    if camps.len() < 2 {
+        return Ok(());
+    }
+    let all = camps.iter().fold(0, |all, (_, ranks)| all | ranks.0);
+    let majority = camps.iter().find(|(_, ranks)| 2 * ranks.0.count_ones() > all.count_ones());
+    let views: Vec<_> = camps.iter().map(|(value, ranks)| format!("{ranks}: {value}")).collect();
+    Err(Error::Mismatch {
+        ranks: Ranks(all & !majority.map_or(0, |(_, ranks)| ranks.0)).to_vec(),
+        message: format!("ranks disagree on {subject}: {}", views.join("; ")),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_minority_is_blamed_and_everyone_without_a_majority() {
+        let verdict = |values: &[u8]| unanimous("it", values.iter().enumerate());
+        assert_eq!(verdict(&[7, 7, 7]), Ok(()));
+        assert_eq!(verdict(&[1, 7, 7, 7, 2]).unwrap_err().ranks(), [0, 4]);
+        assert_eq!(verdict(&[1, 7, 7, 2]).unwrap_err().ranks(), [0, 1, 2, 3]);
+        let text = verdict(&[1, 7, 7]).unwrap_err().to_string();
+        assert_eq!(text, "ranks disagree on it: rank 0: 1; ranks 1, 2: 7");
+    }
+}

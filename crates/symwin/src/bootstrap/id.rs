@@ -1,0 +1,90 @@
+//! The name by which the ranks of a job find each other.
+
+use std::fmt;
+use std::ops::Range;
+
+use sha2::{Digest, Sha256};
+
+use crate::config::variable;
+use crate::{Error, Result, invalid};
+
+const MAGIC: &[u8] = b"symwin\0\x01";
+const HOST: Range<usize> = 8..24;
+const TOKEN: Range<usize> = 24..40;
+
+/// The name of one job. Make it on any rank and hand it to the others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct UniqueId([u8; Self::BYTES]);
+
+impl UniqueId {
+    /// Its size as bytes.
+    pub const BYTES: usize = 128;
+
+    /// A fresh id, for ranks on this host.
+    pub fn new() -> Result<Self> {
+        Ok(Self::with_token(&random_token()?))
+    }
+
+    /// The id that every process of this user and host derives from `key`.
+    pub(crate) fn derived(key: &str) -> Self {
+        let user = rustix::process::geteuid().as_raw();
+        Self::with_token(&Sha256::digest(format!("{user} {key}"))[..TOKEN.len()])
+    }
+
+    fn with_token(token: &[u8]) -> Self {
+        let mut bytes = [0; Self::BYTES];
+        bytes[..MAGIC.len()].copy_from_slice(MAGIC);
+        bytes[HOST].copy_from_slice(&this_host());
+        bytes[TOKEN].copy_from_slice(token);
+        Self(bytes)
+    }
+
+    /// Reads what [`as_bytes`](Self::as_bytes) gave.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let id = bytes.try_into().map(Self);
+        let id =
+            id.map_err(|_| invalid!("a unique id is {} bytes, not {}", Self::BYTES, bytes.len()))?;
+        if bytes.starts_with(MAGIC) {
+            Ok(id)
+        } else {
+            Err(invalid!("these bytes are not a unique id of symwin"))
+        }
+    }
+
+    /// The id as bytes, to send to the other ranks.
+    pub fn as_bytes(&self) -> &[u8; Self::BYTES] {
+        &self.0
+    }
+
+    pub(super) fn socket_name(&self) -> Result<String> {
+        if self.0[HOST] != this_host() {
+            return Err(Error::Unsupported(
+                "this unique id was made on another host, or in another network namespace, and is for that one alone"
+                    .into(),
+            ));
+        }
+        Ok(self.0[TOKEN].iter().fold("symwin-".into(), |name, byte| format!("{name}{byte:02x}")))
+    }
+}
+
+impl fmt::Debug for UniqueId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "UniqueId({:02x?}…)", &self.0[TOKEN][..4])
+    }
+}
+
+/// The same for exactly those processes that can reach each other's abstract sockets.
+fn this_host() -> [u8; HOST.end - HOST.start] {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let network = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
+    let digest =
+        Sha256::digest(format!("{boot} {} {:?}", network.display(), variable("SYMWIN_HOST_ID")));
+    std::array::from_fn(|i| digest[i])
+}
+
+pub(crate) fn random_token() -> Result<[u8; TOKEN.end - TOKEN.start]> {
+    let mut token = [0; _];
+    rustix::rand::getrandom(&mut token, rustix::rand::GetRandomFlags::empty())
+        .map_err(|error| Error::os("getrandom", error))?;
+    Ok(token)
+}

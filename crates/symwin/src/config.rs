@@ -1,0 +1,109 @@
+//! The settings of a new communicator.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::device::Choice;
+use crate::{Device, Result, invalid};
+
+pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// The settings of a new [`Comm`](crate::Comm). A setting made here beats its variable.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Config {
+    device: Option<Choice>,
+    timeout: Option<Duration>,
+    pub(crate) max_sms: Option<usize>,
+    pub(crate) interrupt: Option<Interrupt>,
+    pub(crate) calls_made: u64,
+}
+
+impl Config {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The device. The default is `SYMWIN_DEVICE`; without it, the GPU whose number is the local
+    /// rank modulo the number of GPUs, or the CPU where there is none.
+    pub fn device(mut self, device: Device) -> Self {
+        self.device = Some(Choice::Exactly(device));
+        self
+    }
+
+    /// The device by name: `cpu`, `cuda:N`, or `cuda` to pick a GPU by local rank.
+    pub fn device_named(mut self, name: &str) -> Result<Self> {
+        self.device = Some(name.parse()?);
+        Ok(self)
+    }
+
+    /// How long any one wait may last. The default is `SYMWIN_TIMEOUT` seconds, else 600.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// The most multiprocessors that a collective may occupy. The default is 32, or an equal share
+    /// where all ranks are on one GPU. The least of the ranks' values holds for all.
+    pub fn max_sms(mut self, sms: usize) -> Self {
+        self.max_sms = Some(sms);
+        self
+    }
+
+    /// A function that a waiting thread calls about every 50 ms. If it returns true, the
+    /// communicator is aborted. This is how Ctrl-C reaches a Python program.
+    pub fn interrupt(mut self, check: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.interrupt = Some(Arc::new(check));
+        self
+    }
+
+    /// Starts the counters as if this many calls had been made, to test that they wrap safely.
+    #[doc(hidden)]
+    pub fn calls_made(mut self, calls: u64) -> Self {
+        self.calls_made = calls;
+        self
+    }
+
+    pub(crate) fn resolve_device(&self, local_rank: usize) -> Result<Device> {
+        let choice = match (self.device, variable("SYMWIN_DEVICE")) {
+            (Some(choice), _) => choice,
+            (None, Some(name)) => {
+                name.parse().map_err(|error| invalid!("SYMWIN_DEVICE: {error}"))?
+            }
+            (None, None) => Choice::Best,
+        };
+        choice.resolve(local_rank)
+    }
+
+    pub(crate) fn resolve_timeout(&self) -> Result<Duration> {
+        match (self.timeout, variable("SYMWIN_TIMEOUT")) {
+            (Some(timeout), _) => checked_timeout(timeout),
+            (None, Some(text)) => (text.parse().ok())
+                .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+                .filter(|timeout| !timeout.is_zero())
+                .ok_or_else(|| {
+                    invalid!("SYMWIN_TIMEOUT is {text:?}, not a positive number of seconds")
+                }),
+            (None, None) => Ok(Duration::from_secs(600)),
+        }
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Config").field("device", &self.device).field("timeout", &self.timeout))
+            .field("max_sms", &self.max_sms)
+            .finish_non_exhaustive()
+    }
+}
+
+pub(crate) fn checked_timeout(timeout: Duration) -> Result<Duration> {
+    if timeout.is_zero() { Err(invalid!("the timeout must be above zero")) } else { Ok(timeout) }
+}
+
+/// An environment variable. An empty one counts as unset.
+pub(crate) fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(|v| v.to_string_lossy().into())
+}

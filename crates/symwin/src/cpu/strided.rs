@@ -1,0 +1,56 @@
+//! Contiguous stand-ins for strided views.
+
+use crate::{Result, View, invalid};
+
+/// A view itself if it is contiguous, else a buffer that holds its elements in logical order.
+pub(super) struct Packed<'a> {
+    pub view: View<'a>,
+    original: &'a View<'a>,
+    _buffer: Vec<u8>,
+}
+
+impl<'a> Packed<'a> {
+    /// With contents still to be written.
+    pub fn room_for(original: &'a View<'a>) -> Result<Self> {
+        let (mut buffer, mut view) = (Vec::<u8>::new(), original.clone());
+        if !original.layout.is_contiguous() {
+            let bytes = original.bytes();
+            (buffer.try_reserve_exact(bytes)).map_err(|_| {
+                invalid!(
+                    "there is no memory for a contiguous copy of a strided view of {bytes} bytes"
+                )
+            })?;
+            (view.address, view.layout) =
+                (buffer.as_mut_ptr().expose_provenance(), Default::default());
+        }
+        Ok(Self { view, original, _buffer: buffer })
+    }
+
+    /// With the original's contents.
+    pub fn gather(original: &'a View<'a>) -> Result<Self> {
+        let packed = Self::room_for(original)?;
+        // SAFETY: `for_each_run` gives ranges of the two buffers, which are distinct.
+        packed.for_each_run(|strided, flat, bytes| unsafe {
+            strided.copy_to_nonoverlapping(flat, bytes)
+        });
+        Ok(packed)
+    }
+
+    /// Writes the contents to the original, which is an output.
+    pub fn scatter(self) {
+        // SAFETY: as in `gather`.
+        self.for_each_run(|strided, flat, bytes| unsafe {
+            flat.copy_to_nonoverlapping(strided, bytes)
+        });
+    }
+
+    fn for_each_run(&self, visit: impl Fn(*mut u8, *mut u8, usize)) {
+        let (original, mut flat) = (self.original, self.view.as_ptr());
+        if !original.layout.is_contiguous() {
+            original.layout.for_each_run(original.dtype().size(), |offset, bytes| {
+                visit(original.as_ptr().wrapping_offset(offset), flat, bytes);
+                flat = flat.wrapping_add(bytes);
+            });
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Putting a rank's kernels on streams so that they run one at a time, in the order of the calls.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use symwin_hal::gpu::{Current, Event, Gpu, OwnedStream};
+
+use super::topology::{self, Profile};
+use super::traffic::{Lane, Traffic};
+use crate::blame::Ranks;
+use crate::engine::Request;
+use crate::job::{Job, TICK};
+use crate::{Error, Result, Stream};
+
+pub(super) struct Queue {
+    traffic: &'static Traffic,
+    lane: Arc<Lane>,
+    own: OwnedStream,
+    chosen: Option<Stream>,
+    /// The stream of the last call outside a graph.
+    last_stream: Option<Stream>,
+    /// The capture and stream of the last captured call, and the event after it.
+    last_capture: Option<(u64, Stream)>,
+    captured: Event,
+    /// Brings the default stream's work to a detour.
+    handover: Event,
+    /// The other ranks in this process and on this GPU.
+    siblings: Ranks,
+}
+
+impl Queue {
+    pub fn new(gpu: &'static Gpu, current: &Current, job: &Job, gpus: &[Profile]) -> Result<Self> {
+        let (traffic, lane) =
+            (Traffic::of(gpu), Arc::new(Lane { job: job.id, last_call: Event::new(current)? }));
+        traffic.add(&lane);
+        let is_sibling =
+            |&rank: &usize| rank != job.rank && job.processes[rank] == job.processes[job.rank];
+        Ok(Self {
+            traffic,
+            lane,
+            own: OwnedStream::new(current)?,
+            chosen: None,
+            last_stream: None,
+            last_capture: None,
+            captured: Event::new(current)?,
+            handover: Event::new(current)?,
+            siblings: topology::sharing(gpus, job.rank).iter().filter(is_sibling).collect(),
+        })
+    }
+
+    pub fn lane(&self) -> Arc<Lane> {
+        self.lane.clone()
+    }
+
+    pub fn has_siblings(&self) -> bool {
+        !self.siblings.is_empty()
+    }
+
+    pub fn own_stream(&self) -> Stream {
+        self.own.get()
+    }
+
+    #[inline]
+    pub fn set_stream(&mut self, stream: Option<Stream>) {
+        self.chosen = stream;
+    }
+
+    #[inline]
+    pub fn stream(&self) -> Stream {
+        self.chosen.unwrap_or(self.own.get())
+    }
+
+    /// Whether the caller's stream is one that siblings use too.
+    #[inline]
+    fn needs_detour(&self) -> bool {
+        self.chosen == Some(Stream::DEFAULT) && self.has_siblings()
+    }
+
+    /// Queues a call's kernel, which `launch` puts on the stream that it is given.
+    #[inline]
+    pub fn submit(
+        &mut self,
+        current: &Current,
+        job: &Job,
+        request: &Request<'_>,
+        launch: impl FnOnce(Stream) -> Result<()>,
+    ) -> Result<()> {
+        self.enqueue(current, launch)?;
+        job.board.record_call(job.rank, request.number, request.signature);
+        if self.needs_detour() { self.rejoin(current, job, request.number) } else { Ok(()) }
+    }
+
+    /// Queues a kernel after this rank's earlier ones, and after the work on the caller's stream.
+    #[inline]
+    pub fn enqueue(
+        &mut self,
+        current: &Current,
+        launch: impl FnOnce(Stream) -> Result<()>,
+    ) -> Result<()> {
+        let mut stream = self.stream();
+        if self.needs_detour() {
+            // On one stream, the second rank's kernel would wait for the first's, which waits for it.
+            self.handover.record(current, stream)?;
+            stream = self.own.get();
+            self.handover.precede(current, stream)?;
+        } else if let Some(capture) = current.capture_id(stream)? {
+            if self.last_capture.is_some_and(|last| last.0 == capture && last.1 != stream) {
+                self.captured.precede(current, stream)?;
+            }
+            launch(stream)?;
+            self.last_capture = Some((capture, stream));
+            return self.captured.record(current, stream);
+        }
+        let _admitted = self.traffic.admit();
+        if self.last_stream != Some(stream) || stream.is_per_thread() {
+            self.lane.last_call.precede(current, stream)?;
+        }
+        launch(stream)?;
+        self.last_stream = Some(stream);
+        self.lane.last_call.record(current, stream)
+    }
+
+    /// Ends a detour: the default stream waits for the kernel. It may only do so once no sibling's
+    /// kernel for this call has still to be queued behind it.
+    #[cold]
+    fn rejoin(&self, current: &Current, job: &Job, number: u64) -> Result<()> {
+        let has_called =
+            |rank| job.board.last_call(rank).is_some_and(|(theirs, _)| theirs == number);
+        let mut pause = Pause::new();
+        while !self.siblings.iter().all(has_called) && !self.lane.last_call.is_reached(current)? {
+            pause.once(job);
+        }
+        self.lane.last_call.precede(current, Stream::DEFAULT)
+    }
+
+    /// Waits for this rank's calls, and for the rest of the caller's stream. Kernels end by
+    /// themselves at the timeout, so this needs none.
+    pub fn drain(&self, current: &Current, job: &Job) -> Result<()> {
+        let mut pause = Pause::new();
+        while !self.lane.last_call.is_reached(current)? {
+            pause.once(job);
+        }
+        // A sibling may put its next call on the default stream, so only wait for what is there now.
+        self.handover.record(current, self.stream())?;
+        while !self.handover.is_reached(current)? {
+            pause.once(job);
+        }
+        Ok(())
+    }
+}
+
+/// The pauses of a thread that polls the GPU: short at first, and open to an interrupt.
+pub(super) struct Pause {
+    since: Instant,
+    next_check: Duration,
+}
+
+impl Pause {
+    pub fn new() -> Self {
+        Self { since: Instant::now(), next_check: TICK }
+    }
+
+    /// An interrupt fails the communicator. That ends its kernels, and so the caller's wait.
+    pub fn once(&mut self, job: &Job) {
+        let waited = self.since.elapsed();
+        if waited < Duration::from_millis(1) {
+            return std::thread::yield_now();
+        }
+        std::thread::sleep((waited / 16).min(Duration::from_millis(2)));
+        if waited >= self.next_check {
+            self.next_check = waited + TICK;
+            if job.limits.interrupted() {
+                job.fail(Error::Aborted("a wait for the GPU was interrupted".into()));
+            }
+        }
+    }
+}

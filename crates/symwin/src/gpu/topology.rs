@@ -1,0 +1,109 @@
+//! What the ranks' GPUs allow: which links join them, and how many SMs a collective may take.
+
+use std::sync::Once;
+
+use serde::{Deserialize, Serialize};
+use symwin_hal::gpu::{Driver, Gpu, Properties};
+use symwin_kernels::abi::{MAX_BLOCKS, MAX_THREADS};
+
+use crate::blame::Ranks;
+use crate::job::Job;
+use crate::plan::{Link, Topology};
+use crate::{Config, Error, Result, invalid};
+
+/// Between GPUs the links set the pace, and more SMs would only be taken from the caller's kernels.
+const SMS_BETWEEN_GPUS: usize = 32;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Profile {
+    pub(super) gpu: Properties,
+    max_sms: Option<usize>,
+}
+
+impl Profile {
+    pub fn of(ordinal: usize, config: &Config) -> Result<Self> {
+        let gpu = Gpu::open(ordinal)?.properties.clone();
+        if config.max_sms == Some(0) {
+            return Err(invalid!("max_sms must be at least 1"));
+        }
+        if gpu.architecture < 80 {
+            return Err(Error::Unsupported(format!(
+                "cuda:{ordinal} ({}) is sm_{}, and symwin needs sm_80 or newer",
+                gpu.name, gpu.architecture
+            )));
+        }
+        Ok(Self { gpu, max_sms: config.max_sms })
+    }
+}
+
+/// The ranks on the same GPU as `rank`, with itself.
+pub(super) fn sharing(gpus: &[Profile], rank: usize) -> Ranks {
+    (0..gpus.len()).filter(|&other| gpus[other].gpu.uuid == gpus[rank].gpu.uuid).collect()
+}
+
+/// Every rank reaches the same result.
+pub(super) fn agree(job: &Job, gpus: &[Profile]) -> Result<Topology> {
+    let one_gpu = sharing(gpus, 0).iter().count() == job.size;
+    let mut blocks = MAX_BLOCKS;
+    for (rank, Profile { gpu, max_sms }) in gpus.iter().enumerate() {
+        // Blocks wait for each other, so those of all ranks on a GPU must fit on it at once.
+        let sharers = sharing(gpus, rank).iter().count();
+        if sharers > gpu.sms {
+            return Err(invalid!(
+                "{sharers} ranks share a GPU with {} multiprocessors, and each needs one",
+                gpu.sms
+            ));
+        }
+        let cap = max_sms.unwrap_or(if one_gpu { MAX_BLOCKS } else { SMS_BETWEEN_GPUS });
+        blocks = blocks.min(gpu.sms / sharers).min(cap);
+    }
+    warn_of_time_slicing(job, gpus);
+    let gpu = &gpus[job.rank].gpu;
+    let link = if one_gpu { Link::OneGpu } else { Link::BetweenGpus };
+    Ok(Topology {
+        ranks: job.size,
+        link,
+        blocks,
+        threads: gpu.max_threads.min(MAX_THREADS),
+        lanes: gpu.lanes,
+    })
+}
+
+/// One rank warns for the job, and once for its process.
+fn warn_of_time_slicing(job: &Job, gpus: &[Profile]) {
+    static WARNED: Once = Once::new();
+    let takes_turns = |&rank: &usize| {
+        gpus[rank].gpu.mps == Some(false)
+            && sharing(gpus, rank).iter().any(|other| job.processes[other] != job.processes[rank])
+    };
+    let ranks: Ranks = (0..job.size).filter(takes_turns).collect();
+    if ranks.iter().next() == Some(job.rank) {
+        WARNED.call_once(|| {
+            symwin_hal::log!(
+                WARN, "{ranks} are separate processes that share a GPU without MPS, so they take turns on it: \
+                 results are right, but each call takes milliseconds. Start them with `symwin run --mps`"
+            );
+        });
+    }
+}
+
+/// Refuses a peer's GPU that this process can see and not reach. For one that it cannot see, the
+/// mapping itself is the test.
+pub(super) fn check_access(job: &Job, gpus: &[Profile]) -> Result<()> {
+    let driver = Driver::get()?;
+    let visible: Result<Vec<_>> =
+        (0..driver.device_count()?).map(|n| Ok(driver.properties(n)?.uuid)).collect();
+    let visible = visible?;
+    let ordinal = |rank: usize| visible.iter().position(|uuid| *uuid == gpus[rank].gpu.uuid);
+    for peer in 0..job.size {
+        if let (Some(from), Some(to)) = (ordinal(job.rank), ordinal(peer))
+            && from != to
+            && !driver.can_access(from, to)?
+        {
+            return Err(Error::Unsupported(format!(
+                "cuda:{from} has no peer access to cuda:{to}, the GPU of rank {peer}; `symwin info` shows which GPUs have"
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,156 @@
+//! The board: host memory that every rank of a communicator maps, on any device. Each rank writes
+//! only its own entry, so one that dies in mid-write spoils nothing.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::{Once, atomic};
+
+use symwin_hal::host::futex;
+use symwin_hal::host::memory::{self, Mapping};
+
+use super::TICK;
+use crate::blame::Ranks;
+use crate::signature::Signature;
+use crate::{Error, Result};
+
+const FAULT_BYTES: usize = 16 << 10;
+
+/// Keeps what one rank writes off the cache lines that others read, prefetched neighbours included.
+#[repr(C, align(128))]
+struct Line<T>(T);
+
+#[repr(C)]
+struct Common {
+    /// One more than the rank whose fault came first, or zero.
+    first_fault: AtomicU32,
+    left: AtomicU64,
+}
+
+#[repr(C)]
+struct LastCall {
+    number: AtomicU64,
+    signature: AtomicU64,
+}
+
+/// Those who wait for a rank sleep on its bell.
+#[repr(C)]
+struct Bell {
+    rings: AtomicU32,
+    sleepers: AtomicU32,
+}
+
+#[repr(C)]
+struct Entry {
+    last_call: Line<LastCall>,
+    bell: Line<Bell>,
+    /// An error as JSON, then zeros.
+    fault: [AtomicU8; FAULT_BYTES],
+}
+
+pub(crate) struct Board {
+    memory: Mapping,
+    size: usize,
+    posted: Once,
+}
+
+impl Board {
+    fn bytes(size: usize) -> usize {
+        size_of::<Line<Common>>() + size * size_of::<Entry>()
+    }
+
+    pub fn create(size: usize) -> Result<OwnedFd> {
+        memory::create(Self::bytes(size))
+    }
+
+    pub fn open(fd: BorrowedFd<'_>, size: usize) -> Result<Self> {
+        Ok(Self { memory: Mapping::shared(fd, Self::bytes(size))?, size, posted: Once::new() })
+    }
+
+    #[inline]
+    fn common(&self) -> &Common {
+        // SAFETY: the mapping begins with it, and atomics are valid with any contents.
+        unsafe { &*self.memory.base().cast() }
+    }
+
+    #[inline]
+    fn entries(&self) -> &[Entry] {
+        // SAFETY: the mapping holds them after the common line, and they are all atomics.
+        unsafe {
+            std::slice::from_raw_parts(self.memory.base().add(Self::bytes(0)).cast(), self.size)
+        }
+    }
+
+    #[inline]
+    pub fn has_fault(&self) -> bool {
+        self.common().first_fault.load(Acquire) != 0
+    }
+
+    /// The first fault that any rank posted.
+    pub fn fault(&self) -> Error {
+        let rank = self.common().first_fault.load(Acquire).wrapping_sub(1) as usize;
+        let text = self.entries().get(rank).into_iter().flat_map(|entry| &entry.fault);
+        let text: Vec<_> =
+            text.map(|byte| byte.load(Relaxed)).take_while(|&byte| byte != 0).collect();
+        serde_json::from_slice(&text).unwrap_or_else(|_| {
+            Error::Aborted(format!("rank {rank} failed with an error too long to share"))
+        })
+    }
+
+    pub fn post_fault(&self, rank: usize, error: &Error) {
+        self.posted.call_once(|| {
+            let text = serde_json::to_vec(error).unwrap_or_default();
+            (self.entries()[rank].fault.iter().zip(text))
+                .for_each(|(slot, byte)| slot.store(byte, Relaxed));
+            let _ = self.common().first_fault.compare_exchange(0, rank as u32 + 1, AcqRel, Acquire);
+            (0..self.size).for_each(|rank| self.ring(rank));
+        });
+    }
+
+    pub fn leave(&self, rank: usize) {
+        self.common().left.fetch_or(1 << rank, Release);
+        self.ring(rank);
+    }
+
+    pub fn left(&self) -> Ranks {
+        Ranks(self.common().left.load(Acquire))
+    }
+
+    #[inline]
+    pub fn record_call(&self, rank: usize, number: u64, signature: Signature) {
+        let Line(last) = &self.entries()[rank].last_call;
+        last.signature.store(signature.pack(), Relaxed);
+        last.number.store(number, Release);
+    }
+
+    /// The number and signature of the last call that `rank` began on its host.
+    pub fn last_call(&self, rank: usize) -> Option<(u64, Signature)> {
+        let Line(last) = &self.entries()[rank].last_call;
+        let number = last.number.load(Acquire);
+        Signature::unpack(last.signature.load(Relaxed)).filter(|_| number != 0).map(|s| (number, s))
+    }
+
+    /// Wakes those who sleep until `rank` has stored something. Either they see the store before
+    /// they sleep, or this sees them: each side has a fence between its store and its load.
+    #[inline]
+    pub fn ring(&self, rank: usize) {
+        let Line(bell) = &self.entries()[rank].bell;
+        atomic::fence(atomic::Ordering::SeqCst);
+        if bell.sleepers.load(Relaxed) != 0 {
+            bell.rings.fetch_add(1, Release);
+            futex::wake_all(&bell.rings);
+        }
+    }
+
+    /// Sleeps until `rank` rings, for at most a tick, unless `ready` already holds.
+    pub fn sleep(&self, rank: usize, ready: impl FnOnce() -> bool) {
+        let Line(bell) = &self.entries()[rank].bell;
+        bell.sleepers.fetch_add(1, Relaxed);
+        atomic::fence(atomic::Ordering::SeqCst);
+        let rings = bell.rings.load(Acquire);
+        if !ready() {
+            futex::sleep(&bell.rings, rings, TICK);
+        }
+        bell.sleepers.fetch_sub(1, Relaxed);
+    }
+}

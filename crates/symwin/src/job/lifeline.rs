@@ -1,0 +1,70 @@
+//! Noticing that a process has ended. Each process holds the only write end of a pipe, and its
+//! peers hold the read end. Unlike a pid, that works across containers and is never reused.
+
+use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
+use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::{Mutex, Once};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::pipe::{PipeFlags, pipe_with};
+use serde::{Deserialize, Serialize};
+use symwin_hal::fork::Origin;
+
+use crate::{Error, Result, lock};
+
+/// Names one process among all that share a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Process([u8; 16]);
+
+pub(crate) struct Lifeline {
+    pub process: Process,
+    read_end: OwnedFd,
+    origin: Origin,
+}
+
+static WRITE_END: AtomicI32 = AtomicI32::new(-1);
+
+/// A child that outlives its parent must not keep the parent's lifeline whole.
+extern "C" fn let_go_in_child() {
+    let fd = WRITE_END.swap(-1, Ordering::Relaxed);
+    if fd >= 0 {
+        // SAFETY: the swap made this the only owner, and `close` is allowed after a fork.
+        unsafe { libc::close(fd) };
+    }
+}
+
+impl Lifeline {
+    /// This process's lifeline, which lasts until it exits.
+    pub fn own() -> Result<&'static Self> {
+        static OWN: Mutex<Option<&'static Lifeline>> = Mutex::new(None);
+        static HOOK: Once = Once::new();
+        let mut own = lock(&OWN);
+        if let Some(own) = own.filter(|own| !own.origin.forked()) {
+            return Ok(own);
+        }
+        HOOK.call_once(|| {
+            // SAFETY: the handler is safe to run in a forked child.
+            unsafe { libc::pthread_atfork(None, None, Some(let_go_in_child)) };
+        });
+        let process = Process(crate::bootstrap::random_token()?);
+        let (read_end, write_end) =
+            pipe_with(PipeFlags::CLOEXEC).map_err(|e| Error::os("pipe", e))?;
+        WRITE_END.store(write_end.into_raw_fd(), Ordering::Relaxed);
+        Ok(own.insert(Box::leak(Box::new(Self { process, read_end, origin: Origin::here() }))))
+    }
+
+    /// The end to give to peers.
+    pub fn far_end(&'static self) -> BorrowedFd<'static> {
+        self.read_end.as_fd()
+    }
+}
+
+/// For each far end, whether its process has ended.
+pub(super) fn are_cut<'a>(ends: impl Iterator<Item = BorrowedFd<'a>>) -> Vec<bool> {
+    let mut ends: Vec<_> = ends.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    if !ends.is_empty() {
+        // A failed poll reports nothing, and the next review asks again.
+        let _ = poll(&mut ends, Some(&Default::default()));
+    }
+    ends.iter().map(|end| end.revents().contains(PollFlags::HUP)).collect()
+}

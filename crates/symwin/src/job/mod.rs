@@ -1,0 +1,165 @@
+//! What the ranks of a communicator know about each other: who is alive, what each last called,
+//! and whether the communicator has failed. It is the same for every device.
+
+mod board;
+mod lifeline;
+mod patience;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use symwin_hal::fork::Origin;
+
+pub(crate) use self::board::Board;
+pub(crate) use self::lifeline::{Lifeline, Process};
+pub(crate) use self::patience::{Patience, Subject, TICK, WARN_AFTER};
+use crate::blame::Ranks;
+use crate::bootstrap::Bootstrap;
+use crate::config::Interrupt;
+use crate::{Error, Result};
+
+/// The limits on waiting, which hold from before the ranks have met.
+pub(crate) struct Limits {
+    timeout_ns: AtomicU64,
+    interrupt: Option<Interrupt>,
+}
+
+impl Limits {
+    pub fn new(timeout: Duration, interrupt: Option<Interrupt>) -> Self {
+        let limits = Self { timeout_ns: AtomicU64::new(0), interrupt };
+        limits.set_timeout(timeout);
+        limits
+    }
+
+    #[inline]
+    pub fn timeout_ns(&self) -> u64 {
+        self.timeout_ns.load(Ordering::Relaxed)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout_ns())
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.timeout_ns.store(timeout.as_nanos().try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
+    }
+
+    pub fn interrupted(&self) -> bool {
+        self.interrupt.as_ref().is_some_and(|check| check())
+    }
+}
+
+/// The same on every rank of a communicator, and on no other.
+pub(crate) type JobId = [u8; 16];
+
+pub(crate) struct Job {
+    pub id: JobId,
+    pub rank: usize,
+    pub size: usize,
+    pub limits: Limits,
+    pub board: Board,
+    pub origin: Origin,
+    /// The process of each rank.
+    pub processes: Vec<Process>,
+    /// The lifeline of each other process, with the ranks that run in it.
+    lifelines: Vec<(OwnedFd, Ranks)>,
+    fault: OnceLock<Error>,
+}
+
+impl Job {
+    /// Collective. Shares the board and the lifelines.
+    pub fn join(
+        bootstrap: &Bootstrap,
+        rank: usize,
+        processes: Vec<Process>,
+        limits: Limits,
+    ) -> Result<Arc<Self>> {
+        let (size, own) = (processes.len(), processes[rank]);
+        let ranks_of =
+            |process| (0..size).filter(|&rank| processes[rank] == process).collect::<Ranks>();
+        let speaks_for_process =
+            ranks_of(own).iter().next() == Some(rank) && ranks_of(own).iter().count() < size;
+        let board = (rank == 0).then(|| Board::create(size)).transpose();
+        let mine = board.as_ref().map_err(Clone::clone).and_then(|board| {
+            let lifeline =
+                speaks_for_process.then(Lifeline::own).transpose()?.map(Lifeline::far_end);
+            Ok((
+                crate::bootstrap::random_token()?,
+                lifeline.into_iter().chain(board.as_ref().map(AsFd::as_fd)).collect(),
+            ))
+        });
+        let mut shares = bootstrap.all_gather(mine, &mut Patience::before_job(&limits))??;
+        let id = shares[0].0;
+        let board = shares[0].1.pop().ok_or_else(|| crate::invalid!("rank 0 sent no board"))?;
+        let lifelines = (shares.into_iter().zip(&processes))
+            .filter(|(_, process)| **process != own)
+            .filter_map(|((_, mut fds), process)| Some((fds.pop()?, ranks_of(*process))))
+            .collect();
+        let (board, origin) = (Board::open(board.as_fd(), size)?, Origin::here());
+        Ok(Arc::new(Self {
+            id,
+            rank,
+            size,
+            limits,
+            board,
+            origin,
+            processes,
+            lifelines,
+            fault: OnceLock::new(),
+        }))
+    }
+
+    /// Fails if any rank has met a fault. It is cheap enough for every call.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        if self.board.has_fault() { Err(self.first_fault()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn first_fault(&self) -> Error {
+        self.fault.get_or_init(|| self.board.fault()).clone()
+    }
+
+    /// Fails the communicator on every rank, for good. Returns the first fault of any rank, so
+    /// that all report the cause and not its consequences.
+    #[cold]
+    pub fn fail(&self, error: Error) -> Error {
+        if self.origin.forked() {
+            return error;
+        }
+        if let Error::Aborted(why) = &error {
+            // To its peers, a rank that gives up on purpose is lost.
+            let message = format!("rank {} gave up: {why}", self.rank);
+            let _ = self.check().map(|()| self.fault.set(error));
+            self.board.post_fault(self.rank, &Error::PeerLost { ranks: vec![self.rank], message });
+        } else {
+            self.board.post_fault(self.rank, &error);
+        }
+        self.first_fault()
+    }
+
+    /// The ranks whose process has ended.
+    pub fn dead(&self) -> Ranks {
+        let cut = lifeline::are_cut(self.lifelines.iter().map(|(fd, _)| fd.as_fd()));
+        Ranks(
+            self.lifelines
+                .iter()
+                .zip(cut)
+                .fold(0, |dead, ((_, ranks), cut)| if cut { dead | ranks.0 } else { dead }),
+        )
+    }
+
+    /// The ranks that will make no more calls: they have died, or dropped the communicator.
+    pub fn gone(&self) -> Ranks {
+        Ranks(self.dead().0 | self.board.left().0)
+    }
+
+    /// Tells the peers that this rank has done all that it ever will.
+    pub fn leave(&self) {
+        if !self.origin.forked() {
+            self.board.leave(self.rank);
+        }
+    }
+}

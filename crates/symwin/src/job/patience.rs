@@ -1,0 +1,166 @@
+//! The end of every wait on the host: at the timeout, on an interrupt, when the communicator
+//! fails, or when an awaited rank is gone.
+
+use std::fmt::{self, Display};
+use std::time::{Duration, Instant};
+
+use super::{Job, Limits};
+use crate::blame::{Ranks, unanimous};
+use crate::signature::Signature;
+use crate::{Error, Result};
+
+/// The longest that a waiting thread sleeps before it looks round.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+pub(crate) const WARN_AFTER: Duration = Duration::from_secs(30);
+
+/// What is being waited in.
+#[derive(Clone, Copy)]
+pub(crate) enum Subject {
+    Creation,
+    /// A call's number and packed signature.
+    Call(u64, u64),
+}
+
+impl Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Creation => f.write_str("the creation of a communicator"),
+            Self::Call(number, signature) => {
+                write!(
+                    f,
+                    "{} #{number}",
+                    Signature::unpack(signature).map_or("call", Signature::name)
+                )
+            }
+        }
+    }
+}
+
+impl Subject {
+    /// "waited 2 s for rank 1", with what each missing rank last did where that is known.
+    fn stalled(self, job: Option<&Job>, missing: Ranks, waited: Duration) -> String {
+        let whereabouts = |rank| {
+            let (Self::Call(awaited, _), Some(job)) = (self, job) else { return String::new() };
+            match job.board.last_call(rank) {
+                Some((number, _)) if number == awaited => {
+                    format!(". Rank {rank} has begun it, and is stuck or stopped")
+                }
+                Some((number, last)) => format!(
+                    ". Rank {rank} is still before {self}; its last call was {}",
+                    Self::Call(number, last.pack())
+                ),
+                None => format!(". Rank {rank} has made no call yet"),
+            }
+        };
+        let details: String = missing.iter().map(whereabouts).collect();
+        format!("after {:.1} s of waiting for {missing}{details}", waited.as_secs_f64())
+    }
+
+    pub fn warn(self, job: Option<&Job>, missing: Ranks, waited: Duration) {
+        symwin_hal::log!(WARN, "{self} has not finished {}", self.stalled(job, missing, waited));
+    }
+
+    pub fn timeout(self, job: Option<&Job>, missing: Ranks, waited: Duration) -> Error {
+        let message = format!("{self} timed out {}", self.stalled(job, missing, waited));
+        Error::Timeout { ranks: missing.to_vec(), message }
+    }
+
+    pub fn lost(self, job: Option<&Job>, gone: Ranks) -> Error {
+        let how = |rank| match job {
+            Some(job) if job.board.left().contains(rank) => {
+                format!("rank {rank} dropped its communicator")
+            }
+            Some(_) => format!("the process of rank {rank} ended"),
+            None => format!("rank {rank} died or gave up"),
+        };
+        let reasons: Vec<_> = gone.iter().map(how).collect();
+        Error::PeerLost {
+            ranks: gone.to_vec(),
+            message: format!("{self} cannot finish: {}", reasons.join("; ")),
+        }
+    }
+
+    pub fn interrupted(self) -> Error {
+        Error::Aborted(format!("{self} was interrupted"))
+    }
+}
+
+impl Job {
+    /// The fault for call `number`, to which the ranks brought these packed signatures.
+    #[cold]
+    pub fn mismatch(&self, number: u64, signatures: impl Iterator<Item = u64>) -> Error {
+        let verdict =
+            unanimous(format!("call #{number}"), signatures.map(Signature::describe).enumerate());
+        self.fail(
+            verdict.err().unwrap_or_else(|| Error::Aborted(format!("call #{number} lost its way"))),
+        )
+    }
+}
+
+/// The state of one wait.
+pub(crate) struct Patience<'a> {
+    limits: &'a Limits,
+    job: Option<&'a Job>,
+    subject: Subject,
+    since: Instant,
+    next_review: Duration,
+    warned: bool,
+}
+
+impl<'a> Patience<'a> {
+    pub fn new(job: &'a Job, subject: Subject) -> Self {
+        Self { job: Some(job), subject, ..Self::before_job(&job.limits) }
+    }
+
+    pub fn before_job(limits: &'a Limits) -> Self {
+        let (subject, since) = (Subject::Creation, Instant::now());
+        Self { limits, job: None, subject, since, next_review: TICK / 2, warned: false }
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.since.elapsed()
+    }
+
+    /// Fails if the wait for `missing` must end. A rank may do its part and then leave, so one
+    /// that is gone is only lost if `still_missing`, which is asked afterwards, has it too.
+    pub fn review(&mut self, missing: Ranks, still_missing: impl FnOnce() -> Ranks) -> Result<()> {
+        let waited = self.waited();
+        let due = waited >= self.next_review;
+        if let Some(job) = self.job {
+            let (fault, gone) = (job.check(), if due { job.gone() } else { job.board.left() });
+            if fault.is_err() || !gone.is_empty() {
+                let lost = Ranks(gone.0 & still_missing().0);
+                fault?;
+                if !lost.is_empty() {
+                    return Err(job.fail(self.subject.lost(self.job, lost)));
+                }
+            }
+        }
+        if waited >= self.limits.timeout() {
+            return Err(self.fail(self.subject.timeout(self.job, missing, self.limits.timeout())));
+        }
+        if due {
+            self.next_review = waited + TICK / 2;
+            if self.limits.interrupted() {
+                return Err(self.fail(self.subject.interrupted()));
+            }
+            if waited >= WARN_AFTER && !std::mem::replace(&mut self.warned, true) {
+                self.subject.warn(self.job, missing, waited);
+            }
+        }
+        Ok(())
+    }
+
+    /// The error for a rank whose socket has closed.
+    pub fn lost(&self, rank: usize) -> Error {
+        self.fail(self.subject.lost(self.job, Ranks(1 << rank)))
+    }
+
+    /// Makes `error` the communicator's fault, if there is a communicator yet.
+    pub fn fail(&self, error: Error) -> Error {
+        match self.job {
+            Some(job) => job.fail(error),
+            None => error,
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Communication between GPUs, and between CPU processes, over *symmetric windows*: memory of
+//! which every rank holds a part, and maps everyone else's.
+//!
+//! ```
+//! use symwin::{Comm, Config, Device, Op};
+//!
+//! // Four ranks in this process. Under a launcher, each process calls `Comm::from_env`.
+//! let ranks = Comm::local(4, &Config::new().device(Device::Cpu))?;
+//! std::thread::scope(|scope| {
+//!     for mut comm in ranks {
+//!         scope.spawn(move || {
+//!             let mut x = [comm.rank() as f32; 8];
+//!             comm.all_reduce(&mut x, Op::Sum).unwrap();
+//!             assert_eq!(x, [6.0; 8]);
+//!         });
+//!     }
+//! });
+//! # Ok::<(), symwin::Error>(())
+//! ```
+//!
+//! No wait is endless, ranks that disagree get an [`Error`] that names them, and a reduction gives
+//! the same bits whatever the device, the size of the message or the kind of memory.
+
+mod array;
+mod blame;
+mod bootstrap;
+mod collective;
+mod comm;
+mod config;
+mod cpu;
+mod device;
+mod element;
+mod engine;
+mod gpu;
+mod job;
+mod layout;
+mod memory;
+mod plan;
+mod signature;
+mod view;
+mod window;
+
+pub use array::Array;
+pub use bootstrap::UniqueId;
+pub use comm::{Comm, Handle};
+pub use config::Config;
+pub use device::Device;
+pub use element::{Element, F8E4M3, F8E5M2};
+pub use half::{bf16, f16};
+pub use symwin_hal::gpu::Stream;
+pub use symwin_hal::{DType, Error, Op, Result};
+pub use view::{View, ViewMut};
+pub use window::{RawWindow, Window};
+
+/// The most ranks of a communicator.
+pub const MAX_RANKS: usize = symwin_kernels::abi::MAX_RANKS;
+
+/// Makes an [`Error::InvalidArgument`] from a format string.
+macro_rules! invalid {
+    ($($text:tt)*) => { $crate::Error::InvalidArgument(format!($($text)*)) };
+}
+use invalid;
+
+/// Locks a mutex whose contents stay valid when a holder panics.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

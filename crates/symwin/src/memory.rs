@@ -1,0 +1,94 @@
+//! Symmetric memory, and finding the window that a buffer lies in.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use crate::{Result, View, invalid};
+
+/// A window's id takes 24 bits of a place, and an offset the other 40.
+const OFFSET_BITS: u32 = 40;
+const ALIGNMENT: usize = 16;
+
+/// One part for each rank, all mapped at `base + rank * stride`. Parts start zeroed.
+pub(crate) struct Symmetric {
+    pub base: usize,
+    pub stride: usize,
+    /// Unmaps when dropped.
+    pub _mapping: Box<dyn Any + Send + Sync>,
+}
+
+impl Symmetric {
+    #[inline]
+    pub fn part(&self, rank: usize) -> usize {
+        self.base + rank * self.stride
+    }
+}
+
+/// Where in a window a buffer lies.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Place {
+    /// Zero for ordinary memory; else the window's id above the offset in units of 16 bytes.
+    pub word: u64,
+    pub base: usize,
+    pub stride: usize,
+}
+
+impl Place {
+    /// The address of the buffer that `peer` has at `word`, if that is in the same window as this
+    /// one and has room for `bytes`.
+    #[inline]
+    pub fn locate(self, peer: usize, word: u64, bytes: usize) -> Option<usize> {
+        let offset = (word & ((1 << OFFSET_BITS) - 1)) as usize * ALIGNMENT;
+        let shared = self.word != 0 && word >> OFFSET_BITS == self.word >> OFFSET_BITS;
+        (shared && offset + bytes <= self.stride).then(|| self.base + peer * self.stride + offset)
+    }
+}
+
+/// The live windows of a communicator, by the address of this rank's part.
+#[derive(Default)]
+pub(crate) struct Windows {
+    by_address: BTreeMap<usize, Known>,
+    made: u64,
+}
+
+struct Known {
+    id: u64,
+    base: usize,
+    stride: usize,
+    alive: Weak<Symmetric>,
+}
+
+impl Windows {
+    /// The id of the next window, which is the same on every rank.
+    pub fn next_id(&mut self) -> Result<u64> {
+        self.made += 1;
+        if self.made >> (u64::BITS - OFFSET_BITS) != 0 {
+            return Err(invalid!("a communicator can make {} windows in its life", self.made - 1));
+        }
+        Ok(self.made)
+    }
+
+    pub fn insert(&mut self, id: u64, rank: usize, memory: &Arc<Symmetric>) {
+        self.by_address.retain(|_, known| known.alive.strong_count() > 0);
+        let known =
+            Known { id, base: memory.base, stride: memory.stride, alive: Arc::downgrade(memory) };
+        self.by_address.insert(memory.part(rank), known);
+    }
+
+    /// A buffer that is strided or unaligned counts as ordinary memory wherever it lies.
+    #[inline]
+    pub fn place(&self, view: &View<'_>) -> Place {
+        let Some((start, known)) = self.by_address.range(..=view.address).next_back() else {
+            return Place::default();
+        };
+        let offset = view.address - start;
+        let inside =
+            offset.saturating_add(view.bytes()) <= known.stride && known.alive.strong_count() > 0;
+        if !inside || !offset.is_multiple_of(ALIGNMENT) || !view.layout.is_contiguous() {
+            return Place::default();
+        }
+        let word = known.id << OFFSET_BITS | (offset / ALIGNMENT) as u64;
+        Place { word, base: known.base, stride: known.stride }
+    }
+}

@@ -1,0 +1,186 @@
+//! Borrowed buffers, on any device and with any layout.
+
+use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
+
+use crate::layout::Layout;
+use crate::{DType, Device, Element, Result, invalid};
+
+/// A buffer that a call reads. Slices, vectors, [`Array`](crate::Array)s and
+/// [`Window`](crate::Window)s convert into one.
+#[derive(Clone, Debug)]
+pub struct View<'a> {
+    pub(crate) address: usize,
+    pub(crate) layout: Layout,
+    count: usize,
+    dtype: DType,
+    device: Device,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+/// A buffer that a call writes, and may read.
+#[derive(Debug)]
+pub struct ViewMut<'a>(pub(crate) View<'a>);
+
+impl<'a> View<'a> {
+    /// A view of `count` contiguous elements, at any alignment.
+    ///
+    /// # Safety
+    /// The memory is on `device`, and nothing else writes it while a call uses it. On a GPU a call
+    /// uses it until the call's stream has run the call.
+    #[inline]
+    pub unsafe fn from_raw_parts(
+        data: *const u8,
+        count: usize,
+        dtype: DType,
+        device: Device,
+    ) -> Self {
+        let address = data.expose_provenance();
+        Self { address, layout: Layout::default(), count, dtype, device, borrow: PhantomData }
+    }
+
+    /// A strided view, which calls treat in logical (row-major) order. `data` is its first element.
+    ///
+    /// # Safety
+    /// As for [`from_raw_parts`](Self::from_raw_parts), for every element.
+    pub unsafe fn from_raw_strided(
+        data: *const u8,
+        shape: &[usize],
+        byte_strides: &[isize],
+        dtype: DType,
+        device: Device,
+    ) -> Result<Self> {
+        let (layout, count) = Layout::new(shape, byte_strides, dtype.size())?;
+        // SAFETY: the caller vouches for the memory.
+        Ok(Self { layout, ..unsafe { Self::from_raw_parts(data, count, dtype, device) } })
+    }
+
+    /// Allows writing.
+    ///
+    /// # Safety
+    /// The memory is writable, and nothing else reads it while a call uses it.
+    #[inline]
+    pub unsafe fn assume_writable(self) -> ViewMut<'a> {
+        ViewMut(self)
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    /// Whether there are no elements.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Where the memory is.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The first element, which on a GPU is a device address.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    /// A range of the elements of a contiguous view.
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.count,
+        };
+        if start > end || end > self.count {
+            return Err(invalid!(
+                "elements {start}..{end} are not within a view of {}",
+                self.count
+            ));
+        }
+        if !self.layout.is_contiguous() {
+            return Err(invalid!("only a contiguous view can be sliced"));
+        }
+        Ok(Self { address: self.address + start * self.dtype.size(), count: end - start, ..self })
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+
+    #[inline]
+    fn extent(&self) -> Range<usize> {
+        self.layout.extent(self.address, self.count, self.dtype.size())
+    }
+
+    /// Whether both are the very same elements in the same order.
+    #[inline]
+    pub(crate) fn is(&self, other: &View<'_>) -> bool {
+        self.address == other.address && self.count == other.count && self.layout == other.layout
+    }
+
+    /// Whether they could share a byte.
+    #[inline]
+    pub(crate) fn may_overlap(&self, other: &View<'_>) -> bool {
+        let (a, b) = (self.extent(), other.extent());
+        let distance = b.start.wrapping_sub(a.start) as isize;
+        a.start.max(b.start) < a.end.min(b.end)
+            && !self.layout.interleaves(&other.layout, distance, self.dtype.size())
+    }
+}
+
+impl ViewMut<'_> {
+    /// The same elements, to read.
+    #[inline]
+    pub fn as_view(&self) -> View<'_> {
+        self.0.clone()
+    }
+
+    /// A range of the elements of a contiguous view.
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.0.slice(range).map(Self)
+    }
+}
+
+impl<'a> From<&'a mut ViewMut<'_>> for ViewMut<'a> {
+    #[inline]
+    fn from(view: &'a mut ViewMut<'_>) -> Self {
+        Self(view.0.clone())
+    }
+}
+
+macro_rules! host_buffers {
+    ($([$($generics:tt)*] $buffer:ty),*) => {$(
+        impl<'a, T: Element, $($generics)*> From<&'a $buffer> for View<'a> {
+            #[inline]
+            fn from(x: &'a $buffer) -> Self {
+                // SAFETY: the borrow outlasts any call, since calls on the CPU have finished when they return.
+                unsafe { Self::from_raw_parts(x.as_ptr().cast(), x.len(), T::DTYPE, Device::Cpu) }
+            }
+        }
+
+        impl<'a, T: Element, $($generics)*> From<&'a mut $buffer> for ViewMut<'a> {
+            #[inline]
+            fn from(x: &'a mut $buffer) -> Self {
+                // SAFETY: as above, and the borrow is exclusive.
+                Self(unsafe { View::from_raw_parts(x.as_mut_ptr().cast(), x.len(), T::DTYPE, Device::Cpu) })
+            }
+        }
+    )*};
+}
+host_buffers!([] [T], [] Vec<T>, [const N: usize] [T; N]);
