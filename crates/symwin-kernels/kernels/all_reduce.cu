@@ -242,14 +242,13 @@ SW_KERNEL(all_reduce_two_shot, kMaxThreads, Launch, launch) {
 SW_KERNEL(all_reduce_bulk, kMaxThreads, Launch, launch) {
   Block block;
   Call call(launch);
-  bool peers_may_write = call.ok() && call.direct();
   SW_NO_UNROLL for (u32 peer = block.index(); peer < N; peer += block.size()) call.send_header(peer);
 
   Pointers& pointers = arch::block_shared<Pointers>();
-  if (call.direct() && agree_on_windows(block, call, pointers)) {
+  if (offers_windows(launch) && agree_on_windows(block, call, pointers)) {
     reduce_in_windows(block, call, pointers);
   } else if (call.settle(block)) {
     reduce_through_scratch(block, call);
   }
-  call.finish(block, peers_may_write);
+  call.finish(block);
 }

@@ -66,6 +66,9 @@ SW_FN void store_output(const Launch& launch, u64 index, Pack pack) {
   store(launch, launch.output, launch.output.data, index, pack);
 }
 
+// Whether peers may read this rank's input and write its output where they are.
+SW_FN bool offers_windows(const Launch& launch) { return launch.input.place && launch.output.place; }
+
 SW_FN u64 pack_count(const Launch& launch) { return ceil_div(launch.bytes, sizeof(Pack)); }
 
 // Calls use(i, fetch(i)) for i = first, first + step, ... below `end`, with `Depth` fetches in

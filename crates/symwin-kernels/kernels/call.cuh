@@ -61,11 +61,11 @@ class Call {
   SW_FN void send_header(u32 peer) const {
     if (!ok_ || arch::block_index() != 0) return;
     Header& header = half(peer).headers[launch.rank];
-    if (direct()) {
+    if (offers_windows(launch)) {
       arch::store_relaxed(&header.input, split(launch.input.place));
       arch::store_relaxed(&header.output, split(launch.output.place));
     }
-    Pair signature = split(launch.signature | (direct() ? kOffersWindows : 0));
+    Pair signature = split(launch.signature | (offers_windows(launch) ? kOffersWindows : 0));
     arch::store_relaxed(&header.signature[0], signature.first);
     arch::store_started(&header.signature[1], signature.second);
   }
@@ -94,9 +94,6 @@ class Call {
     return {untagged(input.first, input.second), untagged(output.first, output.second)};
   }
 
-  // Whether this rank's own input and output are both in windows.
-  SW_FN bool direct() const { return launch.input.place && launch.output.place; }
-
   // A barrier with this block of every rank, for the `step`th time in this call, counting from 1.
   // What a block wrote before it is visible to the others after it.
   SW_FN bool barrier(Block block, u32 step) {
@@ -119,7 +116,7 @@ class Call {
   SW_FN bool settle(Block block) { return ok_ = block.all(ok_); }
 
   // Ends the call. Every thread of the launch comes here, whatever has happened.
-  SW_FN void finish(Block block, bool peers_may_write = false) {
+  SW_FN void finish(Block block) {
     settle(block);
     // Launches differ in size, so the blocks that run keep the others' counts too.
     u64* calls = scratch_of(launch, launch.rank).calls;
@@ -127,7 +124,7 @@ class Call {
                       i < kMaxBlocks; i += block.size() * arch::block_count()) {
       arch::store_finished(&calls[i], number_);
     }
-    if (!ok_) clean_up(launch, number_, peers_may_write);
+    if (!ok_) clean_up(launch, number_);
     else if (number_ % kCallsBetweenScrubs < 2 && number_ > 1 && arch::block_index() == 0)
       scrub(launch, number_);
   }

@@ -101,12 +101,13 @@ SW_FN void await_writing_peers(Block block, const Launch& launch, u64 call) {
 }
 
 // Run by every block that failed, after it has counted the call as finished.
-SW_COLD void clean_up(const Launch& launch, u64 call, bool peers_may_write) {
+SW_COLD void clean_up(const Launch& launch, u64 call) {
   Block block;
   Scratch& scratch = scratch_of(launch, launch.rank);
   if (!block.all(block.index() != 0 || arch::exchange(&scratch.cleaner, call) != call)) return;
 
-  if (block.index() == 0 && arch::load_relaxed(&launch.status->fault.reason) == 0) {
+  bool first = block.all(block.index() != 0 || !arch::load_relaxed(&launch.status->fault.reason));
+  if (first && block.index() == 0) {
     u64 own = arch::load_relaxed(&scratch.fault.first);
     write_report(launch, call, launch.status->fault, own ? own & 0xff : u64(kPeerFailed), own >> 8);
     for (u32 peer = 0; peer < launch.size; ++peer) {
@@ -114,7 +115,7 @@ SW_COLD void clean_up(const Launch& launch, u64 call, bool peers_may_write) {
     }
   }
   await_other_blocks(block, launch, call);
-  if (peers_may_write) await_writing_peers(block, launch, call);
+  if (first && offers_windows(launch)) await_writing_peers(block, launch, call);
   SW_NO_UNROLL for (u64 i = block.index(); i < pack_count(launch); i += block.size()) {
     store_output(launch, i, Pack{{~0u, ~0u, ~0u, ~0u}});
   }

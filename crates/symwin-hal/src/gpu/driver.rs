@@ -109,7 +109,6 @@ entry_points! {
         fn cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, *const c_void) -> Code;
         fn cuStreamCreate(*mut Handle, c_uint) -> Code;
         fn cuStreamDestroy_v2(Handle) -> Code;
-        fn cuStreamQuery(Handle) -> Code;
         fn cuStreamSynchronize(Handle) -> Code;
         fn cuStreamWaitEvent(Handle, Handle, c_uint) -> Code;
         fn cuStreamGetCaptureInfo_v2(Handle, *mut c_int, *mut u64, usize, usize, usize) -> Code;

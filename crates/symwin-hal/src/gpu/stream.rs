@@ -51,12 +51,6 @@ impl Current {
         Ok((status != 0).then_some(id))
     }
 
-    /// Whether everything queued on `stream` has finished.
-    pub fn is_idle(&self, stream: Stream) -> Result<bool> {
-        // SAFETY: a `Stream` is alive while it is used.
-        self.readiness("cuStreamQuery", unsafe { (self.gpu.driver.api.cuStreamQuery)(stream.0) })
-    }
-
     /// Waits for everything queued on `stream`, with no time limit.
     pub fn drain(&self, stream: Stream) -> Result<()> {
         // SAFETY: a `Stream` is alive while it is used.
@@ -79,10 +73,6 @@ impl Current {
     pub unsafe fn zero(&self, address: u64, bytes: usize, stream: Stream) -> Result<()> {
         // SAFETY: the caller vouches for the range.
         unsafe { call!(self.gpu.driver, cuMemsetD8Async(address, 0, bytes, stream.0)) }
-    }
-
-    fn readiness(&self, call: &str, code: c_int) -> Result<bool> {
-        if code == NOT_READY { Ok(false) } else { self.gpu.driver.check(call, code).map(|()| true) }
     }
 }
 
@@ -152,10 +142,12 @@ impl Event {
     }
 
     /// Whether the work before the event has finished.
-    pub fn is_reached(&self, current: &Current) -> Result<bool> {
+    pub fn is_reached(&self, _current: &Current) -> Result<bool> {
         // SAFETY: the handle is alive.
-        current
-            .readiness("cuEventQuery", unsafe { (self.gpu.driver.api.cuEventQuery)(self.handle) })
+        match unsafe { (self.gpu.driver.api.cuEventQuery)(self.handle) } {
+            NOT_READY => Ok(false),
+            code => self.gpu.driver.check("cuEventQuery", code).map(|()| true),
+        }
     }
 
     /// The seconds from `start` to this event. Both are timed, and have been reached.

@@ -1,0 +1,83 @@
+"""Processes that run functions for the tests. They are kept, since starting CUDA is slow."""
+
+import multiprocessing.connection
+import os
+import subprocess
+import sys
+import traceback
+
+import cloudpickle
+
+
+class Worker:
+    def __init__(self, environment):
+        self.pipe, far_end = multiprocessing.Pipe()
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "harness.workers", str(far_end.fileno())],
+            env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+            pass_fds=[far_end.fileno()],
+        )
+        far_end.close()
+
+    def start(self, function):
+        self.pipe.send_bytes(cloudpickle.dumps(function))
+
+    def finish(self, timeout):
+        """Gives (result, failure). A process that died gives its exit status as its result."""
+        if not self.pipe.poll(timeout):
+            return None, f"no answer in {timeout} s"
+        try:
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            status = self.process.wait()
+            return status, None if status == -9 else f"the process ended with {status}"
+
+    def stop(self):
+        self.pipe.close()
+        try:
+            self.process.wait(40)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+class Workers:
+    def __init__(self, environment):
+        self.environment, self.idle = environment, []
+
+    def run(self, functions, timeout=150):
+        """Runs each function in a process of its own, and gives their results."""
+        self.idle = [worker for worker in self.idle if worker.process.poll() is None]
+        busy = [self.idle.pop(0) if self.idle else Worker(self.environment) for _ in functions]
+        for worker, function in zip(busy, functions, strict=True):
+            worker.start(function)
+        outcomes = [worker.finish(timeout) for worker in busy]
+        self.idle = busy + self.idle
+        failures = [f"in process {i}: {why}" for i, (_, why) in enumerate(outcomes) if why]
+        if failures:
+            self.stop()
+            raise AssertionError("\n".join(failures))
+        return [result for result, _ in outcomes]
+
+    def stop(self):
+        for worker in self.idle:
+            worker.pipe.close()
+        while self.idle:
+            self.idle.pop().stop()
+
+
+def serve(pipe):
+    os.set_inheritable(pipe.fileno(), False)
+    while True:
+        try:
+            function = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            pipe.send((cloudpickle.loads(function)(), None))
+        except BaseException:
+            pipe.send((None, traceback.format_exc()))
+
+
+if __name__ == "__main__":
+    serve(multiprocessing.connection.Connection(int(sys.argv[1])))

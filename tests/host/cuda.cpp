@@ -1,0 +1,230 @@
+// A test double of the CUDA driver, with four small GPUs that run kernels on host threads.
+//
+// It is strict where one real card is lenient: streams, events and kernels only work with their
+// own GPU current; GPU 3 has no peer access; and loading or freeing waits for the GPU to go idle
+// while it holds up every launch, as the real driver may.
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "launch.hpp"
+
+using Work = std::function<void()>;
+using Graph = std::vector<Work>;
+using Lock = std::unique_lock<std::mutex>;
+using sw::u64;
+
+enum Code { kOk, kInvalid, kNoMemory, kNoContext = 201, kNoPeer = 217, kWrongGpu = 400, kBusy = 600 };
+constexpr int kGpus = 4;
+constexpr size_t kMemory = 16ull << 30, kGranule = 1 << 16;
+
+thread_local int current = -1;
+
+struct Stream {
+  int gpu;
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::deque<Work> queue;
+  Graph* capture = nullptr;
+
+  // A thread lives while there is work, which stays in the queue until it has run.
+  int push(Work work) {
+    if (gpu != current) return kWrongGpu;
+    Lock lock(mutex);
+    if (capture) return capture->push_back(work), kOk;
+    queue.push_back(work);
+    if (queue.size() == 1) std::thread([this] { serve(); }).detach();
+    return kOk;
+  }
+  void serve() {
+    for (Lock lock(mutex); !queue.empty(); queue.pop_front(), changed.notify_all()) {
+      Work work = queue.front();
+      lock.unlock(), work(), lock.lock();
+    }
+  }
+  int drain() {
+    Lock lock(mutex);
+    return changed.wait(lock, [&] { return queue.empty(); }), kOk;
+  }
+};
+
+struct Event {
+  int gpu;
+  std::mutex mutex;
+  std::shared_ptr<std::atomic<u64>> time = std::make_shared<std::atomic<u64>>(1);
+  auto latest() { return Lock(mutex), time; }
+};
+
+struct Function { int gpu; HostKernel kernel; unsigned parameter_bytes; };
+struct Physical { int fd, gpu; };
+struct Config { unsigned grid[3], block[3], shared; Stream* stream; };
+
+// Never destroyed, since streams may still run at exit.
+static struct State {
+  std::mutex driver, tables;
+  std::vector<Stream*> streams;
+  std::map<u64, std::pair<size_t, int>> ranges;
+  State() { for (int gpu = 0; gpu < kGpus; ++gpu) streams.push_back(new Stream{gpu}); }
+}& state = *new State;
+
+static Stream* resolve(Stream* stream) {
+  return u64(stream) > 2 ? stream : (Lock(state.tables), state.streams[std::max(current, 0)]);
+}
+
+static int idle() {
+  if (current < 0) return kNoContext;
+  auto streams = (Lock(state.tables), std::vector(state.streams));
+  for (Stream* stream : streams) if (stream->gpu == current) stream->drain();
+  return kOk;
+}
+
+static int remember(u64 address, size_t bytes, int gpu) {
+  return Lock(state.tables), state.ranges[address] = {bytes, gpu}, kOk;
+}
+
+static int forget(u64 address) {
+  Lock lock(state.tables);
+  munmap((void*)address, state.ranges.at(address).first);
+  return state.ranges.erase(address), kOk;
+}
+
+static int reserve(u64* address, size_t bytes, int access) {
+  *address = u64(mmap(0, bytes, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  return *address == u64(MAP_FAILED) ? kNoMemory : kOk;
+}
+
+extern "C" {
+
+int cuInit(unsigned) { return kOk; }
+int cuDriverGetVersion(int* version) { return *version = 13000, kOk; }
+int cuGetErrorName(int, const char** name) { return *name = "CUDA_ERROR_DOUBLE", kOk; }
+int cuGetErrorString(int, const char** text) { return *text = "refused by the test double", kOk; }
+int cuDeviceGetCount(int* count) { return *count = kGpus, kOk; }
+int cuDeviceGet(int* gpu, int ordinal) { return *gpu = ordinal, kOk; }
+int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Test double"), kOk; }
+int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu, 16), kOk; }
+int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = kMemory, kOk; }
+int cuDeviceCanAccessPeer(int* can, int from, int to) { return *can = from != 3 && to != 3, kOk; }
+int cuDeviceGetAttribute(int* value, int id, int) {
+  std::map<int, int> values{{1, 4}, {10, sw::arch::kLanes}, {16, 10}, {75, 9}, {76, 0}, {133, 0}};
+  return values.count(id) ? *value = values[id], kOk : kInvalid;
+}
+
+int cuDevicePrimaryCtxRetain(u64* context, int gpu) { return *context = gpu + 1, kOk; }
+int cuCtxGetCurrent(u64* context) { return *context = current + 1, kOk; }
+int cuCtxSetCurrent(u64 context) { return current = context - 1, kOk; }
+int cuCtxSynchronize() { return idle(); }
+
+int cuPointerGetAttribute(int* gpu, int, u64 address) {
+  Lock lock(state.tables);
+  auto range = state.ranges.upper_bound(address);
+  if (range-- == state.ranges.begin() || address >= range->first + range->second.first) return kInvalid;
+  return *gpu = range->second.second, kOk;
+}
+int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = kMemory, kOk; }
+int cuMemAlloc_v2(u64* address, size_t bytes) {
+  if (bytes > kMemory || reserve(address, bytes, PROT_READ | PROT_WRITE)) return kNoMemory;
+  return remember(*address, bytes, current);
+}
+int cuMemFree_v2(u64 address) { return Lock(state.driver), idle(), forget(address); }
+int cuMemGetAllocationGranularity(size_t* bytes, void*, int) { return *bytes = kGranule, kOk; }
+int cuMemCreate(Physical** memory, size_t bytes, int* properties, u64) {
+  if (bytes > kMemory) return kNoMemory;
+  *memory = new Physical{memfd_create("double", MFD_CLOEXEC), properties[3]};
+  // New memory is not zeroed, and the byte after it tells an importer whose it is.
+  std::string dirt(kGranule, 0x5a);
+  return pwrite((*memory)->fd, dirt.data(), kGranule, 0) < 0 ||
+         pwrite((*memory)->fd, &(*memory)->gpu, 1, bytes) < 0;
+}
+int cuMemRelease(Physical* memory) { return close(memory->fd), delete memory, kOk; }
+int cuMemExportToShareableHandle(int* fd, Physical* memory, int, u64) { return *fd = dup(memory->fd), kOk; }
+int cuMemImportFromShareableHandle(Physical** memory, u64 fd, int) {
+  *memory = new Physical{dup(fd), 0};
+  return pread(fd, &(*memory)->gpu, 1, lseek(fd, 0, SEEK_END) - 1) != 1;
+}
+int cuMemAddressReserve(u64* address, size_t bytes, size_t, u64, u64) {
+  return reserve(address, bytes, PROT_NONE) ?: remember(*address, bytes, current);
+}
+int cuMemAddressFree(u64 address, size_t) { return forget(address); }
+int cuMemMap(void* address, size_t bytes, size_t, Physical* memory, u64) {
+  if (memory->gpu != current && (memory->gpu == 3 || current == 3)) return kNoPeer;
+  return mmap(address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, memory->fd, 0) == MAP_FAILED;
+}
+int cuMemUnmap(void* address, size_t bytes) { return mprotect(address, bytes, PROT_NONE); }
+int cuMemSetAccess(void* address, size_t bytes, int* access, size_t) {
+  return access[1] == current ? mprotect(address, bytes, PROT_READ | PROT_WRITE) : kWrongGpu;
+}
+int cuMemHostRegister_v2(void*, size_t, unsigned) { return current < 0 ? kNoContext : kOk; }
+int cuMemHostUnregister(void*) { return Lock(state.driver), idle(); }
+int cuMemHostGetDevicePointer_v2(void** device, void* host, unsigned) { return *device = host, kOk; }
+int cuMemsetD8Async(void* to, unsigned char byte, size_t bytes, Stream* stream) {
+  return resolve(stream)->push([=] { memset(to, byte, bytes); });
+}
+int cuMemcpyAsync(void* to, void* from, size_t bytes, Stream* stream) {
+  return resolve(stream)->push([=] { memcpy(to, from, bytes); });
+}
+
+int cuModuleLoadData(void** module, const size_t* image) {
+  Lock lock(state.driver);
+  idle();
+  int fd = memfd_create("double", MFD_CLOEXEC);
+  if (write(fd, image + 1, *image) < 0) return kInvalid;
+  return !(*module = dlopen(("/proc/self/fd/" + std::to_string(fd)).c_str(), RTLD_NOW));
+}
+int cuModuleGetFunction(Function** function, void* module, const char* name) {
+  auto bytes = (unsigned*)dlsym(module, (std::string(name) + "_parameter_bytes").c_str());
+  if (!bytes) return kInvalid;
+  return *function = new Function{current, (HostKernel)dlsym(module, name), *bytes}, kOk;
+}
+int cuLaunchKernelEx(Config* launch, Function* function, char** parameters, void*) {
+  Lock lock(state.driver);
+  if (function->gpu != current) return kWrongGpu;
+  std::string parameter(*parameters, function->parameter_bytes);
+  return resolve(launch->stream)->push([=, config = *launch] {
+    run_kernel(function->kernel, config.grid[0], config.block[0], parameter.data());
+  });
+}
+
+int cuStreamCreate(Stream** stream, unsigned) {
+  return Lock(state.tables), state.streams.push_back(*stream = new Stream{current}), kOk;
+}
+int cuStreamDestroy_v2(Stream*) { return kOk; }
+int cuStreamSynchronize(Stream* stream) { return resolve(stream)->drain(); }
+int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  return resolve(stream)->push([time = event->latest()] { while (!*time) usleep(50); });
+}
+int cuStreamGetCaptureInfo_v2(Stream* stream, int* status, u64* id, void*, void*, void*) {
+  return *id = u64(resolve(stream)->capture), *status = *id != 0, kOk;
+}
+int cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capture = new Graph, kOk; }
+int cuStreamEndCapture(Stream* stream, Graph** graph) { return *graph = stream->capture, stream->capture = 0, kOk; }
+int cuThreadExchangeStreamCaptureMode(int*) { return kOk; }
+int cuGraphInstantiateWithFlags(Graph** copy, Graph* graph, u64) { return *copy = new Graph(*graph), kOk; }
+int cuGraphLaunch(Graph* graph, Stream* stream) {
+  return resolve(stream)->push([works = *graph] { for (const Work& work : works) work(); });
+}
+int cuGraphDestroy(Graph* graph) { return delete graph, kOk; }
+int cuGraphExecDestroy(Graph* graph) { return delete graph, kOk; }
+
+int cuEventCreate(Event** event, unsigned) { return *event = new Event{current}, kOk; }
+int cuEventDestroy_v2(Event* event) { return delete event, kOk; }
+int cuEventRecord(Event* event, Stream* stream) {
+  if (event->gpu != current) return kWrongGpu;
+  auto time = std::make_shared<std::atomic<u64>>(0);
+  Lock(event->mutex), event->time = time;
+  return resolve(stream)->push([=] { *time = sw::arch::clock_ns(); });
+}
+int cuEventQuery(Event* event) { return *event->latest() ? kOk : kBusy; }
+int cuEventElapsedTime(float* ms, Event* start, Event* end) {
+  return *ms = (*end->latest() - *start->latest()) / 1e6, kOk;
+}
+}

@@ -1,0 +1,33 @@
+"""The shipped kernels, on the host and under ThreadSanitizer."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+HERE = Path(__file__).parent
+KERNELS = HERE.parent / "crates/symwin-kernels"
+
+
+def sanitize(kernels, folder):
+    flags = ["-std=c++17", "-O1", "-g", "-fsanitize=thread", "-fno-strict-aliasing"]
+    flags += ["-Wall", "-Wextra", "-Werror", f"-I{KERNELS}/include", f"-I{kernels}"]
+    subprocess.run(["c++", *flags, HERE / "host/races.cpp", "-o", folder / "races"], check=True)
+    # Older sanitizers cannot start where addresses are randomised as widely as they now are.
+    command = ["setarch", platform.machine(), "-R", folder / "races"]
+    if subprocess.run([*command[:3], "true"], capture_output=True).returncode:
+        command = command[3:]
+    options = {"TSAN_OPTIONS": "halt_on_error=1", "PATH": "/usr/bin:/bin"}
+    return subprocess.run(command, capture_output=True, text=True, env=options)
+
+
+def test_the_kernels_have_no_race(tmp_path):
+    run = sanitize(KERNELS / "kernels", tmp_path)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_a_weakened_release_is_caught(tmp_path):
+    call = shutil.copytree(KERNELS / "kernels", tmp_path / "kernels") / "call.cuh"
+    assert call.read_text().count("store_release") == 1
+    call.write_text(call.read_text().replace("store_release", "store_relaxed"))
+    assert "ThreadSanitizer: data race" in sanitize(call.parent, tmp_path).stderr
