@@ -139,12 +139,23 @@ def host_us(field: list[Contender]) -> dict[str, float]:
 
 
 def copy_rate() -> float:
-    """Bytes read and written in a microsecond by one rank's copy, with the GPU to itself."""
-    source, target = torch.empty(2, 1024 * MIB, dtype=torch.uint8, device="cuda")
-    source.random_()
-    graph = capture(lambda: target.copy_(source), 5)
-    mine = dist.get_rank() == 0
-    return 10 * source.numel() / interleave({"copy": lambda: replay_us(graph) if mine else 0.0})["copy"]
+    """Bytes read and written in a microsecond by the fastest copy, with the GPU to itself."""
+    source, target = torch.empty(2, 256 * MIB, device="cuda").normal_()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def timer(copy: Callable[[], object]) -> float:
+        if dist.get_rank() > 0:
+            return 0.0
+        for event in (start, end):
+            copy()
+            event.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    copies = {"memcpy": lambda: target.copy_(source), "kernel": lambda: torch.neg(source, out=target)}
+    torch.cuda.synchronize()
+    times = interleave({name: lambda copy=copy: timer(copy) for name, copy in copies.items()})
+    return 2 * source.nbytes / min(times.values())
 
 
 def row(nbytes: int, us: dict[str, float], copy_us: float) -> list[str]:

@@ -24,11 +24,8 @@ static void require(bool holds, const char* what, u32 rank, u32 round) {
 }
 
 static Buffer buffer(i32* data, u32 count, u32 rank, bool in_window) {
-  Buffer buffer{(char*)data, u64(data) % 16 ? 0 : count / 4, 0, {}, 0, {}, {}};
-  if (in_window) {
-    buffer.place = 1ull << 40 | (data - window[rank]) / 4;
-    buffer.window = {(char*)window, sizeof window[0]};
-  }
+  Buffer buffer{(char*)data, u64(data) % 16 ? 0 : count / 4, 0};
+  if (in_window) buffer.place = 1ull << 40 | (data - window[rank]) / 4;
   return buffer;
 }
 
@@ -43,8 +40,10 @@ static void run_rank(u32 rank) {
     i32* output = in_place ? input : input + kCapacity;
     for (u32 i = 0; i < count; ++i) input[i] = round * i + rank;
 
-    Launch launch{{(char*)scratch, sizeof(Scratch)}, &status[rank], rank, N, count, 4 * count, 4, 16,
-                  buffer(input, count, rank, in_window), buffer(output, count, rank, in_window)};
+    Details details{{(char*)window, sizeof window[0]}, 0, {}, {}};
+    Launch launch{{(char*)scratch, sizeof(Scratch)}, rank, N, count, 4 * count, 16, 32,
+                  buffer(input, count, rank, in_window), buffer(output, count, rank, in_window),
+                  &status[rank], 4, details, details};
     if (algorithm < 2) launch.slice = ceil_div(pack_count(launch), algorithm == 0 ? 1 : N);
     if (algorithm == 4 && !disagree) {
       launch.bytes = 0;

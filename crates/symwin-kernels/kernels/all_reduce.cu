@@ -28,14 +28,46 @@ SW_FN void for_each_peer(u32 me, Visit visit) {
   }
 }
 
-// Reduces `own` with the packs that the peers send to `column` of their rows.
-SW_FN Pack reduce_column(Mailbox& mailbox, u32 column, Pack own) {
-  auto fetch = [&](u32 first) {
-    Group group{};
-    mailbox.receive(first, first, column, own, group.of);
-    return group;
-  };
-  return Reduce::reduce(fetch(0), fetch);
+// The packs of a tile from every rank, in shared memory.
+struct Gathered {
+  Pack packs[kPacketThreads];
+
+  SW_FN Pack& at(const Launch& launch, u32 rank, u32 offset) { return packs[rank * launch.tile + offset]; }
+
+  SW_FN Pack reduce(const Launch& launch, u32 offset) {
+    auto fetch = [&](u32 first) {
+      Group group;
+      SW_UNROLL for (u32 k = 0; k < Reduce::kGroup; ++k) group.of[k] = at(launch, first + k, offset);
+      return group;
+    };
+    return Reduce::reduce(fetch(0), fetch);
+  }
+};
+
+// Sends each peer what it is to reduce, and gathers what this rank is to: `count(rank)` packs of
+// the input, from `first(rank)` on. Then calls `use(mailbox, tile, gathered)`.
+template <class First, class Count, class Use>
+SW_FN void gather_packets(const Launch& launch, First first, Count count, Use use) {
+  Gathered& gathered = arch::block_shared<Gathered>();
+  u32 me = launch.rank;
+  exchange_packets(
+      launch,
+      [&](Item item) {
+        bool inside = item.column < count(item.peer);
+        return inside ? load_input(launch, first(item.peer) + item.column) : Pack{};
+      },
+      [&](Mailbox& mailbox, Item item, Pack pack) {
+        if (item.peer == me) gathered.at(launch, me, item.offset) = pack;
+        else if (item.column < count(item.peer)) mailbox.send(item.peer, me, item.column, pack);
+      },
+      [&](Call& call, Mailbox& mailbox, const Tile& tile) {
+        tile.for_each(Block(), [&](Item item) {
+          if (item.peer == me || item.column >= count(me)) return;
+          Pack pack = mailbox.receive(item.peer, item.peer, item.column);
+          gathered.at(launch, item.peer, item.offset) = pack;
+        });
+        if (call.settle(Block())) use(mailbox, tile, gathered);
+      });
 }
 
 // Calls use(i, the reduction over ranks of load(rank, i)) for each i of a sweep.
@@ -62,22 +94,22 @@ struct Pointers {
 SW_FN bool agree_on_windows(Block block, Call& call, Pointers& pointers) {
   const Launch& launch = call.launch;
   bool shared = true;
-  auto locate = [&](const Buffer& own, u64 place, u32 peer) {
+  auto locate = [&](const Buffer& own, Symmetric window, u64 place, u32 peer) {
     shared &= place >> 40 == own.place >> 40;
-    return (Pack*)(own.window.base + peer * own.window.stride) + (place & ((1ull << 40) - 1));
+    return (Pack*)(window.base + peer * window.stride) + (place & ((1ull << 40) - 1));
   };
   SW_NO_UNROLL for (u32 peer = block.index(); peer < N; peer += block.size()) {
     shared &= call.check_header(peer);
     if (!shared) continue;
     Pair places = call.places(peer);
-    pointers.input[peer] = locate(launch.input, places.first, peer);
-    pointers.output[peer] = locate(launch.output, places.second, peer);
+    pointers.input[peer] = locate(launch.input, launch.input_details.window, places.first, peer);
+    pointers.output[peer] = locate(launch.output, launch.output_details.window, places.second, peer);
   }
   return block.all(shared && call.ok());
 }
 
 SW_COLD void store_last_pack(const Launch& launch, const Pointers& at, u64 index, Pack pack) {
-  SW_NO_UNROLL for (Pack* to : at.output) store(launch, launch.output, (char*)to, index, pack);
+  SW_NO_UNROLL for (Pack* to : at.output) move_slowly<true>(launch, (char*)to, index, pack);
 }
 
 // On windows: each rank reads its slice of every input and writes it to every output. The headers
@@ -186,9 +218,7 @@ SW_FN void reduce_through_scratch(Block block, Call& call) {
     if (k < chunks) Chunk(call, k).push(block);
     if (k - 1 < chunks) Chunk(call, k - 1).reduce(block);
     if (k - 2 < chunks) Chunk(call, k - 2).pull(block);
-    SW_NO_UNROLL for (u32 peer = block.index(); k == 0 && peer < N; peer += block.size()) {
-      call.check_header(peer);
-    }
+    if (k == 0) call.check_headers(block);
     if (k > chunks || !call.barrier(block, k + 1)) return;
   }
 }
@@ -196,53 +226,43 @@ SW_FN void reduce_through_scratch(Block block, Call& call) {
 }  // namespace
 
 // Every rank sends its whole input to every peer, and reduces for itself: one trip.
-SW_KERNEL(all_reduce_one_shot, kMaxThreads, Launch, launch) {
-  Call call(launch);
-  with_carriers(call, [&](Carriers carriers) {
-    u32 me = launch.rank, packs = pack_count(launch);
-    Mailbox mailbox(call, launch.slice);
-    SW_NO_UNROLL for (u32 i = carriers.index(); i < packs; i += carriers.size()) {
-      Pack own = load_input(launch, i);
-      for_each_peer(me, [&](u32 peer) { mailbox.send(peer, me, i, own); });
-    }
-    SW_NO_UNROLL for (u32 i = carriers.index(); i < packs; i += carriers.size()) {
-      store_output(launch, i, reduce_column(mailbox, i, load_input(launch, i)));
-    }
-  });
+SW_KERNEL(all_reduce_one_shot, kPacketThreads, Launch, launch) {
+  u32 packs = pack_count(launch);
+  gather_packets(launch, [](u32) { return 0u; }, [&](u32) { return packs; },
+                 [&](Mailbox&, const Tile& tile, Gathered& gathered) {
+                   tile.for_each(Block(), [&](Item item) {
+                     if (item.peer != launch.rank || item.column >= packs) return;
+                     store_output(launch, item.column, gathered.reduce(launch, item.offset));
+                   });
+                 });
 }
 
 // Each rank reduces one slice and sends the result round: two trips, and 2/N of the traffic.
 // Rows 0 to N - 1 of the mailbox take inputs, and the next N take results.
-SW_KERNEL(all_reduce_two_shot, kMaxThreads, Launch, launch) {
-  Call call(launch);
-  with_carriers(call, [&](Carriers carriers) {
-    u32 me = launch.rank, packs = pack_count(launch), slice = launch.slice, start = me * slice;
-    Mailbox mailbox(call, slice);
-    sweep<2, u32>(carriers.index(), carriers.size(), packs,
-                  [&](u32 i) { return i - start < slice ? Pack{} : load_input(launch, i); },
-                  [&](u32 i, Pack pack) {
-                    if (i - start >= slice) mailbox.send(i / slice, me, i % slice, pack);
-                  });
-    SW_NO_UNROLL for (u32 i = start + carriers.index(); i < least(start + slice, packs);
-                      i += carriers.size()) {
-      Pack result = reduce_column(mailbox, i - start, load_input(launch, i));
-      for_each_peer(me, [&](u32 peer) { mailbox.send(peer, N + me, i - start, result); });
-      store_output(launch, i, result);
-    }
-    SW_NO_UNROLL for (u32 i = carriers.index(); i < packs; i += carriers.size()) {
-      if (i - start < slice) continue;
-      Pack result[1]{};
-      mailbox.receive(i / slice, N + i / slice, i % slice, Pack{}, result);
-      store_output(launch, i, result[0]);
-    }
+SW_KERNEL(all_reduce_two_shot, kPacketThreads, Launch, launch) {
+  u32 me = launch.rank, packs = pack_count(launch);
+  auto first = [&](u32 rank) { return least(rank * launch.slice, packs); };
+  auto count = [&](u32 rank) { return least(launch.slice, packs - first(rank)); };
+  gather_packets(launch, first, count, [&](Mailbox& mailbox, const Tile& tile, Gathered& gathered) {
+    tile.for_each(Block(), [&](Item item) {
+      if (item.column >= count(me)) return;
+      Pack result = gathered.reduce(launch, item.offset);
+      if (item.peer == me) store_output(launch, first(me) + item.column, result);
+      else mailbox.send(item.peer, N + me, item.column, result);
+    });
+    tile.for_each(Block(), [&](Item item) {
+      if (item.peer == me || item.column >= count(item.peer)) return;
+      Pack result = mailbox.receive(item.peer, N + item.peer, item.column);
+      store_output(launch, first(item.peer) + item.column, result);
+    });
   });
 }
 
 // Two-shot at full bandwidth: in the windows if every rank's buffers are there, else staged.
-SW_KERNEL(all_reduce_bulk, kMaxThreads, Launch, launch) {
+SW_KERNEL(all_reduce_bulk, kBulkThreads, Launch, launch) {
   Block block;
   Call call(launch);
-  SW_NO_UNROLL for (u32 peer = block.index(); peer < N; peer += block.size()) call.send_header(peer);
+  call.send_headers(block);
 
   Pointers& pointers = arch::block_shared<Pointers>();
   if (offers_windows(launch) && agree_on_windows(block, call, pointers)) {

@@ -28,42 +28,36 @@ SW_FN Pack move_in_pieces(Pack pack, u32 bytes, u32 unit, Address address) {
 }
 
 // The slow way, for a pack that is unaligned, strided or cut short by the end of the buffer.
+// Loads are from the input and stores to the output, or to a buffer like it at `data`.
 template <bool kStore>
-SW_COLD Pack move_slowly(const Launch& launch, const Buffer& buffer, char* data, u64 index,
-                         Pack pack) {
-  u64 start = index * sizeof(Pack), misfit = u64(data) | launch.element_bytes;
-  SW_NO_UNROLL for (u32 d = 0; d < buffer.dims; ++d) misfit |= buffer.strides[d];
+SW_COLD Pack move_slowly(const Launch& launch, char* data, u64 index, Pack pack) {
+  const Details& layout = kStore ? launch.output_details : launch.input_details;
+  u32 width = launch.element_bytes, shift = arch::log2(width);
+  u64 start = index * sizeof(Pack), misfit = u64(data) | width;
+  SW_NO_UNROLL for (u32 d = 0; d < layout.dims; ++d) misfit |= layout.strides[d];
   u32 bytes = least<u64>(sizeof(Pack), launch.bytes - start);
   u32 unit = misfit & 1 ? 1 : misfit & 2 ? 2 : 4;
   return move_in_pieces<kStore>(pack, bytes, unit, [&](u32 byte) {
-    if (buffer.dims == 0) return data + start + byte;
-    u64 element = (start + byte) / launch.element_bytes;
-    char* at = data + byte % launch.element_bytes;
-    SW_NO_UNROLL for (u32 d = buffer.dims; d-- > 0; element /= buffer.shape[d]) {
-      at += i64(element % buffer.shape[d]) * buffer.strides[d];
+    if (layout.dims == 0) return data + start + byte;
+    u64 element = (start + byte) >> shift;
+    char* at = data + (byte & (width - 1));
+    SW_NO_UNROLL for (u32 d = layout.dims; d-- > 0; element /= layout.shape[d]) {
+      at += i64(element % layout.shape[d]) * layout.strides[d];
     }
     return at;
   });
 }
 
-// Pack `index` of a buffer with this rank's layout at `data`. Bytes past the end read as zero.
-SW_FN Pack load(const Launch& launch, const Buffer& buffer, char* data, u64 index) {
-  if (index < buffer.whole_packs) return arch::load((Pack*)data + index);
-  return move_slowly<false>(launch, buffer, data, index, Pack{});
+// Bytes past the end read as zero.
+SW_FN Pack load_input(const Launch& launch, u64 index) {
+  if (index < launch.input.whole_packs) return arch::load((Pack*)launch.input.data + index);
+  return move_slowly<false>(launch, launch.input.data, index, Pack{});
 }
 
 // Bytes past the end are not written.
-SW_FN void store(const Launch& launch, const Buffer& buffer, char* data, u64 index, Pack pack) {
-  if (index < buffer.whole_packs) arch::store((Pack*)data + index, pack);
-  else move_slowly<true>(launch, buffer, data, index, pack);
-}
-
-SW_FN Pack load_input(const Launch& launch, u64 index) {
-  return load(launch, launch.input, launch.input.data, index);
-}
-
 SW_FN void store_output(const Launch& launch, u64 index, Pack pack) {
-  store(launch, launch.output, launch.output.data, index, pack);
+  if (index < launch.output.whole_packs) arch::store((Pack*)launch.output.data + index, pack);
+  else move_slowly<true>(launch, launch.output.data, index, pack);
 }
 
 // Whether peers may read this rank's input and write its output where they are.

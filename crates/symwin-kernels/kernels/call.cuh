@@ -25,15 +25,7 @@ class Call {
 
   explicit SW_FN Call(const Launch& launch) : launch(launch) {
     Scratch& scratch = scratch_of(launch, launch.rank);
-#ifdef TUNE_PDL
-#if TUNE_PDL == 2
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#if TUNE_PDL == 3
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
-#endif
+    arch::await_earlier_kernels();
     number_ = arch::load_relaxed(&scratch.calls[arch::block_index()]) + 1;
     Pair fault = arch::load_relaxed(&scratch.fault);
     ok_ = (fault.first | fault.second) == 0;
@@ -44,30 +36,37 @@ class Call {
   SW_FN u32 tag() const { return tag_of(number_); }
   SW_FN Half& half(u32 rank) const { return scratch_of(launch, rank).halves[number_ & 1]; }
 
-  // Polls until `arrived()`. `awaited()` names a peer that is holding it up.
-  template <class Arrived, class Awaited>
-  SW_FN bool wait(Arrived arrived, Awaited awaited) {
+  // Polls until `arrived()`, which is up to `peer`.
+  template <class Arrived>
+  SW_FN bool wait(u32 peer, Arrived arrived) {
     Vigil vigil{};
     for (u32 polls = 1; !arrived() && ok_; ++polls) {
       arch::relax();
       if (polls % arch::kPollsPerCheck) continue;
-      vigil = review(launch, number_, awaited(), vigil);
+      vigil = review(launch, number_, peer, vigil);
       ok_ = !vigil.over;
     }
     return ok_;
   }
 
-  // Tells `peer` what this rank is calling, and that its earlier kernels have finished.
-  SW_FN void send_header(u32 peer) const {
-    if (!ok_ || arch::block_index() != 0) return;
-    Header& header = half(peer).headers[launch.rank];
-    if (offers_windows(launch)) {
-      arch::store_relaxed(&header.input, split(launch.input.place));
-      arch::store_relaxed(&header.output, split(launch.output.place));
+  // Tells every rank what this one is calling, and that its earlier kernels have finished.
+  SW_FN void send_headers(Block block) const {
+    if (arch::block_index() != 0) return;
+    SW_NO_UNROLL for (u32 peer = block.index(); peer < launch.size && ok_; peer += block.size()) {
+      Header& header = half(peer).headers[launch.rank];
+      bool offers = offers_windows(launch);
+      if (offers) {
+        arch::store_relaxed(&header.input, split(launch.input.place));
+        arch::store_relaxed(&header.output, split(launch.output.place));
+      }
+      arch::store_started(&header.signature, split(launch.signature | (offers ? kOffersWindows : 0)));
     }
-    Pair signature = split(launch.signature | (offers_windows(launch) ? kOffersWindows : 0));
-    arch::store_relaxed(&header.signature[0], signature.first);
-    arch::store_started(&header.signature[1], signature.second);
+  }
+
+  SW_FN void check_headers(Block block) {
+    SW_NO_UNROLL for (u32 peer = block.index(); peer < launch.size; peer += block.size()) {
+      check_header(peer);
+    }
   }
 
   // Waits for the header of `peer`, and fails the call if that rank is making another one.
@@ -87,10 +86,10 @@ class Call {
   SW_FN Pair places(u32 peer) {
     const Header& header = half(launch.rank).headers[peer];
     Pair input{}, output{};
-    wait([&] {
+    wait(peer, [&] {
       input = arch::load_relaxed(&header.input), output = arch::load_relaxed(&header.output);
       return fresh(input) && fresh(output);
-    }, [&] { return peer; });
+    });
     return {untagged(input.first, input.second), untagged(output.first, output.second)};
   }
 
@@ -99,15 +98,15 @@ class Call {
   SW_FN bool barrier(Block block, u32 step) {
     if (!settle(block)) return false;
     u32 me = launch.rank, index = arch::block_index();
-    for (u32 peer = block.index(); peer < launch.size; peer += block.size()) {
+    SW_NO_UNROLL for (u32 peer = block.index(); peer < launch.size; peer += block.size()) {
       if (peer != me) arch::store_release(&half(peer).steps[index][me], tagged(tag(), step));
     }
-    for (u32 peer = block.index(); peer < launch.size; peer += block.size()) {
+    SW_NO_UNROLL for (u32 peer = block.index(); peer < launch.size; peer += block.size()) {
       if (peer == me) continue;
-      wait([&] {
+      wait(peer, [&] {
         u64 word = arch::load_acquire(&half(me).steps[index][peer]);
         return has_tag(word, tag()) && u32(word) >= step;
-      }, [&] { return peer; });
+      });
     }
     return settle(block);
   }
@@ -139,7 +138,7 @@ class Call {
  private:
   SW_FN u64 await_signature(u32 peer) {
     u64 signature = 0;
-    wait([&] { return read_signature(launch, number_, peer, signature); }, [&] { return peer; });
+    wait(peer, [&] { return read_signature(launch, number_, peer, signature); });
     return signature;
   }
 

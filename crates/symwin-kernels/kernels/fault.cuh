@@ -27,10 +27,9 @@ SW_FN u64 untagged(u64 low, u64 high) { return high << 32 | u32(low); }
 // Reads the signature that `peer` has sent for `call`, if it has arrived.
 SW_FN bool read_signature(const Launch& launch, u64 call, u32 peer, u64& signature) {
   const Header& header = scratch_of(launch, launch.rank).halves[call & 1].headers[peer];
-  u64 low = arch::load_relaxed(&header.signature[0]);
-  u64 high = arch::load_acquire(&header.signature[1]);
-  signature = untagged(low, high);
-  return has_tag(low, tag_of(call)) && has_tag(high, tag_of(call));
+  Pair words = arch::load_acquire(&header.signature);
+  signature = untagged(words.first, words.second);
+  return has_tag(words.first, tag_of(call)) & has_tag(words.second, tag_of(call));
 }
 
 // Blames the ranks that have not begun the call, or else the one that was awaited.

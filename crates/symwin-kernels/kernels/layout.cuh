@@ -8,7 +8,9 @@ namespace sw::collective {
 
 constexpr u32 kMaxRanks = 64;
 constexpr u32 kMaxBlocks = 128;
-constexpr u32 kMaxThreads = 512;
+// The most threads of a block in the kernels that move packets, and in the others.
+constexpr u32 kPacketThreads = 1024;
+constexpr u32 kBulkThreads = 512;
 constexpr u32 kMaxDims = 8;
 constexpr u64 kPacketBytes = 8 << 20;
 constexpr u64 kStagingBytes = 16 << 20;
@@ -17,8 +19,7 @@ constexpr u64 kOffersWindows = 1ull << 63;
 
 // What a rank tells every peer about a call. Like a packet, each word carries the call's tag.
 struct alignas(64) Header {
-  u64 signature[2];
-  Pair input, output;
+  Pair signature, input, output;
 };
 
 // The scratch of one call. Calls alternate between two. A rank finishes call c + 1 only after it
@@ -68,6 +69,10 @@ struct Buffer {
   u64 whole_packs;
   // Zero for ordinary memory; else the window's id above 40 bits of offset in packs.
   u64 place;
+};
+
+// What few calls need to know of a buffer.
+struct Details {
   Symmetric window;
   // Outermost first, in bytes. No dimensions means contiguous.
   u64 dims;
@@ -75,17 +80,20 @@ struct Buffer {
   i64 strides[kMaxDims];
 };
 
-// The parameter of every collective kernel.
+// The parameter of every collective kernel. It is read through a cold cache, so what a short call
+// needs comes first.
 struct Launch {
   Symmetric scratch;
-  Status* status;
   u32 rank, size;
   u64 signature;
   u64 bytes;
-  u32 element_bytes;
-  // The packs that a block stages for each rank in one round.
+  // The packs of a row of the mailbox, or those that a block stages for each rank in one round.
   u32 slice;
+  u32 tile;
   Buffer input, output;
+  Status* status;
+  u64 element_bytes;
+  Details input_details, output_details;
 };
 
 }  // namespace sw::collective

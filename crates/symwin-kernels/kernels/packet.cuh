@@ -6,37 +6,11 @@
 
 namespace sw::collective {
 
-// The threads that move packets. The last warp of each block is not among them: it checks the
-// headers meanwhile. Consecutive warps are in different blocks, so a short range uses every SM.
-struct Carriers {
-  SW_FN u32 per_block() const { return arch::thread_count() - arch::kLanes; }
-  SW_FN bool member() const { return arch::thread_index() < per_block(); }
-  SW_FN u32 size() const { return per_block() * arch::block_count(); }
-  SW_FN u32 index() const {
-    u32 warp = arch::thread_index() / arch::kLanes, lane = arch::thread_index() % arch::kLanes;
-    return (warp * arch::block_count() + arch::block_index()) * arch::kLanes + lane;
-  }
-};
-
-// Runs `carry` on the carriers, checks that the ranks agree, and finishes the call.
-template <class Carry>
-SW_FN void with_carriers(Call& call, Carry carry) {
-  Carriers carriers;
-  if (carriers.member()) {
-    carry(carriers);
-  } else {
-    u32 lane = arch::thread_index() - carriers.per_block(), size = call.launch.size;
-    SW_NO_UNROLL for (u32 peer = lane; peer < size; peer += arch::kLanes) call.send_header(peer);
-    SW_NO_UNROLL for (u32 peer = lane; peer < size; peer += arch::kLanes) call.check_header(peer);
-  }
-  call.finish(Block());
-}
-
-// A table of packs in every rank's scratch. A pack travels as two Pairs, a row's length apart,
-// so that a warp's accesses are contiguous.
+// A table of packs in every rank's scratch, with rows of `launch.slice` packs. A pack travels as
+// two Pairs, a row's length apart, so that a warp's accesses are contiguous.
 class Mailbox {
  public:
-  SW_FN Mailbox(Call& call, u32 row_length) : call_(call), length_(row_length) {}
+  explicit SW_FN Mailbox(Call& call) : call_(call), length_(call.launch.slice) {}
 
   SW_FN void send(u32 peer, u32 row, u32 column, Pack pack) const {
     if (!call_.ok()) return;
@@ -46,27 +20,15 @@ class Mailbox {
     arch::store_relaxed(at + length_, call_.split(data.second));
   }
 
-  // Waits for `column` of the rows from `first_row` on, which `first_peer` and the ranks after it
-  // send. Nothing is sent to oneself: that row gets `own`.
-  template <u32 Count>
-  SW_FN void receive(u32 first_peer, u32 first_row, u32 column, Pack own, Pack (&packs)[Count]) {
-    u32 me = call_.launch.rank, late = 0;
-    call_.wait([&] {
-      Pair low[Count], high[Count];
-      SW_UNROLL for (u32 k = 0; k < Count; ++k) {
-        const Pair* at = slot(me, first_row + k, column);
-        if (first_peer + k == me) continue;
-        low[k] = arch::load_relaxed(at), high[k] = arch::load_relaxed(at + length_);
-      }
-      late = kMaxRanks;
-      SW_UNROLL for (u32 k = 0; k < Count; ++k) {
-        packs[k] = own;
-        if (first_peer + k == me) continue;
-        if (!(call_.fresh(low[k]) & call_.fresh(high[k]))) late = first_peer + k;
-        packs[k] = {{u32(low[k].first), u32(low[k].second), u32(high[k].first), u32(high[k].second)}};
-      }
-      return late == kMaxRanks;
-    }, [&] { return late; });
+  // Waits for the pack that `peer` sends to this rank.
+  SW_FN Pack receive(u32 peer, u32 row, u32 column) {
+    const Pair* at = slot(call_.launch.rank, row, column);
+    Pair low, high;
+    call_.wait(peer, [&] {
+      low = arch::load_relaxed(at), high = arch::load_relaxed(at + length_);
+      return call_.fresh(low) & call_.fresh(high);
+    });
+    return {{u32(low.first), u32(low.second), u32(high.first), u32(high.second)}};
   }
 
  private:
@@ -77,5 +39,64 @@ class Mailbox {
   Call& call_;
   u32 length_;
 };
+
+// One thread's share of a small exchange: one column of the mailbox, with one peer.
+struct Item {
+  u32 peer, column;
+  // The column within the tile.
+  u32 offset;
+};
+
+// A block takes `launch.tile` columns at a time, a power of two. A short call's time is the length
+// of its longest chain of instructions, so each peer gets threads of its own.
+class Tile {
+ public:
+  explicit SW_FN Tile(const Launch& launch)
+      : launch_(launch), start_(arch::block_index() * launch.tile) {}
+
+  SW_FN bool is_first() const { return start_ == arch::block_index() * launch_.tile; }
+  SW_FN bool advance() { return (start_ += arch::block_count() * launch_.tile) < launch_.slice; }
+
+  // Item number `index`. This rank's own come first, and fall to the threads that check headers.
+  SW_FN Item item(u32 index) const {
+    u32 peer = launch_.rank + (index >> arch::log2(launch_.tile));
+    u32 offset = index & (launch_.tile - 1);
+    return {least(peer, peer - launch_.size), start_ + offset, offset};
+  }
+
+  SW_FN u32 items() const { return launch_.size * launch_.tile; }
+
+  template <class Visit>
+  SW_FN void for_each(Block block, Visit visit) const {
+    SW_NO_UNROLL for (u32 i = block.index(); i < items(); i += block.size()) visit(item(i));
+  }
+
+ private:
+  const Launch& launch_;
+  u32 start_;
+};
+
+// Runs a whole small call. For each tile, `load(item)` gives a pack, which `send(mailbox, item,
+// pack)` passes on; then `complete(call, mailbox, tile)` waits and writes the output.
+template <class Load, class Send, class Complete>
+SW_FN void exchange_packets(const Launch& launch, Load load, Send send, Complete complete) {
+  Block block;
+  Tile tile(launch);
+  // The first load is in flight while the call's number is read.
+  arch::await_earlier_kernels();
+  Pack pack = block.index() < tile.items() ? load(tile.item(block.index())) : Pack{};
+  Call call(launch);
+  Mailbox mailbox(call);
+  call.send_headers(block);
+  do {
+    SW_NO_UNROLL for (u32 i = block.index(); i < tile.items(); i += block.size()) {
+      if (i != block.index() || !tile.is_first()) pack = load(tile.item(i));
+      send(mailbox, tile.item(i), pack);
+    }
+    if (tile.is_first()) call.check_headers(block);
+    complete(call, mailbox, tile);
+  } while (tile.advance() && call.settle(block));
+  call.finish(block);
+}
 
 }  // namespace sw::collective

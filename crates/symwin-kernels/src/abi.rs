@@ -5,7 +5,8 @@ use std::sync::atomic::AtomicU64;
 
 pub const MAX_RANKS: usize = 64;
 pub const MAX_BLOCKS: usize = 128;
-pub const MAX_THREADS: usize = 512;
+pub const PACKET_THREADS: usize = 1024;
+pub const BULK_THREADS: usize = 512;
 pub const MAX_DIMS: usize = 8;
 pub const PACK_BYTES: usize = 16;
 pub const PACKET_BYTES: usize = 8 << 20;
@@ -51,6 +52,11 @@ pub struct Buffer {
     pub data: u64,
     pub whole_packs: u64,
     pub place: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Details {
     pub window: Symmetric,
     pub dims: u64,
     pub shape: [u64; MAX_DIMS],
@@ -61,15 +67,18 @@ pub struct Buffer {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Launch {
     pub scratch: Symmetric,
-    pub status: u64,
     pub rank: u32,
     pub size: u32,
     pub signature: u64,
     pub bytes: u64,
-    pub element_bytes: u32,
     pub slice: u32,
+    pub tile: u32,
     pub input: Buffer,
     pub output: Buffer,
+    pub status: u64,
+    pub element_bytes: u64,
+    pub input_details: Details,
+    pub output_details: Details,
 }
 
 /// C++ that fails to compile unless the device's layout is this one.
@@ -77,7 +86,8 @@ pub(crate) fn assertions() -> String {
     let equal = [
         ("kMaxRanks", MAX_RANKS),
         ("kMaxBlocks", MAX_BLOCKS),
-        ("kMaxThreads", MAX_THREADS),
+        ("kPacketThreads", PACKET_THREADS),
+        ("kBulkThreads", BULK_THREADS),
         ("kPacketBytes", PACKET_BYTES),
         ("kStagingBytes", STAGING_BYTES),
         ("kTimeout", TIMEOUT as usize),

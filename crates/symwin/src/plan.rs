@@ -2,7 +2,7 @@
 //! nothing that ranks could differ in, such as alignment or the kind of memory, so all ranks of a
 //! call reach the same plan.
 
-use symwin_kernels::abi::{PACK_BYTES, STAGING_BYTES};
+use symwin_kernels::abi::{BULK_THREADS, PACK_BYTES, PACKET_THREADS, STAGING_BYTES};
 
 use crate::signature::{Kind, Signature};
 
@@ -50,6 +50,8 @@ pub(crate) struct Plan {
     pub threads: usize,
     /// The packs of a slice: all that a rank owns for `TwoShot`, and one round's for `Bulk`.
     pub slice: usize,
+    /// The columns of the mailbox that a block takes at a time.
+    pub tile: usize,
 }
 
 fn tune(name: &str) -> Option<usize> {
@@ -70,7 +72,9 @@ impl Topology {
     #[inline]
     fn switch_overs(self) -> (usize, usize) {
         const K: usize = 1 << 10;
-        if let (Some(a), Some(b)) = (tune("TUNE_ONE"), tune("TUNE_TWO")) {
+        if self.link != Link::Host
+            && let (Some(a), Some(b)) = (tune("TUNE_ONE"), tune("TUNE_TWO"))
+        {
             return (a, b);
         }
         match (self.link, self.ranks) {
@@ -88,26 +92,35 @@ impl Topology {
         let (bytes, (one_shot, two_shot)) = (call.bytes(), self.switch_overs());
         let packs = bytes.div_ceil(PACK_BYTES);
         if call.kind != Kind::AllReduce || bytes == 0 {
-            Plan { algorithm: Algorithm::Meet, blocks: 1, threads: self.lanes, slice: 0 }
+            Plan { algorithm: Algorithm::Meet, blocks: 1, threads: self.lanes, slice: 0, tile: 0 }
         } else if bytes <= one_shot {
-            self.with_packets(Algorithm::OneShot, packs, packs)
+            self.with_packets(Algorithm::OneShot, packs)
         } else if bytes <= two_shot {
-            self.with_packets(Algorithm::TwoShot, packs, packs.div_ceil(self.ranks))
+            self.with_packets(Algorithm::TwoShot, packs.div_ceil(self.ranks))
         } else {
             self.bulk(packs)
         }
     }
 
-    /// A thread for each pack, on as many SMs as there are, and one more warp for the headers.
+    /// A thread for each rank and column of the mailbox, on as many SMs as there are.
     #[inline]
-    fn with_packets(self, algorithm: Algorithm, packs: usize, row: usize) -> Plan {
+    fn with_packets(self, algorithm: Algorithm, columns: usize) -> Plan {
         if self.link == Link::Host {
-            return Plan { algorithm, blocks: 1, threads: 1, slice: 0 };
+            return Plan { algorithm, blocks: 1, threads: 1, slice: 0, tile: 0 };
         }
-        let blocks = packs.div_ceil(tune("TUNE_WARPS").unwrap_or(2) * self.lanes).min(self.blocks);
-        let carriers = packs.div_ceil(blocks).next_multiple_of(self.lanes);
-        let threads = (carriers + self.lanes).min(self.threads);
-        Plan { algorithm, blocks, threads, slice: row.next_multiple_of(8) }
+        let widest = 1 << (tune("TUNE_THREADS").unwrap_or(PACKET_THREADS) / self.ranks).ilog2();
+        let narrowest = tune("TUNE_TILE").unwrap_or(self.lanes);
+        let tile = columns.div_ceil(self.blocks).next_power_of_two().max(narrowest).min(widest);
+        let (blocks, threads) =
+            (columns.div_ceil(tile), (self.ranks * tile).next_multiple_of(self.lanes));
+        let slice = columns.next_multiple_of(8);
+        Plan {
+            algorithm,
+            blocks: blocks.min(self.blocks),
+            threads: threads.min(self.threads),
+            slice,
+            tile,
+        }
     }
 
     fn bulk(self, packs: usize) -> Plan {
@@ -122,7 +135,13 @@ impl Topology {
         };
         let most = 1 << ((chunk / ranks).min(room) / PACK_BYTES).ilog2();
         let slice = packs.div_ceil(ranks * blocks).next_power_of_two().min(most);
-        Plan { algorithm: Algorithm::Bulk, blocks, threads, slice }
+        Plan {
+            algorithm: Algorithm::Bulk,
+            blocks,
+            threads: threads.min(BULK_THREADS),
+            slice,
+            tile: 0,
+        }
     }
 }
 
@@ -146,7 +165,7 @@ mod tests {
         ) {
             let topology = match link {
                 Link::Host => Topology::host(ranks),
-                _ => Topology { ranks, link, blocks, threads: 512, lanes: 32 },
+                _ => Topology { ranks, link, blocks, threads: 1024, lanes: 32 },
             };
             let plan = topology.plan(Signature { count, ..Signature::of(Kind::AllReduce) });
             let slice_bytes = plan.slice * PACK_BYTES;

@@ -64,26 +64,31 @@ impl Clock {
 
     /// Collective. The bytes a second, read and written, at which all ranks together can copy.
     pub fn copy_rate(&self, comm: &mut Comm) -> Result<f64> {
-        let bytes = if self.gpu.is_some() { 512 << 20 } else { 128 << 20 } / comm.size();
-        let (mut from, mut to) = (comm.array::<u8>(bytes)?, comm.array::<u8>(bytes)?);
-        comm.copy(&vec![1u8; bytes], &mut from)?;
-        let seconds = self.time(comm, bytes, |comm| {
-            match &self.gpu {
-                None => comm.copy(&from, &mut to)?,
-                // SAFETY: both arrays hold `bytes`, and outlive the timing.
-                Some((gpu, stream)) => unsafe {
-                    gpu.enter()?.copy(
-                        from.view().as_ptr() as u64,
-                        to.view().as_ptr() as u64,
-                        bytes,
-                        stream.get(),
-                    )?;
-                },
-            }
-            // Without it, ranks that share a device would be timed while the others rest.
-            comm.barrier()
-        })?;
-        Ok((2 * bytes * comm.size()) as f64 / seconds)
+        const COPIES: usize = 8;
+        let bytes = if self.gpu.is_some() { 2 << 30 } else { 128 << 20 } / comm.size();
+        let (from, mut to) = (comm.array::<u8>(bytes)?, comm.array::<u8>(bytes)?);
+        let mut copy = |comm: &mut Comm| match &self.gpu {
+            None => comm.copy(&from, &mut to),
+            // In a graph, a copy would go to the slower copy engines.
+            // SAFETY: both arrays hold `bytes`, and are only freed once the GPU is done with them.
+            Some((gpu, stream)) => unsafe {
+                gpu.enter()?.copy(
+                    from.view().as_ptr() as u64,
+                    to.view().as_ptr() as u64,
+                    bytes,
+                    stream.get(),
+                )
+            },
+        };
+        let mut best = f64::MAX;
+        for _ in 0..3 {
+            comm.barrier().and_then(|()| comm.synchronize())?;
+            let start = Instant::now();
+            (0..COPIES).try_for_each(|_| copy(comm))?;
+            comm.synchronize()?;
+            best = best.min(greatest(comm, start.elapsed().as_secs_f64())?);
+        }
+        Ok((2 * bytes * COPIES * comm.size()) as f64 / best)
     }
 }
 

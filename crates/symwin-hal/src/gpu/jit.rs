@@ -128,9 +128,6 @@ impl Compiler {
         if self.version >= (12, 1) {
             options.push("--split-compile=0".into());
         }
-        options.extend(
-            std::env::var("TUNE_FLAGS").unwrap_or_default().split_whitespace().map(String::from),
-        );
         options
     }
 

@@ -28,7 +28,8 @@ impl Current {
         names.iter().map(find).collect()
     }
 
-    /// Queues a kernel that takes one parameter.
+    /// Queues a kernel that takes one parameter. From Hopper on, its start overlaps the end of the
+    /// kernel before it, so it must call `arch::await_earlier_kernels` before it touches memory.
     ///
     /// # Safety
     /// The kernel was loaded on this GPU, `P` is its parameter, and the memory that it will use is
@@ -41,14 +42,16 @@ impl Current {
         parameter: &P,
         stream: Stream,
     ) -> Result<()> {
-        let attribute = LaunchAttribute { id: 6, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        const OVERLAP_WITH_EARLIER_KERNEL: i32 = 6;
+        let attribute =
+            LaunchAttribute { id: OVERLAP_WITH_EARLIER_KERNEL, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let config = LaunchConfig {
             grid: [blocks, 1, 1],
             block: [threads, 1, 1],
             shared_bytes: 0,
             stream: stream.as_raw(),
             attributes: &attribute,
-            attribute_count: std::env::var_os("TUNE_PDL").is_some() as u32,
+            attribute_count: (self.gpu.properties.architecture >= 90).into(),
         };
         let parameters = [std::ptr::from_ref(parameter).cast()];
         // SAFETY: the driver copies the parameter before it returns; the caller vouches for the rest.

@@ -139,10 +139,12 @@ impl Engine {
         let launch = &mut self.launch;
         launch.signature = signature.pack();
         launch.bytes = if moves_data { signature.bytes() as u64 } else { 0 };
-        (launch.element_bytes, launch.slice) = (signature.dtype.size() as u32, plan.slice as u32);
-        for (buffer, view) in
-            [(&mut launch.input, request.input), (&mut launch.output, request.output)]
-        {
+        launch.element_bytes = signature.dtype.size() as u64;
+        (launch.slice, launch.tile) = (plan.slice as u32, plan.tile as u32);
+        for (buffer, details, view) in [
+            (&mut launch.input, &mut launch.input_details, request.input),
+            (&mut launch.output, &mut launch.output_details, request.output),
+        ] {
             let place = if plan.algorithm == Algorithm::Bulk {
                 request.windows.place(view)
             } else {
@@ -152,10 +154,11 @@ impl Engine {
             buffer.data = view.address as u64;
             buffer.whole_packs = if regular { (view.bytes() / PACK_BYTES) as u64 } else { 0 };
             buffer.place = place.word;
-            buffer.window = abi::Symmetric { base: place.base as u64, stride: place.stride as u64 };
-            buffer.dims = view.layout.dims.len() as u64;
+            details.window =
+                abi::Symmetric { base: place.base as u64, stride: place.stride as u64 };
+            details.dims = view.layout.dims.len() as u64;
             for (d, dim) in view.layout.dims.iter().enumerate() {
-                (buffer.shape[d], buffer.strides[d]) = (dim.length as u64, dim.stride as i64);
+                (details.shape[d], details.strides[d]) = (dim.length as u64, dim.stride as i64);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Once;
 
 use serde::{Deserialize, Serialize};
 use symwin_hal::gpu::{Driver, Gpu, Properties};
-use symwin_kernels::abi::{MAX_BLOCKS, MAX_THREADS};
+use symwin_kernels::abi::MAX_BLOCKS;
 
 use crate::blame::Ranks;
 use crate::job::Job;
@@ -60,13 +60,7 @@ pub(super) fn agree(job: &Job, gpus: &[Profile]) -> Result<Topology> {
     warn_of_time_slicing(job, gpus);
     let gpu = &gpus[job.rank].gpu;
     let link = if one_gpu { Link::OneGpu } else { Link::BetweenGpus };
-    Ok(Topology {
-        ranks: job.size,
-        link,
-        blocks,
-        threads: gpu.max_threads.min(MAX_THREADS),
-        lanes: gpu.lanes,
-    })
+    Ok(Topology { ranks: job.size, link, blocks, threads: gpu.max_threads, lanes: gpu.lanes })
 }
 
 /// One rank warns for the job, and once for its process.

@@ -41,8 +41,12 @@ impl Subject {
     fn stalled(self, job: Option<&Job>, missing: Ranks, waited: Duration) -> String {
         let whereabouts = |rank| {
             let (Self::Call(awaited, _), Some(job)) = (self, job) else { return String::new() };
+            // Graph replays are counted on the GPU alone, so the hosts' numbers fall behind.
+            if job.board.last_call(job.rank).is_none_or(|(own, _)| own < awaited) {
+                return String::new();
+            }
             match job.board.last_call(rank) {
-                Some((number, _)) if number == awaited => {
+                Some((number, _)) if number >= awaited => {
                     format!(". Rank {rank} has begun it, and is stuck or stopped")
                 }
                 Some((number, last)) => format!(

@@ -41,6 +41,14 @@ SW_FN u64 clock_ns() {
 // The position of the highest set bit.
 SW_FN u32 log2(u32 value) { return 31 - __clz(value); }
 
+// A kernel that is launched to overlap with the end of the one before it calls this before it
+// touches memory. In any other kernel it does nothing.
+SW_FN void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 // Called between polls.
 SW_FN void relax() {}
 
@@ -73,14 +81,21 @@ SW_FN Pair load_relaxed(const Pair* at) {
   return pair;
 }
 
+SW_FN Pair load_acquire(const Pair* at) {
+  Pair pair;
+  asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(pair.first), "=l"(pair.second) : "l"(at) : "memory");
+  return pair;
+}
+
 SW_FN void store_relaxed(Pair* at, Pair pair) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
                ::"l"(at), "l"(pair.first), "l"(pair.second) : "memory");
 }
 
-// Publishes, and observes, what *earlier kernels* of a stream did. The end of a kernel is itself
+// Publishes what *earlier kernels* of a stream did. The end of a kernel is itself
 // a release at system scope, so the store needs no fence.
-SW_FN void store_started(u64* at, u64 value) { store_relaxed(at, value); }
+SW_FN void store_started(Pair* at, Pair pair) { store_relaxed(at, pair); }
 
 // Says that a block has made its last access, without making the block wait for a fence.
 // A reader must call let_stores_land() before it overwrites what that block wrote.

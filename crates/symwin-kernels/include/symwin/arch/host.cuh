@@ -31,7 +31,7 @@ constexpr u32 kPollsPerCheck = 16;
 struct Multiprocessor {
   pthread_barrier_t barrier;
   u32 dissent;
-  alignas(16) char memory[4096];
+  alignas(16) char memory[16 << 10];
 };
 
 struct Lane {
@@ -72,6 +72,7 @@ inline u64 clock_ns() {
 }
 
 inline u32 log2(u32 value) { return 31 - __builtin_clz(value); }
+inline void await_earlier_kernels() {}
 inline void relax() { sched_yield(); }
 
 inline u64 load_relaxed(const u64* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
@@ -81,13 +82,19 @@ inline void store_release(u64* at, u64 value) { __atomic_store_n(at, value, __AT
 inline Pair load_relaxed(const Pair* at) {
   return {load_relaxed(&at->first), load_relaxed(&at->second)};
 }
+inline Pair load_acquire(const Pair* at) {
+  return {load_acquire(&at->first), load_acquire(&at->second)};
+}
 inline void store_relaxed(Pair* at, Pair pair) {
   store_relaxed(&at->first, pair.first);
   store_relaxed(&at->second, pair.second);
 }
 
 // The host has no kernel boundary to lean on, so these two are real releases.
-inline void store_started(u64* at, u64 value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+inline void store_started(Pair* at, Pair pair) {
+  store_release(&at->first, pair.first);
+  store_release(&at->second, pair.second);
+}
 inline void store_finished(u64* at, u64 value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
 inline void let_stores_land() {}
 
