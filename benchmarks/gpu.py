@@ -40,7 +40,9 @@ def contenders(comm: symwin.Comm, most: int, sms: int) -> Iterator[Contender]:
     def empty() -> torch.Tensor:
         return torch.empty(most, dtype=torch.uint8, device="cuda")
 
-    yield Contender("symwin window", torch.from_dlpack(comm.window(most, "uint8").local), comm.all_reduce)
+    yield Contender(
+        "symwin window", torch.from_dlpack(comm.window(most, "uint8").local), comm.all_reduce
+    )
     yield Contender("symwin plain", empty(), comm.all_reduce)
 
     # NCCL refuses to share a GPU unless told to, and all its ranks' blocks must fit on it at once.
@@ -48,7 +50,10 @@ def contenders(comm: symwin.Comm, most: int, sms: int) -> Iterator[Contender]:
     token = [nccl.get_unique_id().as_bytes]
     dist.broadcast_object_list(token)
     peer = nccl.Communicator.init(comm.size, comm.rank, nccl.UniqueId.from_bytes(token[0]))
-    stream, registered = torch.cuda.current_stream().cuda_stream, nccl_torch.empty(most, dtype=torch.uint8)
+    stream, registered = (
+        torch.cuda.current_stream().cuda_stream,
+        nccl_torch.empty(most, dtype=torch.uint8),
+    )
     window = peer.register_window(registered, nccl.WindowFlag.COLL_SYMMETRIC)
 
     def nccl_all_reduce(x: torch.Tensor, _keep: object = window) -> torch.Tensor:
@@ -65,10 +70,16 @@ def contenders(comm: symwin.Comm, most: int, sms: int) -> Iterator[Contender]:
     # With 8 ranks on one GPU, the grids of torch's larger messages do not fit at once and hang.
     crowded = comm.size > 4 * torch.cuda.device_count()
     yield Contender(
-        "torch two-shot", shared, lambda x: ops.two_shot_all_reduce_(x, "sum", group), MIB if crowded else most
+        "torch two-shot",
+        shared,
+        lambda x: ops.two_shot_all_reduce_(x, "sum", group),
+        MIB if crowded else most,
     )
     yield Contender(
-        "torch one-shot", shared, lambda x: ops.one_shot_all_reduce(x, "sum", group), 128 * KIB if crowded else MIB
+        "torch one-shot",
+        shared,
+        lambda x: ops.one_shot_all_reduce(x, "sum", group),
+        128 * KIB if crowded else MIB,
     )
 
 
@@ -152,7 +163,10 @@ def copy_rate() -> float:
         end.synchronize()
         return start.elapsed_time(end) * 1e3
 
-    copies = {"memcpy": lambda: target.copy_(source), "kernel": lambda: torch.neg(source, out=target)}
+    copies = {
+        "memcpy": lambda: target.copy_(source),
+        "kernel": lambda: torch.neg(source, out=target),
+    }
     torch.cuda.synchronize()
     times = interleave({name: lambda copy=copy: timer(copy) for name, copy in copies.items()})
     return 2 * source.nbytes / min(times.values())
@@ -194,13 +208,17 @@ def main() -> None:
     header = ["size", "symwin window", "NCCL window", "torch", "ratio", "of copy"]
     header += ["symwin plain", "NCCL plain", "ratio"]
     for dtype in options.dtypes:
-        times = {nbytes: device_us(field, nbytes, getattr(torch, dtype)) for nbytes in options.sizes}
+        times = {
+            nbytes: device_us(field, nbytes, getattr(torch, dtype)) for nbytes in options.sizes
+        }
         if comm.rank == 0:
             print(f"{size} ranks, {torch.cuda.get_device_name()}, {dtype}, {sms} SMs a rank; µs")
             print_table(header, [row(n, us, 2 * sharing * n / rate) for n, us in times.items()])
     ours, theirs = host_us(field).values()
     if comm.rank == 0:
-        print(f"Host time of an eager call: {ours:.1f} µs, nccl4py {theirs:.1f} µs ({theirs / ours:.2f}x)")
+        print(
+            f"Host time of an eager call: {ours:.1f} µs, nccl4py {theirs:.1f} µs ({theirs / ours:.2f}x)"
+        )
         print(f"Copy rate: {rate / 1e6:.2f} TB/s", flush=True)
     comm.close()
     with contextlib.suppress(FileNotFoundError):

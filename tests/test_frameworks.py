@@ -65,7 +65,9 @@ def test_strided_tensors_scalars_and_plain_buffers():
         comm.all_reduce(matrix.T[1:])
         comm.all_reduce(OnlyDLPack(matrix[:, 0]), op="max")
         others = [np.array(2.5), torch.tensor(3), array.array("i", [4]), bytearray([5])]
-        return matrix.tolist(), [memoryview(np.asarray(comm.all_reduce(x))).tolist() for x in others]
+        return matrix.tolist(), [
+            memoryview(np.asarray(comm.all_reduce(x))).tolist() for x in others
+        ]
 
     assert on_ranks(2, body) == [([[0, 2, 4], [3, 8, 10]], [5.0, 6, [8], [10]])] * 2
 

@@ -12,7 +12,10 @@ KERNELS = HERE.parent / "crates/symwin-kernels"
 def sanitize(kernels, folder):
     flags = ["-std=c++17", "-O1", "-g", "-fsanitize=thread", "-fno-strict-aliasing"]
     flags += ["-Wall", "-Wextra", "-Werror", f"-I{KERNELS}/include", f"-I{kernels}"]
-    subprocess.run(["c++", *flags, HERE / "host/races.cpp", "-o", folder / "races"], check=True)
+    flags += ["-DSW_TYPE=i32", "-DSW_OP=sum", "-DSW_RANKS=3", "-x", "c++"]
+    sources = [kernels / f"{name}.cu" for name in ("barrier", "move", "reduce", "transfer")]
+    sources.append(HERE / "host/races.cpp")
+    subprocess.run(["c++", *flags, *sources, "-o", folder / "races"], check=True)
     # Older sanitizers cannot start where addresses are randomised as widely as they now are.
     command = ["setarch", platform.machine(), "-R", folder / "races"]
     if subprocess.run([*command[:3], "true"], capture_output=True).returncode:

@@ -1,8 +1,8 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import TracebackType
-from typing import Any, Literal, Self, TypeAlias, TypeVar, final, overload
+from typing import Any, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack, final, overload
 
-__all__ = ["Comm", "Window", "WindowPart", "__version__", "init", "main", "unique_id"]
+from symwin._errors import Error
 
 __version__: str
 
@@ -10,51 +10,128 @@ __version__: str
 _Array = TypeVar("_Array")
 _Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg"]
 
+class _Options(TypedDict, total=False):
+    device: object
+    timeout: float | None
+    max_sms: int | None
+    name: str | None
+    reproducible: bool
+    order_streams: bool
+
+class _MemoryStats(TypedDict):
+    scratch: int
+    suspended: int
+    persistent: int
+    windows: int
+
 def unique_id() -> bytes: ...
-def init(
-    *, device: object = None, timeout: float | None = None, max_sms: int | None = None
-) -> Comm: ...
+def init(**options: Unpack[_Options]) -> Comm: ...
+def info(json: bool) -> str: ...
 def main(program: Sequence[str], arguments: Sequence[str]) -> int: ...
 
 @final
 class Comm:
     def __new__(
-        cls,
-        unique_id: bytes,
-        rank: int,
-        size: int,
-        *,
-        device: object = None,
-        timeout: float | None = None,
-        max_sms: int | None = None,
+        cls, unique_id: bytes, rank: int, size: int, **options: Unpack[_Options]
     ) -> Self: ...
     @staticmethod
-    def local(
-        size: int,
-        *,
-        device: object = None,
-        timeout: float | None = None,
-        max_sms: int | None = None,
-    ) -> list[Comm]: ...
+    def begin(unique_id: bytes, rank: int, size: int, **options: Unpack[_Options]) -> Creation: ...
+    @staticmethod
+    def local(size: int, **options: Unpack[_Options]) -> list[Comm]: ...
     @property
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
     @property
     def device(self) -> str: ...
+    @property
+    def calls(self) -> int: ...
+    @property
+    def lost(self) -> list[int]: ...
+    @property
+    def last_completed(self) -> int | None: ...
     timeout: float
-    @overload
-    def all_reduce(
-        self, x: _Array, *, op: _Op = "sum", out: None = None, stream: object = None
-    ) -> _Array: ...
-    @overload
-    def all_reduce(
-        self, x: object, *, op: _Op = "sum", out: _Array, stream: object = None
-    ) -> _Array: ...
     def barrier(self, *, stream: object = None) -> None: ...
+    @overload
+    def all_reduce(
+        self,
+        x: _Array,
+        *,
+        op: _Op = "sum",
+        out: None = None,
+        scale: object = None,
+        stream: object = None,
+    ) -> _Array: ...
+    @overload
+    def all_reduce(
+        self,
+        x: object,
+        *,
+        op: _Op = "sum",
+        out: _Array,
+        scale: object = None,
+        stream: object = None,
+    ) -> _Array: ...
+    @overload
+    def reduce(
+        self,
+        x: _Array,
+        root: int,
+        *,
+        op: _Op = "sum",
+        out: None = None,
+        scale: object = None,
+        stream: object = None,
+    ) -> _Array: ...
+    @overload
+    def reduce(
+        self,
+        x: object,
+        root: int,
+        *,
+        op: _Op = "sum",
+        out: _Array,
+        scale: object = None,
+        stream: object = None,
+    ) -> _Array: ...
+    def reduce_scatter(
+        self,
+        x: object,
+        out: _Array,
+        *,
+        op: _Op = "sum",
+        scale: object = None,
+        stream: object = None,
+    ) -> _Array: ...
+    def broadcast(self, x: _Array, root: int, *, stream: object = None) -> _Array: ...
+    def all_gather(self, x: object, out: _Array, *, stream: object = None) -> _Array: ...
+    def gather(self, x: object, out: _Array, root: int, *, stream: object = None) -> _Array: ...
+    def scatter(self, x: object, out: _Array, root: int, *, stream: object = None) -> _Array: ...
+    def all_to_all(
+        self,
+        x: object,
+        out: _Array,
+        *,
+        send_counts: Iterable[int] | None = None,
+        recv_counts: Iterable[int] | None = None,
+        stream: object = None,
+    ) -> _Array: ...
+    def send(self, x: object, peer: int, *, stream: object = None) -> None: ...
+    def recv(self, x: _Array, peer: int, *, stream: object = None) -> _Array: ...
+    def isend(self, x: object, peer: int, *, stream: object = None) -> Transfer: ...
+    def irecv(self, x: object, peer: int, *, stream: object = None) -> Transfer: ...
+    def batch(self) -> Batch: ...
+    def estimate(self) -> Batch: ...
     def window(self, shape: int | Sequence[int], dtype: object) -> Window: ...
     def synchronize(self, *, stream: object = None) -> None: ...
+    def poll(self) -> Error | None: ...
     def abort(self) -> None: ...
+    def split(self, color: int | None, key: int = 0) -> Comm | None: ...
+    def shrink(self, exclude: Iterable[int] | None = None) -> Comm: ...
+    def grow(self, unique_id: bytes, size: int) -> Comm: ...
+    def suspend(self) -> None: ...
+    def resume(self) -> None: ...
+    def memory_stats(self) -> _MemoryStats: ...
     def close(self) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(
@@ -64,6 +141,29 @@ class Comm:
         traceback: TracebackType | None,
         /,
     ) -> None: ...
+
+@final
+class Batch:
+    @property
+    def seconds(self) -> float | None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+
+@final
+class Transfer:
+    def test(self) -> bool: ...
+    def wait(self, *, stream: object = None) -> Any: ...  # noqa: ANN401 - the caller's array
+
+@final
+class Creation:
+    def done(self) -> bool: ...
+    def wait(self) -> Comm: ...
 
 @final
 class Window:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import symwin
+from harness.collectives import perform
 from harness.reference import bits
 
 
@@ -230,8 +231,8 @@ def test_a_refused_call_was_never_made(world):
         repeated = x.like(lambda view: np.lib.stride_tricks.as_strided(view, (8,), (0,)))
         refusals = {
             "partly overlaps": lambda: r.comm.all_reduce(x[:4], out=x[2:6]),
-            "4 elements of float32, and the output 3": lambda: r.comm.all_reduce(x[:4], out=x[5:]),
-            "output 8 of int32": lambda: r.comm.all_reduce(x, out=x.like(lambda v: v.view("i4"))),
+            "4 elements and the output 3": lambda: r.comm.all_reduce(x[:4], out=x[5:]),
+            "the output of int32": lambda: r.comm.all_reduce(x, out=x.like(lambda v: v.view("i4"))),
             'dtype "int16"': lambda: r.comm.all_reduce(x.like(lambda v: v.view("i2"))),
             'operator "xor"': lambda: r.comm.all_reduce(x, op="xor"),
             "share memory": lambda: r.comm.all_reduce(repeated),
@@ -246,3 +247,42 @@ def test_a_refused_call_was_never_made(world):
             with pytest.raises(symwin.InvalidArgument, match=words):
                 call()
         assert (r.comm.all_reduce(x).read() == 2).all()
+
+
+@pytest.mark.parametrize("count", [4, 300_000])
+@pytest.mark.parametrize("name", ["broadcast", "reduce", "gather", "scatter"])
+def test_different_roots(world, name, count):
+    @world.ranks(3)
+    def _(r):
+        part, whole = (r.array(np.ones(n, np.float32)) for n in (count, 3 * count))
+        x, out = (whole, part) if name == "scatter" else (part, whole if name == "gather" else part)
+        error = fault(r, symwin.Mismatch, lambda: perform(r, name, x, out, int(r.rank == 1), count))
+        assert error.ranks == [1]
+        assert "root=0" in str(error) and "root=1" in str(error)
+
+
+@pytest.mark.parametrize("count", [3, 300_000])
+def test_different_collectives_of_the_same_size(world, count):
+    @world.ranks(3)
+    def _(r):
+        part, whole = (r.array(np.ones(n, np.float32)) for n in (count, 3 * count))
+        call = (
+            r.comm.all_gather if r.rank else lambda part, whole: r.comm.reduce_scatter(whole, part)
+        )
+        assert fault(r, symwin.Mismatch, lambda: call(part, whole)).ranks == [0]
+        assert is_poisoned(r, whole if r.rank else part)
+
+
+def test_uneven_counts_that_do_not_match_between_two_ranks(world):
+    @world.ranks(3)
+    def _(r):
+        receives = [2, 2, 5 if r.rank == 1 else 2]
+        x, out = r.array(np.ones(6, np.int32)), r.array(np.ones(sum(receives), np.int32))
+        error = fault(
+            r,
+            symwin.Mismatch,
+            lambda: r.comm.all_to_all(x, out, send_counts=[2] * 3, recv_counts=receives),
+        )
+        assert error.ranks == [1, 2]
+        assert "rank 2 sent 2 elements of int32 and rank 1 expected 5" in str(error)
+        assert is_poisoned(r, out)

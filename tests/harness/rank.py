@@ -23,6 +23,11 @@ class Buffer:
     def __getitem__(self, index):
         return self.like(lambda view: view[index])
 
+    def head(self, nbytes):
+        """The first bytes of whole memory, as memory of their own."""
+        assert nbytes <= self.shadow.nbytes
+        return Buffer(self.rank, self.address, np.empty(nbytes, np.uint8))
+
     def read(self):
         self.rank.copy(self.address, self.shadow.ctypes.data, self.shadow.nbytes)
         return self.view.copy()

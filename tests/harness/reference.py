@@ -13,10 +13,10 @@ def bits(x):
     return x.view(f"u{x.itemsize}")
 
 
-def assert_same_bits(got, expected):
+def assert_same_bits(got, expected, what=""):
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     if not np.array_equal(bits(got), bits(expected)):
-        np.testing.assert_array_equal(bits(got), bits(expected))
+        np.testing.assert_array_equal(bits(got), bits(expected), what)
 
 
 def tree(combine, values):
@@ -35,15 +35,19 @@ COMBINE = {"sum": np.add, "prod": np.multiply, "min": least, "max": lambda a, b:
 
 
 @np.errstate(all="ignore")
-def reduce(inputs, op="sum"):
+def reduce(inputs, op="sum", scales=None):
     dtype, n = inputs[0].dtype, len(inputs)
     if dtype.name in INTEGERS:
+        if scales is not None:
+            inputs = [x * scale for x, scale in zip(inputs, scales, strict=True)]
         if op == "avg":
             total = sum(x.astype(object) for x in inputs)
             return (np.sign(total) * (abs(total) // n)).astype(dtype)
         return tree({**COMBINE, "min": np.minimum, "max": np.maximum}[op], list(inputs))
 
     wide = [x.astype(np.float64 if dtype == np.float64 else np.float32) for x in inputs]
+    if scales is not None:
+        wide = [x * scale.astype(x.dtype) for x, scale in zip(wide, scales, strict=True)]
     if op == "avg":
         total, scale = tree(np.add, wide), 1 << (n - 1).bit_length()
         rescued = tree(np.add, [x / scale for x in wide]) / n * scale

@@ -1,21 +1,26 @@
-// Runs the shipped kernels for three ranks under ThreadSanitizer: a seeded mix of algorithms and
-// kinds of memory with fresh data each time, across the wrap of the tags, and then a mismatch.
-#define SW_TYPE i32
-#define SW_OP sum
-#define SW_RANKS 3
+// Runs the shipped kernels for three ranks under ThreadSanitizer: a seeded mix of calls, algorithms
+// and kinds of memory with fresh data each time, across the wrap of the tags, and then a mismatch.
 #include <cstdio>
 #include <cstdlib>
 #include <random>
 
-#include "all_reduce.cu"
-#include "barrier.cu"
+#include "buffer.cuh"
 #include "launch.hpp"
 
-constexpr u32 kBlocks = 2, kThreads = 4, kCapacity = 1024, kRounds = 120;
+using namespace sw;
+using namespace sw::collective;
+
+using Kernel = void(const arch::Lane*, const void*);
+extern "C" Kernel barrier, reduce_one_shot, reduce_two_shot, reduce_bulk, move_one_shot, move_bulk, transfer_2;
+
+constexpr u32 N = 3, kBlocks = 2, kThreads = 4, kCapacity = 1024, kRounds = 200, kSlot = 32;
+constexpr u32 kChannelBytes = sizeof(Channel) + (2 * kSlot + kSlot / 2) * sizeof(Pack);
+enum Kind { kAllReduce, kAllGather, kAllToAll, kRing, kBarrier, kKinds };
 
 static Scratch* scratch;
 static Status status[N];
 alignas(16) static i32 window[N][2 * kCapacity];
+alignas(128) static char channels[N][N * kBlocks * kChannelBytes];
 
 static void require(bool holds, const char* what, u32 rank, u32 round) {
   if (holds) return;
@@ -23,10 +28,20 @@ static void require(bool holds, const char* what, u32 rank, u32 round) {
   std::exit(1);
 }
 
-static Buffer buffer(i32* data, u32 count, u32 rank, bool in_window) {
-  Buffer buffer{(char*)data, u64(data) % 16 ? 0 : count / 4, 0};
-  if (in_window) buffer.place = 1ull << 40 | (data - window[rank]) / 4;
-  return buffer;
+static i32 value(u32 round, u32 rank, u32 i) { return round * i + rank; }
+
+static Buffer buffer(i32* data, u64 count, u64 part, u64 stride) {
+  return {(char*)data, 4 * count, 4 * part, 4 * stride, 0, N, u32((u64(data) | 4 * stride) % 16)};
+}
+
+static void ring(Launch launch, i32* input, i32* output, u32 count, bool in_packets) {
+  launch.flags = kTransfer, launch.slice = kSlot, launch.tile = kBlocks;
+  auto message = [&](i32* data, u32 hops) {
+    return Message{(char*)data, 4 * count, count, in_packets ? kSlot / 8 : kSlot, u8((launch.rank + hops) % N),
+                   hops == 1, in_packets, u8(u64(data) % 16), 0, launch.input_layout};
+  };
+  TransferLaunch<2> all{launch, {(char*)channels, sizeof channels[0]}, 2, {message(output, N - 1), message(input, 1)}};
+  run_kernel(transfer_2, kBlocks, kThreads, &all);
 }
 
 static void run_rank(u32 rank) {
@@ -34,26 +49,45 @@ static void run_rank(u32 rank) {
   std::mt19937 shared(1), own(rank);
   for (u32 round = 0; round <= kRounds; ++round) {
     bool disagree = round == kRounds;
-    u32 count = 1 + shared() % kCapacity + (disagree && rank == 1), algorithm = shared() % 5;
-    bool in_window = algorithm == 3 || own() % 2, in_place = own() % 2;
+    u32 kind = disagree ? kAllReduce : Kind(shared() % kKinds), algorithm = shared() % 4;
+    u32 part = 4 * (1 + shared() % 80) - (algorithm < 3 && shared() % 2) + (disagree && rank == 1), count = N * part;
+    bool in_window = algorithm == 3 || (own() % 2 && part % 4 == 0);
     i32* input = in_window ? window[rank] : plain + own() % 2;
-    i32* output = in_place ? input : input + kCapacity;
-    for (u32 i = 0; i < count; ++i) input[i] = round * i + rank;
+    i32* output = kind == kAllReduce && own() % 2 ? input : input + kCapacity;
+    for (u32 i = 0; i < count; ++i) input[i] = value(round, rank, i);
 
-    Details details{{(char*)window, sizeof window[0]}, 0, {}, {}};
-    Launch launch{{(char*)scratch, sizeof(Scratch)}, rank, N, count, 4 * count, 16, 32,
-                  buffer(input, count, rank, in_window), buffer(output, count, rank, in_window),
-                  &status[rank], 4, details, details};
-    if (algorithm < 2) launch.slice = ceil_div(pack_count(launch), algorithm == 0 ? 1 : N);
-    if (algorithm == 4 && !disagree) {
-      launch.bytes = 0;
+    Launch launch{};
+    launch.scratch = {(char*)scratch, sizeof(Scratch)}, launch.status = &status[rank];
+    launch.rank = rank, launch.size = N, launch.signature = count, launch.slice = 16, launch.tile = 32;
+    launch.input_layout.element_bytes = launch.output_layout.element_bytes = 4;
+    auto place = [&](i32* data) {
+      return Place{in_window && algorithm > 1 ? 1ull << 40 | (data - window[rank]) / 4 : 0, {(char*)window, sizeof window[0]}};
+    };
+    if (kind == kBarrier) {
       run_kernel(barrier, 1, kThreads, &launch);
       continue;
+    } else if (kind == kRing) {
+      ring(launch, input, output, count, algorithm < 2);
+    } else if (kind == kAllReduce) {
+      u32 slice = algorithm == 0 ? count : ceil_div(part, 4) * 4, stride = algorithm == 0 ? 0 : slice;
+      launch.flags = kCommon | kForwards, launch.input_place = place(input), launch.output_place = place(output);
+      launch.input = buffer(input, count, slice, stride), launch.output = buffer(output, count, slice, stride);
+      if (algorithm < 2) launch.slice = ceil_div(slice, 4);
+      run_kernel(algorithm == 0 ? reduce_one_shot : algorithm == 1 ? reduce_two_shot : reduce_bulk, kBlocks, kThreads, &launch);
+    } else {
+      bool gathers = kind == kAllGather;
+      launch.flags = gathers ? kCommon | kPushes : 0;
+      launch.input = gathers ? buffer(input, part, part, 0) : buffer(input, count, part, part);
+      launch.output = buffer(output, count, part, part);
+      (gathers ? launch.output_place : launch.input_place) = place(gathers ? output : input);
+      if (algorithm < 2) launch.slice = ceil_div(part, 4);
+      run_kernel(algorithm < 2 ? move_one_shot : move_bulk, kBlocks, kThreads, &launch);
     }
-    HostKernel kernels[] = {all_reduce_one_shot, all_reduce_two_shot, all_reduce_bulk};
-    run_kernel(kernels[least(algorithm, 2u)], kBlocks, kThreads, &launch);
+
     for (u32 i = 0; i < count; ++i) {
-      require(output[i] == (disagree ? -1 : i32(N * round * i + 3)), "a wrong result", rank, round);
+      i32 expected[] = {i32(N * round * i + 3), value(round, i / part, i % part),
+                        value(round, i / part, rank * part + i % part), value(round, (rank + N - 1) % N, i)};
+      require(output[i] == (disagree ? -1 : expected[kind]), "a wrong result", rank, round);
     }
     require((status[rank].fault.reason != 0) == disagree, "a wrong report", rank, round);
   }
@@ -65,7 +99,11 @@ int main() {
   std::vector<std::thread> ranks;
   for (u32 rank = 0; rank < N; ++rank) {
     for (u64& calls : scratch[rank].calls) calls = (1ull << 31) - kRounds / 2;
-    status[rank].timeout_ns = status[rank].warning_ns = 60'000'000'000;
+    for (u32 i = 0; i < N * kBlocks; ++i) {
+      Channel& channel = *(Channel*)&channels[rank][i * kChannelBytes];
+      channel.sent = channel.received = channel.taken = (1ull << 31) - 50;
+    }
+    status[rank].timeout_ns = status[rank].warning_ns = 20'000'000'000;
   }
   for (u32 rank = 0; rank < N; ++rank) ranks.emplace_back(run_rank, rank);
   for (auto& rank : ranks) rank.join();

@@ -40,6 +40,7 @@ struct Cpu {
 struct Library {
     name: &'static str,
     version: Option<String>,
+    cuda_variant: Option<i32>,
     path: Option<PathBuf>,
     error: Option<String>,
 }
@@ -59,17 +60,32 @@ pub fn main(arguments: &Arguments) -> Result<()> {
             .map_err(|error| Error::os("writing the headers to the cache", error))?;
         return crate::say(folder.display());
     }
+    crate::say(describe(arguments.json)?)
+}
+
+/// What `symwin info` prints.
+pub fn describe(json: bool) -> Result<String> {
     let info = Info::gather()?;
-    if arguments.json { crate::say_json(&info) } else { crate::say(info) }
+    if json { crate::json(&info) } else { Ok(info.to_string()) }
 }
 
 impl Library {
     fn new(name: &'static str, found: Result<((i32, i32), Option<PathBuf>)>) -> Self {
         match found {
-            Ok(((major, minor), path)) => {
-                Self { name, version: Some(format!("{major}.{minor}")), path, error: None }
-            }
-            Err(error) => Self { name, version: None, path: None, error: Some(error.to_string()) },
+            Ok(((major, minor), path)) => Self {
+                name,
+                version: Some(format!("{major}.{minor}")),
+                cuda_variant: Some(major),
+                path,
+                error: None,
+            },
+            Err(error) => Self {
+                name,
+                version: None,
+                cuda_variant: None,
+                path: None,
+                error: Some(error.to_string()),
+            },
         }
     }
 }

@@ -12,6 +12,7 @@ use std::ffi::OsString;
 use std::io::Write;
 
 use clap::Parser;
+pub use info::describe;
 use symwin::{Error, Result};
 
 /// Communication between GPUs, with the same program on a laptop.
@@ -56,8 +57,8 @@ fn say(text: impl std::fmt::Display) -> Result<()> {
     }
 }
 
-fn say_json(value: &impl serde::Serialize) -> Result<()> {
-    say(serde_json::to_string_pretty(value).map_err(|error| Error::os("writing JSON", error))?)
+fn json(value: &impl serde::Serialize) -> Result<String> {
+    serde_json::to_string_pretty(value).map_err(|error| Error::os("writing JSON", error))
 }
 
 fn rank_count() -> clap::builder::RangedU64ValueParser<usize> {

@@ -17,6 +17,9 @@ pub struct Arguments {
     /// The operators to compile for
     #[arg(long, value_delimiter = ',', default_value = "sum,avg")]
     ops: Vec<Op>,
+    /// Also compile the scaled sum
+    #[arg(long)]
+    scaled: bool,
     /// The architectures, such as sm_80,sm_90a [default: those of this machine's GPUs]
     #[arg(long, value_delimiter = ',')]
     arch: Vec<String>,
@@ -30,16 +33,17 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         |error| Error::os(format!("writing the kernel cache in {}", cache.display()), error),
     )?;
 
-    let mut programs = vec![Program::Barrier];
+    let mut programs = Program::FIXED.to_vec();
     for (&ranks, dtype) in
         arguments.ranks.iter().flat_map(|n| arguments.dtypes.iter().map(move |d| (n, d)))
     {
         let element = dtype.device_name();
-        programs.extend(arguments.ops.iter().map(|op| Program::AllReduce {
-            element,
-            op: op.name(),
-            ranks,
-        }));
+        let ops = arguments
+            .ops
+            .iter()
+            .map(|op| op.name())
+            .chain(arguments.scaled.then_some("scaled_sum"));
+        programs.extend(ops.map(|op| Program::Reduce { element, op, ranks }));
     }
     let total = programs.len() * targets.len();
     let progress = crate::progress(total);

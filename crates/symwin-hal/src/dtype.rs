@@ -89,6 +89,39 @@ named_enum! {
     }
 }
 
+/// What a reduction computes: an [`Op`], or a sum in which each rank's elements are first multiplied
+/// by that rank's scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Operator {
+    Plain(Op),
+    ScaledSum,
+}
+
+impl Operator {
+    /// Every value, in the order of [`code`](Self::code).
+    pub fn all() -> impl Iterator<Item = Self> + Clone {
+        [Self::ScaledSum].into_iter().chain(Op::ALL.iter().copied().map(Self::Plain))
+    }
+
+    /// A small number that names it.
+    #[inline]
+    pub const fn code(self) -> usize {
+        match self {
+            Self::ScaledSum => 0,
+            Self::Plain(op) => 1 + op as usize,
+        }
+    }
+
+    /// Its name in errors and in `symwin/reduce.cuh`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::ScaledSum => "scaled_sum",
+            Self::Plain(op) => op.name(),
+        }
+    }
+}
+
 impl DType {
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {

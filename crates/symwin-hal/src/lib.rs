@@ -10,5 +10,5 @@ pub mod host;
 pub mod library;
 pub mod log;
 
-pub use dtype::{DType, Op};
+pub use dtype::{DType, Op, Operator};
 pub use error::{Error, Result};

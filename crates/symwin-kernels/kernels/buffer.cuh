@@ -1,69 +1,116 @@
-// A caller's buffer as a row of packs in logical order, whatever its alignment and strides.
+// A caller's buffer as rows of packs in logical order, whatever its alignment and strides.
 #pragma once
 
-#include <symwin/arch.cuh>
+#include <symwin/team.cuh>
 
 #include "layout.cuh"
 
 namespace sw::collective {
 
-// Moves the first `bytes` bytes of a pack, `unit` at a time, to or from `address(byte)`.
-template <bool kStore, class Address>
-SW_FN Pack move_in_pieces(Pack pack, u32 bytes, u32 unit, Address address) {
+// A range of a buffer's bytes, in logical order.
+struct Span {
+  u64 start, bytes;
+  SW_FN u64 packs() const { return ceil_div(bytes, sizeof(Pack)); }
+};
+
+// The span of `buffer` that concerns `peer`.
+SW_FN Span span_of(const Buffer& buffer, u32 peer) {
+  u64 start = least(peer * buffer.stride, buffer.bytes);
+  return {start, peer - buffer.first_peer < buffer.peers ? least(buffer.part, buffer.bytes - start) : 0};
+}
+
+// The slow way, for a pack that is unaligned, strided or cut short: `bytes` bytes from `start`.
+template <bool kStore>
+SW_COLD Pack move_slowly(const Layout& layout, char* data, u64 start, u32 bytes, Pack pack) {
+  u32 width = layout.element_bytes, shift = arch::log2(width);
+  u64 misfit = u64(data) | width;
+  if (layout.dims == 0 && bytes == sizeof(Pack) && u64(data + start) % 4 == 0) {
+    u32* words = (u32*)(data + start);
+    SW_UNROLL for (u32 i = 0; i < 4; ++i) (kStore ? words[i] : pack.word[i]) = kStore ? pack.word[i] : words[i];
+    return pack;
+  }
+  SW_NO_UNROLL for (u32 d = 0; d < layout.dims; ++d) misfit |= layout.strides[d];
+  u32 unit = misfit & 1 ? 1 : misfit & 2 ? 2 : 4;
   Pair bits = bit_cast<Pair>(pack);
   SW_NO_UNROLL for (u32 byte = 0; byte < bytes; byte += unit) {
-    char* at = address(byte);
-    u32 shift = byte % 8 * 8;
+    u64 element = (start + byte) >> shift;
+    char* at = data + (layout.dims ? byte & (width - 1) : start + byte);
+    SW_NO_UNROLL for (u32 d = layout.dims; d-- > 0; element /= layout.shape[d]) {
+      at += i64(element % layout.shape[d]) * layout.strides[d];
+    }
     if constexpr (kStore) {
-      u64 piece = (byte < 8 ? bits.first : bits.second) >> shift;
+      u64 piece = (byte < 8 ? bits.first : bits.second) >> byte % 8 * 8;
       if (unit == 4) *(u32*)at = u32(piece);
       else if (unit == 2) *(u16*)at = u16(piece);
       else *(u8*)at = u8(piece);
     } else {
-      u64 piece = u64(unit == 4 ? *(u32*)at : unit == 2 ? *(u16*)at : *(u8*)at) << shift;
+      u64 piece = u64(unit == 4 ? *(u32*)at : unit == 2 ? *(u16*)at : *(u8*)at) << byte % 8 * 8;
       bits = {bits.first | (byte < 8 ? piece : 0), bits.second | (byte < 8 ? 0 : piece)};
     }
   }
   return bit_cast<Pack>(bits);
 }
 
-// The slow way, for a pack that is unaligned, strided or cut short by the end of the buffer.
-// Loads are from the input and stores to the output, or to a buffer like it at `data`.
-template <bool kStore>
-SW_COLD Pack move_slowly(const Launch& launch, char* data, u64 index, Pack pack) {
-  const Details& layout = kStore ? launch.output_details : launch.input_details;
-  u32 width = launch.element_bytes, shift = arch::log2(width);
-  u64 start = index * sizeof(Pack), misfit = u64(data) | width;
-  SW_NO_UNROLL for (u32 d = 0; d < layout.dims; ++d) misfit |= layout.strides[d];
-  u32 bytes = least<u64>(sizeof(Pack), launch.bytes - start);
-  u32 unit = misfit & 1 ? 1 : misfit & 2 ? 2 : 4;
-  return move_in_pieces<kStore>(pack, bytes, unit, [&](u32 byte) {
-    if (layout.dims == 0) return data + start + byte;
-    u64 element = (start + byte) >> shift;
-    char* at = data + (byte & (width - 1));
-    SW_NO_UNROLL for (u32 d = layout.dims; d-- > 0; element /= layout.shape[d]) {
-      at += i64(element % layout.shape[d]) * layout.strides[d];
+// The packs of one span. Bytes past its end read as zero, and are never written.
+struct Packs {
+  char* data;
+  u32 misfit;
+  const Layout& layout;
+  Span span;
+
+  SW_FN u64 count() const { return span.packs(); }
+
+  // How many of the `most` packs from `first` on it has.
+  SW_FN u32 count(u64 first, u32 most) const { return least<u64>(most, count() - least(first, count())); }
+
+  SW_FN Pack load(u64 index) const {
+    if (is_whole(index)) return arch::load(at(index));
+    return move_slowly<false>(layout, data, span.start + index * sizeof(Pack), length(index), Pack{});
+  }
+
+  SW_FN void store(u64 index, Pack pack) const {
+    if (is_whole(index)) arch::store(at(index), pack);
+    else move_slowly<true>(layout, data, span.start + index * sizeof(Pack), length(index), pack);
+  }
+
+  // Only for a pack that is whole.
+  SW_FN Pack* at(u64 index) const { return (Pack*)(data + span.start) + index; }
+  SW_FN bool is_whole(u64 index) const { return misfit % 16 == 0 && index < span.bytes / sizeof(Pack); }
+  SW_FN u32 length(u64 index) const { return least<u64>(sizeof(Pack), span.bytes - index * sizeof(Pack)); }
+
+  // Sets every bit.
+  SW_FN void poison(Block block) const {
+    SW_NO_UNROLL for (u64 i = block.index(); i < count(); i += block.size()) {
+      store(i, Pack{{~0u, ~0u, ~0u, ~0u}});
     }
-    return at;
-  });
+  }
+};
+
+SW_FN Packs input_in(const Launch& launch, Span span) {
+  return {launch.input.data, launch.input.misfit, launch.input_layout, span};
 }
 
-// Bytes past the end read as zero.
-SW_FN Pack load_input(const Launch& launch, u64 index) {
-  if (index < launch.input.whole_packs) return arch::load((Pack*)launch.input.data + index);
-  return move_slowly<false>(launch, launch.input.data, index, Pack{});
+SW_FN Packs output_in(const Launch& launch, Span span) {
+  return {launch.output.data, launch.output.misfit, launch.output_layout, span};
 }
 
-// Bytes past the end are not written.
-SW_FN void store_output(const Launch& launch, u64 index, Pack pack) {
-  if (index < launch.output.whole_packs) arch::store((Pack*)launch.output.data + index, pack);
-  else move_slowly<true>(launch, launch.output.data, index, pack);
+// What this rank has for `peer`, and where what comes from `peer` goes.
+SW_FN Packs input_for(const Launch& launch, u32 peer) { return input_in(launch, span_of(launch.input, peer)); }
+SW_FN Packs output_for(const Launch& launch, u32 peer) { return output_in(launch, span_of(launch.output, peer)); }
+
+// Whether `count` packs from `first` on are whole in every span of `buffer` that has them. Where
+// spans are aligned, only the buffer's very last pack can be cut short.
+SW_FN bool are_whole(const Buffer& buffer, u64 first, u32 count) {
+  if (buffer.misfit % 16) return false;
+  if (buffer.bytes % sizeof(Pack) == 0) return true;
+  return (buffer.stride ? buffer.bytes % buffer.stride : buffer.bytes) / sizeof(Pack) - first >= count;
 }
 
-// Whether peers may read this rank's input and write its output where they are.
-SW_FN bool offers_windows(const Launch& launch) { return launch.input.place && launch.output.place; }
-
-SW_FN u64 pack_count(const Launch& launch) { return ceil_div(launch.bytes, sizeof(Pack)); }
+// The address of what `peer` has at `word`, and whether that is in the same window as `own`.
+SW_FN bool locate(const Place& own, u32 peer, u64 word, Pack*& address) {
+  address = (Pack*)(own.window.base + peer * own.window.stride) + (word & ((1ull << 40) - 1));
+  return own.word != 0 && word >> 40 == own.word >> 40;
+}
 
 // Calls use(i, fetch(i)) for i = first, first + step, ... below `end`, with `Depth` fetches in
 // flight: a thread must have several to keep the memory busy.
@@ -79,5 +126,45 @@ SW_FN void sweep(Index first, Index step, Index end, Fetch fetch, Use use) {
     }
   }
 }
+
+constexpr u32 kCopyDepth = 8;
+
+// Whole packs to copy.
+struct Run {
+  const Pack* from;
+  Pack* to;
+  u32 packs;
+};
+
+// Copies `describe(row)` for each of `rows` rows, none longer than `width`, a power of two. All
+// are in flight together, so short ones cost one trip to memory and not one each. `table` is
+// shared memory that no thread has used since the block's last sync.
+template <class Describe>
+SW_FN void copy_runs(Block block, Run* table, u32 rows, u32 width, Describe describe) {
+  SW_NO_UNROLL for (u32 row = block.index(); row < rows; row += block.size()) table[row] = describe(row);
+  block.sync();
+  u32 shift = arch::log2(width);
+  sweep<kCopyDepth, u32>(
+      block.index(), block.size(), rows * width,
+      [&](u32 i) {
+        const Run& run = table[i >> shift];
+        return (i & (width - 1)) < run.packs ? arch::load(run.from + (i & (width - 1))) : Pack{};
+      },
+      [&](u32 i, Pack pack) {
+        const Run& run = table[i >> shift];
+        if ((i & (width - 1)) < run.packs) arch::store(run.to + (i & (width - 1)), pack);
+      });
+}
+
+// Calls `visit(row, column)` for such rows, one pack at a time: for packs that are not whole.
+template <class Visit>
+SW_FN void visit_rows(Block block, u32 rows, u32 width, Visit visit) {
+  SW_NO_UNROLL for (u32 i = block.index(); i < rows * width; i += block.size()) {
+    visit(i >> arch::log2(width), i & (width - 1));
+  }
+}
+
+// The rank `hops` after `rank`, round the ring.
+SW_FN u32 after(u32 rank, u32 hops, u32 size) { return least(rank + hops, rank + hops - size); }
 
 }  // namespace sw::collective

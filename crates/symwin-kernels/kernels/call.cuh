@@ -1,33 +1,41 @@
-// One thread's part in one collective call: its number, the check that ranks agree on it,
-// bounded waits, and the barrier between the same block of every rank.
+// One thread's part in one call: its number, the check that ranks agree on it, bounded waits, and
+// the barrier between the same block of every rank.
 #pragma once
 
 #include "fault.cuh"
 
 namespace sw::collective {
 
-// Tags repeat after 2^31 calls. Each half is cleared twice as often, so none is ever met again.
-constexpr u64 kCallsBetweenScrubs = 1ull << 30;
+// Tags repeat after 2^31 uses. Each of two buffers is cleared twice as often, so none is met again.
+SW_FN bool is_time_to_scrub(u64 number) { return number % (1ull << 30) < 2 && number > 1; }
 
-SW_COLD void scrub(const Launch& launch, u64 call) {
-  Block block;
-  await_other_blocks(block, launch, call);
-  Half& half = scratch_of(launch, launch.rank).halves[call & 1];
-  SW_NO_UNROLL for (Pair* at = (Pair*)&half + block.index(); at < (Pair*)half.staging;
-                    at += block.size()) {
+SW_FN void clear(Block block, Pair* from, Pair* to) {
+  SW_NO_UNROLL for (Pair* at = from + block.index(); at < to; at += block.size()) {
     arch::store_relaxed(at, Pair{});
   }
 }
+
+SW_COLD void scrub(const Launch& launch, u64 call) {
+  await_other_blocks(Block(), launch, call);
+  Half& half = scratch_of(launch, launch.rank).halves[call & 1];
+  clear(Block(), (Pair*)&half, (Pair*)half.staging);
+}
+
+// What a header says besides the signature.
+template <u32 Count>
+struct Notes {
+  static constexpr u32 kCount = Count;
+  u64 at[Count ? Count : 1];
+};
 
 class Call {
  public:
   const Launch& launch;
 
   explicit SW_FN Call(const Launch& launch) : launch(launch) {
-    Scratch& scratch = scratch_of(launch, launch.rank);
     arch::await_earlier_kernels();
-    number_ = arch::load_relaxed(&scratch.calls[arch::block_index()]) + 1;
-    Pair fault = arch::load_relaxed(&scratch.fault);
+    number_ = arch::load_relaxed(&counts_of(launch)[arch::block_index()]) + 1;
+    Pair fault = arch::load_relaxed(&scratch_of(launch, launch.rank).fault);
     ok_ = (fault.first | fault.second) == 0;
   }
 
@@ -40,58 +48,65 @@ class Call {
   template <class Arrived>
   SW_FN bool wait(u32 peer, Arrived arrived) {
     Vigil vigil{};
-    for (u32 polls = 1; !arrived() && ok_; ++polls) {
-      arch::relax();
-      if (polls % arch::kPollsPerCheck) continue;
-      vigil = review(launch, number_, peer, vigil);
-      ok_ = !vigil.over;
-    }
+    for (u32 polls = 1; !arrived() && ok_; ++polls) idle(peer, polls, vigil);
     return ok_;
   }
 
-  // Tells every rank what this one is calling, and that its earlier kernels have finished.
-  SW_FN void send_headers(Block block) const {
-    if (arch::block_index() != 0) return;
+  // Comes after the `polls`th poll in a row that `peer` has left unanswered.
+  SW_FN void idle(u32 peer, u32 polls, Vigil& vigil) {
+    arch::relax();
+    if (polls % arch::kPollsPerCheck) return;
+    vigil = review(launch, number_, peer, vigil);
+    ok_ = ok_ && !vigil.over;
+  }
+
+  // Fails the call unless `peer` sent what was expected.
+  SW_FN void expect(u32 peer, u64 sent, u64 expected) {
+    if (!ok_ || sent == expected) return;
+    dispute(launch, peer, sent, expected);
+    ok_ = false;
+  }
+
+  // Tells every rank what this one is calling, with `notes(peer)`, and that its earlier kernels
+  // have finished.
+  template <class Write>
+  SW_FN void send_headers(Block block, Write notes) const {
     SW_NO_UNROLL for (u32 peer = block.index(); peer < launch.size && ok_; peer += block.size()) {
-      Header& header = half(peer).headers[launch.rank];
-      bool offers = offers_windows(launch);
-      if (offers) {
-        arch::store_relaxed(&header.input, split(launch.input.place));
-        arch::store_relaxed(&header.output, split(launch.output.place));
+      Header& header = half(peer).headers[arch::block_index()][launch.rank];
+      auto words = notes(peer);
+      SW_UNROLL for (u32 k = 0; k != words.kCount; ++k) {
+        arch::store_relaxed(&header.notes[k], split(tag(), words.at[k]));
       }
-      arch::store_started(&header.signature, split(launch.signature | (offers ? kOffersWindows : 0)));
+      arch::store_started(&header.signature, split(tag(), launch.signature));
     }
   }
 
-  SW_FN void check_headers(Block block) {
+  // Waits for every rank's header, and fails the call if one is making another. One thread calls
+  // `read(peer, notes)` for each.
+  template <u32 Count, class Read>
+  SW_FN void check_headers(Block block, Read read) {
     SW_NO_UNROLL for (u32 peer = block.index(); peer < launch.size; peer += block.size()) {
-      check_header(peer);
+      const Header& header = half(launch.rank).headers[arch::block_index()][peer];
+      Notes<Count> notes{};
+      Pair signature;
+      wait(peer, [&] {
+        bool noted = true;
+        SW_UNROLL for (u32 k = 0; k != Count; ++k) {
+          Pair note = arch::load_relaxed(&header.notes[k]);
+          noted &= has_tag(note, tag()), notes.at[k] = joined(note);
+        }
+        signature = arch::load_acquire(&header.signature);
+        return has_tag(signature, tag()) && (noted || joined(signature) != launch.signature);
+      });
+      if (ok_ && joined(signature) != launch.signature) disagree(peer);
+      if (ok_) read(peer, notes);
     }
+    // This block of every rank is running, so the next kernel cannot take an SM that one needs.
+    if (launch.size <= arch::kLanes && block.index() < arch::kLanes) arch::admit_next_kernel();
   }
 
-  // Waits for the header of `peer`, and fails the call if that rank is making another one.
-  // Returns whether that rank's input and output are both in windows.
-  SW_FN bool check_header(u32 peer) {
-    u64 signature = await_signature(peer);
-    if (ok_ && (signature & ~kOffersWindows) != launch.signature) {
-      // Whose fault it is depends on what the majority called, so hear everyone.
-      SW_NO_UNROLL for (u32 other = 0; other < launch.size; ++other) await_signature(other);
-      if (ok_) raise(launch, kMismatch, peer);
-      ok_ = false;
-    }
-    return ok_ && signature & kOffersWindows;
-  }
-
-  // Where a peer that offers windows has its input (`first`) and output (`second`).
-  SW_FN Pair places(u32 peer) {
-    const Header& header = half(launch.rank).headers[peer];
-    Pair input{}, output{};
-    wait(peer, [&] {
-      input = arch::load_relaxed(&header.input), output = arch::load_relaxed(&header.output);
-      return fresh(input) && fresh(output);
-    });
-    return {untagged(input.first, input.second), untagged(output.first, output.second)};
-  }
+  SW_FN void send_headers(Block block) const { send_headers(block, [](u32) { return Notes<0>{}; }); }
+  SW_FN void check_headers(Block block) { check_headers<0>(block, [](u32, Notes<0>) {}); }
 
   // A barrier with this block of every rank, for the `step`th time in this call, counting from 1.
   // What a block wrote before it is visible to the others after it.
@@ -114,32 +129,31 @@ class Call {
   // Synchronises the block, and makes one thread's failure everyone's.
   SW_FN bool settle(Block block) { return ok_ = block.all(ok_); }
 
-  // Ends the call. Every thread of the launch comes here, whatever has happened.
-  SW_FN void finish(Block block) {
+  // Ends the call. Every thread of the launch comes here, whatever has happened. After a fault,
+  // one block poisons the launch's output and gets true, to poison any others.
+  SW_FN bool finish(Block block) {
     settle(block);
     // Launches differ in size, so the blocks that run keep the others' counts too.
-    u64* calls = scratch_of(launch, launch.rank).calls;
     SW_NO_UNROLL for (u32 i = arch::block_index() + block.index() * arch::block_count();
                       i < kMaxBlocks; i += block.size() * arch::block_count()) {
-      arch::store_finished(&calls[i], number_);
+      arch::store_finished(&counts_of(launch)[i], number_);
     }
-    if (!ok_) clean_up(launch, number_);
-    else if (number_ % kCallsBetweenScrubs < 2 && number_ > 1 && arch::block_index() == 0)
+    if (!ok_) return clean_up(launch, number_);
+    if (is_time_to_scrub(number_) && arch::block_index() == 0 && !(launch.flags & kTransfer)) {
       scrub(launch, number_);
-  }
-
-  SW_FN Pair split(u64 value) const {
-    return {tagged(tag(), u32(value)), tagged(tag(), u32(value >> 32))};
-  }
-  SW_FN bool fresh(Pair pair) const {
-    return has_tag(pair.first, tag()) & has_tag(pair.second, tag());
+    }
+    return false;
   }
 
  private:
-  SW_FN u64 await_signature(u32 peer) {
-    u64 signature = 0;
-    wait(peer, [&] { return read_signature(launch, number_, peer, signature); });
-    return signature;
+  // Whose fault it is depends on what the majority called, so hear everyone first.
+  SW_FN void disagree(u32 peer) {
+    u64 signature;
+    SW_NO_UNROLL for (u32 other = 0; other < launch.size; ++other) {
+      wait(other, [&] { return read_signature(launch, number_, other, signature); });
+    }
+    if (ok_) raise(launch, kMismatch, peer);
+    ok_ = false;
   }
 
   u64 number_;

@@ -5,8 +5,6 @@
 // of the output, so that work already queued cannot take garbage for a result.
 #pragma once
 
-#include <symwin/team.cuh>
-
 #include "buffer.cuh"
 
 namespace sw::collective {
@@ -18,26 +16,34 @@ SW_FN Scratch& scratch_of(const Launch& launch, u32 rank) {
   return *(Scratch*)(launch.scratch.base + rank * launch.scratch.stride);
 }
 
-// A call's tag marks its words in scratch. It is never zero, which is what cleared scratch holds.
-SW_FN u32 tag_of(u64 call) { return u32(call) | 1u << 31; }
+// Each block's count of finished launches of this one's kind.
+SW_FN u64* counts_of(const Launch& launch) {
+  return scratch_of(launch, launch.rank).calls + (launch.flags & kTransfer ? kMaxBlocks : 0);
+}
+
+// A tag marks the words of one call or chunk. It is never zero, which is what cleared scratch holds.
+SW_FN u32 tag_of(u64 number) { return u32(number) | 1u << 31; }
 SW_FN u64 tagged(u32 tag, u32 value) { return u64(tag) << 32 | value; }
+SW_FN Pair split(u32 tag, u64 value) { return {tagged(tag, value), tagged(tag, value >> 32)}; }
+SW_FN u64 joined(Pair pair) { return pair.second << 32 | u32(pair.first); }
 SW_FN bool has_tag(u64 word, u32 tag) { return word >> 32 == tag; }
-SW_FN u64 untagged(u64 low, u64 high) { return high << 32 | u32(low); }
+SW_FN bool has_tag(Pair pair, u32 tag) { return has_tag(pair.first, tag) & has_tag(pair.second, tag); }
 
 // Reads the signature that `peer` has sent for `call`, if it has arrived.
 SW_FN bool read_signature(const Launch& launch, u64 call, u32 peer, u64& signature) {
-  const Header& header = scratch_of(launch, launch.rank).halves[call & 1].headers[peer];
-  Pair words = arch::load_acquire(&header.signature);
-  signature = untagged(words.first, words.second);
-  return has_tag(words.first, tag_of(call)) & has_tag(words.second, tag_of(call));
+  const Half& half = scratch_of(launch, launch.rank).halves[call & 1];
+  Pair words = arch::load_acquire(&half.headers[0][peer].signature);
+  signature = joined(words);
+  return has_tag(words, tag_of(call));
 }
 
 // Blames the ranks that have not begun the call, or else the one that was awaited.
 SW_FN void write_report(const Launch& launch, u64 call, Report& report, u64 reason, u32 awaited) {
   u64 missing = 0, signature;
-  SW_NO_UNROLL for (u32 peer = 0; peer < launch.size; ++peer) {
+  bool in_step = !(launch.flags & kTransfer) && reason != kDispute;
+  SW_NO_UNROLL for (u32 peer = 0; in_step && peer < launch.size; ++peer) {
     if (!read_signature(launch, call, peer, signature)) missing |= 1ull << peer;
-    else arch::store_relaxed(&launch.status->signatures[peer], signature & ~kOffersWindows);
+    else if (reason == kMismatch) arch::store_relaxed(&launch.status->signatures[peer], signature);
   }
   arch::store_relaxed(&report.call, call);
   arch::store_relaxed(&report.signature, launch.signature);
@@ -47,6 +53,13 @@ SW_FN void write_report(const Launch& launch, u64 call, Report& report, u64 reas
 
 SW_FN void raise(const Launch& launch, Reason reason, u32 awaited) {
   arch::store_if_zero(&scratch_of(launch, launch.rank).fault.first, reason | awaited << 8);
+}
+
+// `peer` sent something other than what this rank expected of it.
+SW_COLD void dispute(const Launch& launch, u32 peer, u64 sent, u64 expected) {
+  arch::store_relaxed(&launch.status->signatures[peer], sent);
+  arch::store_relaxed(&launch.status->expected[peer], expected);
+  raise(launch, kDispute, peer);
 }
 
 // The state of one long wait.
@@ -76,9 +89,8 @@ SW_COLD Vigil review(const Launch& launch, u64 call, u32 peer, Vigil vigil) {
 
 // Waits until the other blocks of this launch are done. Their own waits are bounded, so this is.
 SW_FN void await_other_blocks(Block block, const Launch& launch, u64 call) {
-  const u64* calls = scratch_of(launch, launch.rank).calls;
-  for (u32 other = block.index(); other < arch::block_count(); other += block.size()) {
-    while (arch::load_acquire(&calls[other]) != call) arch::relax();
+  SW_NO_UNROLL for (u32 other = block.index(); other < arch::block_count(); other += block.size()) {
+    while (arch::load_acquire(&counts_of(launch)[other]) != call) arch::relax();
   }
   arch::let_stores_land();
   block.sync();
@@ -88,7 +100,7 @@ SW_FN void await_other_blocks(Block block, const Launch& launch, u64 call) {
 SW_FN void await_writing_peers(Block block, const Launch& launch, u64 call) {
   const Half& half = scratch_of(launch, launch.rank).halves[call & 1];
   u64 start = arch::clock_ns(), signature;
-  for (u32 i = block.index(); i < arch::block_count() * launch.size; i += block.size()) {
+  SW_NO_UNROLL for (u32 i = block.index(); i < arch::block_count() * launch.size; i += block.size()) {
     u32 peer = i % launch.size;
     if (peer == launch.rank || !read_signature(launch, call, peer, signature)) continue;
     while (!has_tag(arch::load_acquire(&half.steps[i / launch.size][peer]), tag_of(call)) &&
@@ -99,25 +111,26 @@ SW_FN void await_writing_peers(Block block, const Launch& launch, u64 call) {
   block.sync();
 }
 
-// Run by every block that failed, after it has counted the call as finished.
-SW_COLD void clean_up(const Launch& launch, u64 call) {
+// Run by every block that failed, after it has counted the call as finished. It returns true in
+// the one block that cleans up, when nothing else will write the output.
+SW_COLD bool clean_up(const Launch& launch, u64 call) {
   Block block;
   Scratch& scratch = scratch_of(launch, launch.rank);
-  if (!block.all(block.index() != 0 || arch::exchange(&scratch.cleaner, call) != call)) return;
+  u64 name = 2 * call + (launch.flags & kTransfer ? 1 : 2);
+  if (!block.all(block.index() != 0 || arch::exchange(&scratch.cleaner, name) != name)) return false;
 
   bool first = block.all(block.index() != 0 || !arch::load_relaxed(&launch.status->fault.reason));
   if (first && block.index() == 0) {
-    u64 own = arch::load_relaxed(&scratch.fault.first);
+    u64 own = arch::load_acquire(&scratch.fault.first);
     write_report(launch, call, launch.status->fault, own ? own & 0xff : u64(kPeerFailed), own >> 8);
-    for (u32 peer = 0; peer < launch.size; ++peer) {
+    SW_NO_UNROLL for (u32 peer = 0; peer < launch.size; ++peer) {
       arch::store_relaxed(&scratch_of(launch, peer).fault.second, kPeerFailed);
     }
   }
   await_other_blocks(block, launch, call);
-  if (first && offers_windows(launch)) await_writing_peers(block, launch, call);
-  SW_NO_UNROLL for (u64 i = block.index(); i < pack_count(launch); i += block.size()) {
-    store_output(launch, i, Pack{{~0u, ~0u, ~0u, ~0u}});
-  }
+  if (first && launch.output_place.word) await_writing_peers(block, launch, call);
+  output_in(launch, {0, launch.output.bytes}).poison(block);
+  return true;
 }
 
 }  // namespace sw::collective

@@ -12,20 +12,19 @@ constexpr u32 kMaxBlocks = 128;
 constexpr u32 kPacketThreads = 1024;
 constexpr u32 kBulkThreads = 512;
 constexpr u32 kMaxDims = 8;
-constexpr u64 kPacketBytes = 8 << 20;
-constexpr u64 kStagingBytes = 16 << 20;
-// The top bit of a signature in a header is no part of what ranks must agree on.
-constexpr u64 kOffersWindows = 1ull << 63;
+constexpr u64 kPacketBytes = 4 << 20;
+constexpr u64 kStagingBytes = 13 << 20;
 
-// What a rank tells every peer about a call. Like a packet, each word carries the call's tag.
+// What a block tells the same block of a peer about a call: the signature that they must agree on,
+// and notes whose meaning is the kernel's. Like a packet, each word carries the call's tag.
 struct alignas(64) Header {
-  Pair signature, input, output;
+  Pair signature, notes[3];
 };
 
 // The scratch of one call. Calls alternate between two. A rank finishes call c + 1 only after it
 // has every peer's header for it, so when it starts c + 2 they have all finished c.
 struct Half {
-  Header headers[kMaxRanks];
+  Header headers[kMaxBlocks][kMaxRanks];
   u64 steps[kMaxBlocks][kMaxRanks];
   Pair packets[kPacketBytes / sizeof(Pair)];
   Pack staging[kStagingBytes / sizeof(Pack)];
@@ -33,16 +32,18 @@ struct Half {
 
 // A rank's scratch, which all its peers map.
 struct Scratch {
-  // The calls finished so far, once for each block. In device memory, so that graphs replay.
+  // The collectives finished so far, once for each block. In device memory, so that graphs replay.
   u64 calls[kMaxBlocks];
+  // The same for launches that send and receive, which ranks do not make in step.
+  u64 transfers[kMaxBlocks];
   // `first` is this rank's own Reason, with the awaited peer in its second byte; peers set `second`.
   Pair fault;
-  // The last failed call for which a block has taken on the cleaning up.
+  // The last failed launch for which a block has taken on the cleaning up.
   u64 cleaner;
   alignas(4096) Half halves[2];
 };
 
-enum Reason : u64 { kTimeout = 1, kMismatch, kPeerGone, kStopped, kPeerFailed };
+enum Reason : u64 { kTimeout = 1, kMismatch, kPeerGone, kDispute, kStopped, kPeerFailed };
 
 struct Report {
   u64 call, signature, missing;
@@ -53,7 +54,8 @@ struct Report {
 struct Status {
   u64 timeout_ns, warning_ns, stop, gone;
   Report stall, fault;
-  u64 signatures[kMaxRanks];
+  // After a mismatch, each rank's. After a dispute, what that peer sent and what was expected.
+  u64 signatures[kMaxRanks], expected[kMaxRanks];
 };
 
 // One allocation of each rank, all mapped at base + rank * stride.
@@ -62,38 +64,94 @@ struct Symmetric {
   u64 stride;
 };
 
-// A caller's buffer.
+// A caller's buffer, and which span of it concerns which peer: each of the `peers` ranks from
+// `first_peer` on has `part` bytes at `stride` times its rank, cut short by the buffer's end.
 struct Buffer {
   char* data;
-  // The leading packs that are contiguous and aligned.
-  u64 whole_packs;
-  // Zero for ordinary memory; else the window's id above 40 bits of offset in packs.
-  u64 place;
+  u64 bytes, part, stride;
+  u16 first_peer, peers;
+  // Its low four bits are zero if the buffer is contiguous and every span is aligned.
+  u32 misfit;
 };
 
-// What few calls need to know of a buffer.
-struct Details {
-  Symmetric window;
-  // Outermost first, in bytes. No dimensions means contiguous.
-  u64 dims;
+// Outermost first, in bytes. No dimensions means contiguous.
+struct Layout {
+  u32 element_bytes, dims;
   u64 shape[kMaxDims];
   i64 strides[kMaxDims];
 };
 
-// The parameter of every collective kernel. It is read through a cold cache, so what a short call
-// needs comes first.
+// Where peers may reach a buffer directly.
+struct Place {
+  // Zero if they may not; else the window's id above 40 bits of offset in packs.
+  u64 word;
+  Symmetric window;
+};
+
+enum Flag : u32 {
+  // Every receiver gets the same data, as in an all-reduce, all-gather or broadcast.
+  kCommon = 1,
+  // Results go to other ranks than the one that reduces them.
+  kForwards = 2,
+  // On windows the sender writes, where otherwise the receiver reads.
+  kPushes = 4,
+  // `scale` is the address of the scalar.
+  kScaleOnDevice = 8,
+  // The launch sends and receives, and is no collective.
+  kTransfer = 16,
+};
+
+// The parameter of every kernel. It is read through a cold cache, so what a short call needs
+// comes first.
 struct Launch {
   Symmetric scratch;
-  u32 rank, size;
+  u16 rank, size;
+  u32 flags;
   u64 signature;
-  u64 bytes;
   // The packs of a row of the mailbox, or those that a block stages for each rank in one round.
   u32 slice;
   u32 tile;
   Buffer input, output;
+  Place input_place, output_place;
+  u64 scale;
   Status* status;
-  u64 element_bytes;
-  Details input_details, output_details;
+  Layout input_layout, output_layout;
+};
+
+// For an all-to-all with uneven counts: the span of rank r is from entry r to entry r + 1.
+struct UnevenLaunch {
+  Launch launch;
+  u64 sends[kMaxRanks + 1], receives[kMaxRanks + 1];
+};
+
+// One send or receive.
+struct Message {
+  char* data;
+  u64 bytes, signature;
+  // The packs of a chunk. Chunk i goes through the channel of block i % launch.tile.
+  u32 chunk;
+  u8 peer, sends, in_packets, misfit;
+  // One more than the index of the last earlier message with the same peer and direction, or zero.
+  u64 after;
+  Layout layout;
+};
+
+template <u32 Capacity>
+struct TransferLaunch {
+  Launch launch;
+  Symmetric channels;
+  u64 count;
+  Message messages[Capacity];
+};
+
+// What one block of a rank shares with the same block of one peer. Two slots of packets and two
+// of plain data follow it, which the peer fills.
+struct alignas(128) Channel {
+  // From the peer: the signature of the chunk in each slot, and how many of ours it has taken.
+  Pair arrived[2];
+  u64 taken;
+  // Our own counts of chunks.
+  u64 sent, received;
 };
 
 }  // namespace sw::collective

@@ -1,34 +1,39 @@
-// Flag-in-data messages. Each 8-byte word holds 4 bytes of data and the call's tag, and arrives
-// whole, so the receiver polls the data itself: one trip, no fence, and nothing to clear.
+// Flag-in-data messages. Each 8-byte word holds 4 bytes of data and a tag, and arrives whole, so
+// the receiver polls the data itself: one trip, no fence, and nothing to clear.
 #pragma once
 
 #include "call.cuh"
 
 namespace sw::collective {
 
-// A table of packs in every rank's scratch, with rows of `launch.slice` packs. A pack travels as
-// two Pairs, a row's length apart, so that a warp's accesses are contiguous.
+// A pack travels as two Pairs, `gap` apart, so that a warp's accesses are contiguous.
+SW_FN void send_packet(Pair* at, u32 gap, u32 tag, Pack pack) {
+  Pair data = bit_cast<Pair>(pack);
+  arch::store_relaxed(at, split(tag, data.first));
+  arch::store_relaxed(at + gap, split(tag, data.second));
+}
+
+SW_FN Pack receive_packet(Call& call, u32 peer, const Pair* at, u32 gap, u32 tag) {
+  Pair low, high;
+  call.wait(peer, [&] {
+    low = arch::load_relaxed(at), high = arch::load_relaxed(at + gap);
+    return has_tag(low, tag) & has_tag(high, tag);
+  });
+  return bit_cast<Pack>(Pair{joined(low), joined(high)});
+}
+
+// A table of packs in every rank's scratch, with rows of `launch.slice` packs.
 class Mailbox {
  public:
   explicit SW_FN Mailbox(Call& call) : call_(call), length_(call.launch.slice) {}
 
   SW_FN void send(u32 peer, u32 row, u32 column, Pack pack) const {
-    if (!call_.ok()) return;
-    Pair data = bit_cast<Pair>(pack);
-    Pair* at = slot(peer, row, column);
-    arch::store_relaxed(at, call_.split(data.first));
-    arch::store_relaxed(at + length_, call_.split(data.second));
+    if (call_.ok()) send_packet(slot(peer, row, column), length_, call_.tag(), pack);
   }
 
   // Waits for the pack that `peer` sends to this rank.
   SW_FN Pack receive(u32 peer, u32 row, u32 column) {
-    const Pair* at = slot(call_.launch.rank, row, column);
-    Pair low, high;
-    call_.wait(peer, [&] {
-      low = arch::load_relaxed(at), high = arch::load_relaxed(at + length_);
-      return call_.fresh(low) & call_.fresh(high);
-    });
-    return {{u32(low.first), u32(low.second), u32(high.first), u32(high.second)}};
+    return receive_packet(call_, peer, slot(call_.launch.rank, row, column), length_, call_.tag());
   }
 
  private:
@@ -59,9 +64,8 @@ class Tile {
 
   // Item number `index`. This rank's own come first, and fall to the threads that check headers.
   SW_FN Item item(u32 index) const {
-    u32 peer = launch_.rank + (index >> arch::log2(launch_.tile));
-    u32 offset = index & (launch_.tile - 1);
-    return {least(peer, peer - launch_.size), start_ + offset, offset};
+    u32 hops = index >> arch::log2(launch_.tile), offset = index & (launch_.tile - 1);
+    return {after(launch_.rank, hops, launch_.size), start_ + offset, offset};
   }
 
   SW_FN u32 items() const { return launch_.size * launch_.tile; }
@@ -76,24 +80,30 @@ class Tile {
   u32 start_;
 };
 
-// Runs a whole small call. For each tile, `load(item)` gives a pack, which `send(mailbox, item,
-// pack)` passes on; then `complete(call, mailbox, tile)` waits and writes the output.
-template <class Load, class Send, class Complete>
-SW_FN void exchange_packets(const Launch& launch, Load load, Send send, Complete complete) {
+// Runs a whole small call. A tile at a time, it sends each peer its span of the input, to the row
+// of this rank, and gives this rank's own to `keep(item, pack)`. Then `complete(call, mailbox,
+// tile)` waits and writes the output. `notes` and `read` are those of the headers.
+template <class Write, class Read, class Keep, class Complete>
+SW_FN void exchange_packets(const Launch& launch, Write notes, Read read, Keep keep, Complete complete) {
   Block block;
   Tile tile(launch);
+  auto has = [&](Item item) { return item.column < input_for(launch, item.peer).count(); };
+  auto load = [&](Item item) { return has(item) ? input_for(launch, item.peer).load(item.column) : Pack{}; };
   // The first load is in flight while the call's number is read.
   arch::await_earlier_kernels();
   Pack pack = block.index() < tile.items() ? load(tile.item(block.index())) : Pack{};
   Call call(launch);
   Mailbox mailbox(call);
-  call.send_headers(block);
+  call.send_headers(block, notes);
   do {
     SW_NO_UNROLL for (u32 i = block.index(); i < tile.items(); i += block.size()) {
-      if (i != block.index() || !tile.is_first()) pack = load(tile.item(i));
-      send(mailbox, tile.item(i), pack);
+      Item item = tile.item(i);
+      if (i != block.index() || !tile.is_first()) pack = load(item);
+      if (!has(item)) continue;
+      if (item.peer == launch.rank) keep(item, pack);
+      else mailbox.send(item.peer, launch.rank, item.column, pack);
     }
-    if (tile.is_first()) call.check_headers(block);
+    if (tile.is_first()) call.check_headers<decltype(notes(0))::kCount>(block, read);
     complete(call, mailbox, tile);
   } while (tile.advance() && call.settle(block));
   call.finish(block);

@@ -9,14 +9,27 @@ pub const PACKET_THREADS: usize = 1024;
 pub const BULK_THREADS: usize = 512;
 pub const MAX_DIMS: usize = 8;
 pub const PACK_BYTES: usize = 16;
-pub const PACKET_BYTES: usize = 8 << 20;
-pub const STAGING_BYTES: usize = 16 << 20;
+pub const PACKET_BYTES: usize = 4 << 20;
+pub const STAGING_BYTES: usize = 13 << 20;
 /// Room for a rank's `Scratch`, which begins with `MAX_BLOCKS` counts of finished calls.
-pub const SCRATCH_BYTES: usize = 2 * (PACKET_BYTES + STAGING_BYTES) + (1 << 20);
+pub const SCRATCH_BYTES: usize = 2 * (PACKET_BYTES + STAGING_BYTES) + (2 << 20);
 
 pub const TIMEOUT: u64 = 1;
 pub const MISMATCH: u64 = 2;
 pub const PEER_GONE: u64 = 3;
+pub const DISPUTE: u64 = 4;
+
+pub const COMMON: u32 = 1;
+pub const FORWARDS: u32 = 2;
+pub const PUSHES: u32 = 4;
+pub const SCALE_ON_DEVICE: u32 = 8;
+pub const TRANSFER: u32 = 16;
+
+/// The bytes of a `Channel` with its slots, where one of plain data holds `slice` packs.
+pub const fn channel_bytes(slice: usize) -> usize {
+    128 + (2 * slice + 4 * (slice / PACKET_SLOT_DIVISOR)) * PACK_BYTES
+}
+pub const PACKET_SLOT_DIVISOR: usize = 8;
 
 #[repr(C)]
 #[derive(Debug)]
@@ -37,6 +50,7 @@ pub struct Status {
     pub stall: Report,
     pub fault: Report,
     pub signatures: [AtomicU64; MAX_RANKS],
+    pub expected: [AtomicU64; MAX_RANKS],
 }
 
 #[repr(C)]
@@ -50,35 +64,80 @@ pub struct Symmetric {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Buffer {
     pub data: u64,
-    pub whole_packs: u64,
-    pub place: u64,
+    pub bytes: u64,
+    pub part: u64,
+    pub stride: u64,
+    pub first_peer: u16,
+    pub peers: u16,
+    pub misfit: u32,
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Details {
-    pub window: Symmetric,
-    pub dims: u64,
+pub struct Layout {
+    pub element_bytes: u32,
+    pub dims: u32,
     pub shape: [u64; MAX_DIMS],
     pub strides: [i64; MAX_DIMS],
 }
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+pub struct Place {
+    pub word: u64,
+    pub window: Symmetric,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Launch {
     pub scratch: Symmetric,
-    pub rank: u32,
-    pub size: u32,
+    pub rank: u16,
+    pub size: u16,
+    pub flags: u32,
     pub signature: u64,
-    pub bytes: u64,
     pub slice: u32,
     pub tile: u32,
     pub input: Buffer,
     pub output: Buffer,
+    pub input_place: Place,
+    pub output_place: Place,
+    pub scale: u64,
     pub status: u64,
-    pub element_bytes: u64,
-    pub input_details: Details,
-    pub output_details: Details,
+    pub input_layout: Layout,
+    pub output_layout: Layout,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct UnevenLaunch {
+    pub launch: Launch,
+    pub sends: [u64; MAX_RANKS + 1],
+    pub receives: [u64; MAX_RANKS + 1],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Message {
+    pub data: u64,
+    pub bytes: u64,
+    pub signature: u64,
+    pub chunk: u32,
+    pub peer: u8,
+    pub sends: u8,
+    pub in_packets: u8,
+    pub misfit: u8,
+    pub after: u64,
+    pub layout: Layout,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct TransferLaunch<const CAPACITY: usize> {
+    pub launch: Launch,
+    pub channels: Symmetric,
+    pub count: u64,
+    pub messages: [Message; CAPACITY],
 }
 
 /// C++ that fails to compile unless the device's layout is this one.
@@ -93,6 +152,15 @@ pub(crate) fn assertions() -> String {
         ("kTimeout", TIMEOUT as usize),
         ("kMismatch", MISMATCH as usize),
         ("kPeerGone", PEER_GONE as usize),
+        ("kDispute", DISPUTE as usize),
+        ("kCommon", COMMON as usize),
+        ("kForwards", FORWARDS as usize),
+        ("kPushes", PUSHES as usize),
+        ("kScaleOnDevice", SCALE_ON_DEVICE as usize),
+        ("kTransfer", TRANSFER as usize),
+        ("sizeof(Channel)", channel_bytes(0)),
+        ("sizeof(UnevenLaunch)", size_of::<UnevenLaunch>()),
+        ("sizeof(TransferLaunch<2>)", size_of::<TransferLaunch<2>>()),
         ("sizeof(Status)", size_of::<Status>()),
         ("sizeof(Buffer)", size_of::<Buffer>()),
         ("sizeof(Launch)", size_of::<Launch>()),

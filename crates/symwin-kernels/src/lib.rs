@@ -22,13 +22,15 @@ pub const HEADERS: &[(&str, &str)] = files!("include":
 );
 
 const SOURCES: &[(&str, &str)] = files!("kernels":
-    "all_reduce.cu",
     "barrier.cu",
     "buffer.cuh",
     "call.cuh",
     "fault.cuh",
     "layout.cuh",
+    "move.cu",
     "packet.cuh",
+    "reduce.cu",
+    "transfer.cu",
 );
 
 /// Every file that a [`Program`] may include.
@@ -41,8 +43,14 @@ pub fn files() -> impl Iterator<Item = &'static (&'static str, &'static str)> {
 pub enum Program {
     /// The calls that move no data.
     Barrier,
-    /// All-reduce.
-    AllReduce {
+    /// Broadcast, gather, scatter, all-gather and all-to-all.
+    Move,
+    /// All-to-all with uneven counts.
+    UnevenMove,
+    /// Sends and receives.
+    Transfer,
+    /// All-reduce, reduce and reduce-scatter.
+    Reduce {
         /// A type of `symwin/types.cuh`.
         element: &'static str,
         /// A member of `sw::Op`.
@@ -53,13 +61,17 @@ pub enum Program {
 }
 
 impl Program {
+    /// The programs that have no parameters.
+    pub const FIXED: [Self; 4] = [Self::Barrier, Self::Move, Self::UnevenMove, Self::Transfer];
+
     /// The kernels that it defines.
     pub fn kernels(self) -> &'static [&'static str] {
         match self {
             Self::Barrier => &["barrier", "announce"],
-            Self::AllReduce { .. } => {
-                &["all_reduce_one_shot", "all_reduce_two_shot", "all_reduce_bulk"]
-            }
+            Self::Move => &["move_one_shot", "move_bulk"],
+            Self::UnevenMove => &["move_uneven"],
+            Self::Transfer => &["transfer_2", "transfer_16", "transfer_128"],
+            Self::Reduce { .. } => &["reduce_one_shot", "reduce_bulk", "reduce_two_shot"],
         }
     }
 
@@ -67,9 +79,12 @@ impl Program {
     pub fn source(self) -> String {
         let body = match self {
             Self::Barrier => "#include \"barrier.cu\"\n".into(),
-            Self::AllReduce { element, op, ranks } => format!(
+            Self::Move => "#include \"move.cu\"\n".into(),
+            Self::UnevenMove => "#define SW_UNEVEN\n#include \"move.cu\"\n".into(),
+            Self::Transfer => "#include \"transfer.cu\"\n".into(),
+            Self::Reduce { element, op, ranks } => format!(
                 "#define SW_TYPE {element}\n#define SW_OP {op}\n#define SW_RANKS {ranks}\n\
-                 #include \"all_reduce.cu\"\n"
+                 #include \"reduce.cu\"\n"
             ),
         };
         body + &abi::assertions()

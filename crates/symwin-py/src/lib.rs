@@ -1,9 +1,13 @@
 //! `symwin._native`: conversions between Python and the `symwin` crate, and nothing else.
 
 mod array;
+mod batch;
+mod call;
 mod comm;
 mod error;
 mod logging;
+mod options;
+mod pending;
 mod stream;
 mod window;
 
@@ -24,7 +28,13 @@ fn main(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 
     py.detach(|| symwin_cli::main(&program, &arguments))
 }
 
-#[pymodule]
+/// What `symwin info` prints.
+#[pyfunction]
+fn info(py: Python<'_>, json: bool) -> PyResult<String> {
+    error::detached(py, || symwin_cli::describe(json))
+}
+
+#[pymodule(gil_used = false)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let path = module.py().import("sys")?.getattr("path")?;
     symwin_hal::library::set_package_folders(
@@ -32,10 +42,14 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     );
     logging::forward(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<batch::Batch>()?;
     module.add_class::<comm::Comm>()?;
+    module.add_class::<pending::Creation>()?;
+    module.add_class::<pending::Transfer>()?;
     module.add_class::<window::Window>()?;
     module.add_class::<window::WindowPart>()?;
     module.add_function(wrap_pyfunction!(comm::init, module)?)?;
+    module.add_function(wrap_pyfunction!(info, module)?)?;
     module.add_function(wrap_pyfunction!(unique_id, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

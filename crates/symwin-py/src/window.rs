@@ -8,8 +8,8 @@ use pyo3::types::{PyDict, PyTuple};
 use symwin::{Device, RawWindow, View};
 
 use crate::array::{dlpack, interface};
-use crate::comm::index;
 use crate::error::raise;
+use crate::options::index;
 
 /// Memory of which every rank holds an equal part, and maps everyone else's.
 ///

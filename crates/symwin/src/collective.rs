@@ -1,86 +1,142 @@
-//! The collectives, and the checks of their arguments.
+//! The collectives.
+//!
+//! Where one buffer has a part for each rank, the parts are equal and in rank order. A call works
+//! in place if its shorter buffer is this rank's part of the longer, or if equal ones are the same.
 
-use crate::signature::{Kind, MAX_COUNT, Signature};
-use crate::{Comm, Op, Result, View, ViewMut, invalid};
+use crate::engine::Request;
+use crate::signature::Kind;
+use crate::{Call, Comm, Reduction, Result, View, ViewMut};
 
 impl Comm {
     /// Collective. No rank goes on until all have come, and what each wrote to a window before is
     /// visible to all after. On a GPU it is the stream that waits, not the host.
     pub fn barrier(&mut self) -> Result<()> {
-        self.submit_empty(Signature::of(Kind::Barrier))
+        self.call(Call::barrier())
     }
 
     /// Collective. Replaces each element of `x` with its reduction over all ranks.
     ///
     /// Floating-point values are combined in one fixed tree, in `f32` (`f64` for `f64`), and
-    /// rounded once. So the result depends on nothing but the ranks' values.
-    #[inline]
-    pub fn all_reduce<'a>(&mut self, x: impl Into<ViewMut<'a>>, op: Op) -> Result<()> {
-        let ViewMut(x) = x.into();
-        self.all_reduce_views(&x, &x, op)
+    /// rounded once. So the result of any reduction depends on nothing but the ranks' values.
+    pub fn all_reduce<'a>(
+        &mut self,
+        x: impl Into<ViewMut<'a>>,
+        op: impl Into<Reduction<'a>>,
+    ) -> Result<()> {
+        self.call(Call::all_reduce(x, op))
     }
 
     /// Collective. Like [`all_reduce`](Self::all_reduce), with the result in `out`.
-    #[inline]
-    pub fn all_reduce_into<'a, 'b>(
+    pub fn all_reduce_into<'a>(
         &mut self,
         x: impl Into<View<'a>>,
-        out: impl Into<ViewMut<'b>>,
-        op: Op,
+        out: impl Into<ViewMut<'a>>,
+        op: impl Into<Reduction<'a>>,
     ) -> Result<()> {
-        self.all_reduce_views(&x.into(), &out.into().0, op)
+        self.call(Call::all_reduce_into(x, out, op))
     }
 
-    fn all_reduce_views(&mut self, x: &View<'_>, out: &View<'_>, op: Op) -> Result<()> {
-        check_alike(x, out)?;
-        self.check_buffers(x, out, x.is(out))?;
-        let signature =
-            Signature { count: x.len(), dtype: x.dtype(), op, ..Signature::of(Kind::AllReduce) };
-        self.submit(signature, x, out)
+    /// Collective. Like [`all_reduce`](Self::all_reduce), but only the `x` of `root` changes.
+    pub fn reduce<'a>(
+        &mut self,
+        x: impl Into<ViewMut<'a>>,
+        root: usize,
+        op: impl Into<Reduction<'a>>,
+    ) -> Result<()> {
+        self.call(Call::reduce(x, root, op))
     }
 
-    /// `in_place` says that the two overlap in the one way that the collective allows.
-    #[inline]
-    fn check_buffers(&self, input: &View<'_>, output: &View<'_>, in_place: bool) -> Result<()> {
-        for (role, view) in [("input", input), ("output", output)] {
-            if view.device() != self.device() && !view.is_empty() {
-                return Err(invalid!(
-                    "the {role} is on {}, and the communicator on {}",
-                    view.device(),
-                    self.device()
-                ));
-            }
-            if view.len() > MAX_COUNT {
-                return Err(invalid!(
-                    "the {role} has {} elements, and the limit is {MAX_COUNT}",
-                    view.len()
-                ));
-            }
+    /// Collective. Like [`reduce`](Self::reduce), with the result in `out`, which other ranks ignore.
+    pub fn reduce_into<'a>(
+        &mut self,
+        x: impl Into<View<'a>>,
+        out: impl Into<ViewMut<'a>>,
+        root: usize,
+        op: impl Into<Reduction<'a>>,
+    ) -> Result<()> {
+        self.call(Call::reduce_into(x, out, root, op))
+    }
+
+    /// Collective. `x` has a part for each rank, and `out` gets the reduction of this rank's.
+    pub fn reduce_scatter<'a>(
+        &mut self,
+        x: impl Into<View<'a>>,
+        out: impl Into<ViewMut<'a>>,
+        op: impl Into<Reduction<'a>>,
+    ) -> Result<()> {
+        self.call(Call::reduce_scatter(x, out, op))
+    }
+
+    /// Collective. Every rank's `x` gets that of `root`.
+    pub fn broadcast<'a>(&mut self, x: impl Into<ViewMut<'a>>, root: usize) -> Result<()> {
+        self.call(Call::broadcast(x, root))
+    }
+
+    /// Collective. `out` gets every rank's `x`, in rank order.
+    pub fn all_gather<'a>(
+        &mut self,
+        x: impl Into<View<'a>>,
+        out: impl Into<ViewMut<'a>>,
+    ) -> Result<()> {
+        self.call(Call::all_gather(x, out))
+    }
+
+    /// Collective. Like [`all_gather`](Self::all_gather) on `root`. Other ranks ignore `out`.
+    pub fn gather<'a>(
+        &mut self,
+        x: impl Into<View<'a>>,
+        out: impl Into<ViewMut<'a>>,
+        root: usize,
+    ) -> Result<()> {
+        self.call(Call::gather(x, out, root))
+    }
+
+    /// Collective. `out` gets this rank's part of the `x` of `root`. Other ranks ignore `x`.
+    pub fn scatter<'a>(
+        &mut self,
+        x: impl Into<View<'a>>,
+        out: impl Into<ViewMut<'a>>,
+        root: usize,
+    ) -> Result<()> {
+        self.call(Call::scatter(x, out, root))
+    }
+
+    /// Collective. Part r of `out` gets this rank's part of the `x` of rank r.
+    pub fn all_to_all<'a>(
+        &mut self,
+        x: impl Into<View<'a>>,
+        out: impl Into<ViewMut<'a>>,
+    ) -> Result<()> {
+        self.call(Call::all_to_all(x, out))
+    }
+
+    /// Collective. Like [`all_to_all`](Self::all_to_all), with `send_counts[r]` elements for rank r
+    /// and `recv_counts[r]` from it. The buffers must not overlap.
+    pub fn all_to_all_uneven<'a>(
+        &mut self,
+        x: impl Into<View<'a>>,
+        out: impl Into<ViewMut<'a>>,
+        send_counts: &[usize],
+        recv_counts: &[usize],
+    ) -> Result<()> {
+        self.call(Call::all_to_all_uneven(x, out, send_counts, recv_counts))
+    }
+
+    /// Makes any one call.
+    pub fn call(&mut self, mut call: Call<'_>) -> Result<()> {
+        let (signature, scale) = call.validate(self)?;
+        if signature.kind == Kind::Message {
+            // SAFETY: the message is completed, or withdrawn by a fault, before the borrow ends.
+            let ticket = unsafe { self.post(&call, signature) }?;
+            return self.complete(ticket);
         }
-        if !output.layout.is_contiguous() && output.layout.may_repeat(output.dtype().size()) {
-            return Err(invalid!("elements of the output share memory, as in a broadcast array"));
-        }
-        if !in_place && input.may_overlap(output) {
-            return Err(invalid!(
-                "the output (at {:#x}) partly overlaps the input (at {:#x}); pass the same buffer or a separate one",
-                output.address,
-                input.address
-            ));
-        }
+        self.check()?;
+        let (input, output, counts) = (&call.input, &call.output, call.counts.as_deref());
+        let number = self.calls.wrapping_add(1);
+        let request =
+            Request { number, signature, scale, input, output, counts, windows: &self.windows };
+        self.engine.run(&request).map_err(|error| self.note(error))?;
+        self.calls = number;
         Ok(())
     }
-}
-
-#[inline]
-pub(crate) fn check_alike(input: &View<'_>, output: &View<'_>) -> Result<()> {
-    if (input.len(), input.dtype()) != (output.len(), output.dtype()) {
-        return Err(invalid!(
-            "the input has {} elements of {}, and the output {} of {}",
-            input.len(),
-            input.dtype(),
-            output.len(),
-            output.dtype()
-        ));
-    }
-    Ok(())
 }

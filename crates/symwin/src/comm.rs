@@ -4,6 +4,9 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use crate::blame::unanimous;
 use crate::bootstrap::Bootstrap;
 use crate::bootstrap::launcher::Place;
@@ -12,6 +15,7 @@ use crate::engine::{Engine, Request};
 use crate::job::{Job, Patience, Subject};
 use crate::memory::Windows;
 use crate::signature::{Kind, MAX_COUNT, Signature};
+use crate::transfer::Held;
 use crate::{
     Array, Config, DType, Device, Element, Error, MAX_RANKS, RawWindow, Result, Stream, UniqueId,
     View, ViewMut, Window, invalid,
@@ -28,14 +32,20 @@ use crate::{
 ///
 /// Dropping it is local and never waits; [`close`](Self::close) is the collective exit.
 pub struct Comm {
-    engine: Engine,
-    job: Arc<Job>,
-    bootstrap: Bootstrap,
-    windows: Windows,
-    device: Device,
-    calls: u64,
+    pub(crate) engine: Engine,
+    pub(crate) job: Arc<Job>,
+    pub(crate) bootstrap: Bootstrap,
+    pub(crate) windows: Windows,
+    pub(crate) config: Config,
+    pub(crate) device: Device,
+    pub(crate) calls: u64,
+    /// The buffers of started sends and receives.
+    pub(crate) held: Vec<Held>,
     /// Whether a call has returned the communicator's fault.
-    reported: bool,
+    pub(crate) reported: bool,
+    pub(crate) suspended: bool,
+    /// Whether it has been shrunk.
+    pub(crate) ended: bool,
 }
 
 /// Lets other threads watch and abort a [`Comm`], even while it waits.
@@ -57,7 +67,7 @@ impl Comm {
 
     /// Makes all `size` ranks of a job in this process. Give each to a thread.
     pub fn local(size: usize, config: &Config) -> Result<Vec<Self>> {
-        check_rank(0, size)?;
+        check_place(0, size)?;
         let id = &UniqueId::new()?;
         // A rank that fails before it joins would leave the others waiting, so look first.
         (0..size).try_for_each(|rank| Engine::probe(config.resolve_device(rank)?, config))?;
@@ -82,7 +92,7 @@ impl Comm {
         local_rank: usize,
         config: &Config,
     ) -> Result<Self> {
-        check_rank(rank, size)?;
+        check_place(rank, size)?;
         let device = config.resolve_device(local_rank)?;
         let (engine, job, bootstrap) = Engine::start(id, (rank, size), device, config)?;
         symwin_hal::log!(DEBUG, "rank {rank} of {size} is ready on {device}");
@@ -93,7 +103,11 @@ impl Comm {
             windows: Windows::default(),
             device,
             calls: config.calls_made,
+            config: config.clone(),
+            held: Vec::new(),
             reported: false,
+            suspended: false,
+            ended: false,
         })
     }
 
@@ -112,6 +126,12 @@ impl Comm {
         self.device
     }
 
+    /// How many collective calls this rank has made, which is the number that errors give the last.
+    /// On a GPU, errors also count each replay of a captured call, and this does not.
+    pub fn calls(&self) -> u64 {
+        self.calls
+    }
+
     /// A handle for the timeout and for aborting, which other threads may hold.
     pub fn handle(&self) -> Handle {
         Handle(self.job.clone())
@@ -127,10 +147,12 @@ impl Comm {
     /// Waits for the calls made so far and for the rest of the stream's work, such as graph
     /// replays. Fails if the communicator has.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.check_process()?;
+        self.check_open()?;
         self.engine.refuse_capture("synchronize")?;
-        self.engine.synchronize().map_err(|error| self.note(error))?;
-        self.check()
+        self.engine
+            .synchronize()
+            .and_then(|()| self.engine.check())
+            .map_err(|error| self.note(error))
     }
 
     /// Collective. Makes a zeroed window with `count` elements on each rank.
@@ -150,14 +172,12 @@ impl Comm {
         };
         let signature = Signature { count, dtype, ..Signature::of(Kind::Window) };
         self.meet(signature)?;
-        let (job, id) = (&*self.job, self.windows.next_id()?);
-        let patience = &mut Patience::new(job, Subject::Call(self.calls, signature.pack()));
-        let shapes = self.bootstrap.all_gather(Ok((format!("{shape:?}"), vec![])), patience);
-        let shapes = shapes.flatten().map(|shapes| shapes.into_iter().map(|(shape, _)| shape));
-        let memory = (shapes
-            .and_then(|shapes| unanimous("the shape of a window", shapes.enumerate())))
-        .and_then(|()| self.engine.symmetric(job, &self.bootstrap, signature.bytes(), patience));
-        let memory = Arc::new(memory.map_err(|error| self.note(self.job.fail(error)))??);
+        let id = self.windows.next_id()?;
+        self.agree(signature, "the shape of a window", format!("{shape:?}"))?;
+        let bytes = signature.bytes();
+        let memory = Arc::new(self.with_peers(signature, |engine, peers, patience| {
+            engine.symmetric(peers, bytes, patience)
+        })??);
         let (rank, size) = (self.rank(), self.size());
         self.windows.insert(id, rank, &memory);
         Ok(RawWindow { memory, shape: shape.into(), dtype, device: self.device, rank, size })
@@ -180,7 +200,10 @@ impl Comm {
     ) -> Result<()> {
         let (from, ViewMut(to)) = (from.into(), to.into());
         self.check_process()?;
-        crate::collective::check_alike(&from, &to)?;
+        if (from.len(), from.dtype()) != (to.len(), to.dtype()) {
+            let describe = |view: &View<'_>| format!("{} elements of {}", view.len(), view.dtype());
+            return Err(invalid!("cannot copy {} to {}", describe(&from), describe(&to)));
+        }
         if let Some(view) =
             [&from, &to].into_iter().find(|v| ![Device::Cpu, self.device].contains(&v.device()))
         {
@@ -201,51 +224,101 @@ impl Comm {
     /// Its windows stay valid until they are dropped. A fault that an earlier call has already
     /// returned is not returned again.
     pub fn close(mut self) -> Result<()> {
-        let known = self.reported || self.job.origin.forked();
+        let known = self.reported || self.check_open().is_err();
         let met = if known { Ok(()) } else { self.meet(Signature::of(Kind::Close)) };
         self.engine.close();
         met
     }
 
     /// Checks that every rank has reached the same call, and waits for all earlier work.
-    fn meet(&mut self, signature: Signature) -> Result<()> {
+    pub(crate) fn meet(&mut self, signature: Signature) -> Result<()> {
+        if self.suspended && matches!(signature.kind, Kind::Resume | Kind::Close) {
+            self.check_open()?;
+            return self.agree(signature, "the call", signature.to_string());
+        }
         self.check()?;
         self.engine.refuse_capture(signature.name())?;
-        self.submit_empty(signature)?;
-        self.engine.synchronize().map_err(|error| self.note(error))
+        let number = self.calls.wrapping_add(1);
+        Request::bare(number, signature, |request| self.engine.run(request))
+            .map_err(|error| self.note(error))?;
+        self.calls = number;
+        self.engine.await_collectives().map_err(|error| self.note(error))
     }
 
-    pub(crate) fn submit_empty(&mut self, signature: Signature) -> Result<()> {
-        let nothing = View::from(&[0u8; 0]);
-        self.submit(signature, &nothing, &nothing)
-    }
-
-    /// Makes a call whose arguments are valid.
-    #[inline]
-    pub(crate) fn submit(
+    /// Runs a step of a call that goes through the bootstrap. Its error fails the communicator.
+    pub(crate) fn with_peers<T>(
         &mut self,
         signature: Signature,
-        input: &View<'_>,
-        output: &View<'_>,
+        step: impl FnOnce(&mut Engine, &Bootstrap, &mut Patience<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let patience = &mut Patience::new(&self.job, Subject::Call(self.calls, signature.pack()));
+        step(&mut self.engine, &self.bootstrap, patience).map_err(|error| self.fail(error))
+    }
+
+    /// Every rank's value.
+    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
+        &mut self,
+        signature: Signature,
+        value: T,
+    ) -> Result<Vec<T>> {
+        let shares = self.with_peers(signature, |_, peers, patience| {
+            peers.all_gather(Ok((value, vec![])), patience)?
+        })?;
+        Ok(shares.into_iter().map(|(value, _)| value).collect())
+    }
+
+    /// Fails the communicator unless every rank has the same `value`.
+    pub(crate) fn agree(
+        &mut self,
+        signature: Signature,
+        subject: &str,
+        value: String,
     ) -> Result<()> {
-        self.check()?;
-        let number = self.calls.wrapping_add(1);
-        let request = Request { number, signature, input, output, windows: &self.windows };
-        self.engine.run(&request).map_err(|error| self.note(error))?;
-        self.calls = number;
+        let values = self.exchange(signature, value)?;
+        unanimous(subject, values.into_iter().enumerate()).map_err(|error| self.fail(error))
+    }
+
+    /// Whether a call can be made.
+    #[inline]
+    pub(crate) fn check(&mut self) -> Result<()> {
+        self.check_open()?;
+        self.engine.check().map_err(|error| self.note(error))?;
+        if self.suspended {
+            Err(invalid!("the communicator is suspended; resume it first"))
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_rank(&self, role: &str, rank: usize) -> Result<()> {
+        if rank >= self.size() {
+            return Err(invalid!("the {role} is {rank}, and there are {} ranks", self.size()));
+        }
         Ok(())
     }
 
-    #[inline]
-    fn check(&mut self) -> Result<()> {
-        self.check_process()?;
-        self.engine.check(&self.job).map_err(|error| self.note(error))
+    /// Fails the communicator, and gives its first fault.
+    #[cold]
+    pub(crate) fn fail(&mut self, error: Error) -> Error {
+        self.note(self.job.fail(error))
     }
 
+    /// Passes on an error that the caller is about to see.
     #[cold]
-    fn note(&mut self, error: Error) -> Error {
+    pub(crate) fn note(&mut self, error: Error) -> Error {
         self.reported |= self.job.check().is_err_and(|fault| fault == error);
         error
+    }
+
+    #[inline]
+    pub(crate) fn check_open(&self) -> Result<()> {
+        if self.ended {
+            return Err(Error::Closed(
+                "this communicator has been shrunk; use the one that came of it".into(),
+            ));
+        }
+        self.check_process()
     }
 
     #[inline]
@@ -259,7 +332,7 @@ impl Comm {
     }
 }
 
-fn check_rank(rank: usize, size: usize) -> Result<()> {
+pub(crate) fn check_place(rank: usize, size: usize) -> Result<()> {
     if !(1..=MAX_RANKS).contains(&size) {
         return Err(invalid!("a communicator has 1 to {MAX_RANKS} ranks, not {size}"));
     }
@@ -278,6 +351,20 @@ impl Handle {
     /// Changes the timeout of this rank, for waits that are under way too.
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
         checked_timeout(timeout).map(|timeout| self.0.limits.set_timeout(timeout))
+    }
+
+    /// The communicator's fault, without waiting. It also tells of a dead rank that no call has
+    /// needed yet.
+    pub fn poll(&self) -> Result<()> {
+        self.0.check()?;
+        let dead = crate::blame::Ranks(self.0.dead().0 & !self.0.board.left().0);
+        if dead.is_empty() {
+            return Ok(());
+        }
+        Err(Error::PeerLost {
+            ranks: dead.to_vec(),
+            message: format!("the process of {dead} ended"),
+        })
     }
 
     /// Fails the communicator on every rank, and ends their waits, on the host and in kernels.

@@ -15,6 +15,9 @@ pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 pub struct Config {
     device: Option<Choice>,
     timeout: Option<Duration>,
+    pub(crate) name: Option<String>,
+    pub(crate) any_order: bool,
+    pub(crate) unordered_streams: bool,
     pub(crate) max_sms: Option<usize>,
     pub(crate) interrupt: Option<Interrupt>,
     pub(crate) calls_made: u64,
@@ -52,6 +55,29 @@ impl Config {
         self
     }
 
+    /// A name that its errors and warnings begin with, in a program that has several.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// Whether reductions must keep the fixed tree, which is the default. `false` lets the planner
+    /// pick any order; on one host it keeps the tree anyway. All ranks must agree.
+    pub fn reproducible(mut self, reproducible: bool) -> Self {
+        self.any_order = !reproducible;
+        self
+    }
+
+    /// Whether a GPU call waits for the one before it when that was on another stream, which is the
+    /// default. With `false` the caller must order the streams: two calls must never run at once.
+    ///
+    /// # Safety
+    /// Calls that do run at once share their scratch, and may write anywhere in a window.
+    pub unsafe fn order_streams(mut self, order: bool) -> Self {
+        self.unordered_streams = !order;
+        self
+    }
+
     /// A function that a waiting thread calls about every 50 ms. If it returns true, the
     /// communicator is aborted. This is how Ctrl-C reaches a Python program.
     pub fn interrupt(mut self, check: impl Fn() -> bool + Send + Sync + 'static) -> Self {
@@ -64,6 +90,12 @@ impl Config {
     pub fn calls_made(mut self, calls: u64) -> Self {
         self.calls_made = calls;
         self
+    }
+
+    /// The same, and also interrupted by `check`.
+    pub(crate) fn also_interrupt(self, check: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        let earlier = self.interrupt.clone();
+        self.interrupt(move || check() || earlier.as_ref().is_some_and(|earlier| earlier()))
     }
 
     pub(crate) fn resolve_device(&self, local_rank: usize) -> Result<Device> {
@@ -95,6 +127,7 @@ impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (f.debug_struct("Config").field("device", &self.device).field("timeout", &self.timeout))
             .field("max_sms", &self.max_sms)
+            .field("name", &self.name)
             .finish_non_exhaustive()
     }
 }

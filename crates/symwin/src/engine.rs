@@ -6,20 +6,50 @@ use serde::{Deserialize, Serialize};
 
 use crate::blame::unanimous;
 use crate::bootstrap::Bootstrap;
+use crate::call::Scale;
 use crate::job::{Job, Lifeline, Limits, Patience, Process};
 use crate::memory::{Symmetric, Windows};
+use crate::plan::Topology;
 use crate::signature::Signature;
 use crate::{Config, Device, Result, Stream, UniqueId, View, cpu, gpu};
 
 /// A validated collective call.
+#[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     /// How many calls this rank has made, with this one.
     pub number: u64,
     pub signature: Signature,
+    pub scale: Scale,
     pub input: &'a View<'a>,
-    /// Writable. It is the input, or does not overlap it.
+    /// Writable. It overlaps the input in the collective's in-place form, or not at all.
     pub output: &'a View<'a>,
+    /// In an uneven all-to-all, the elements for each rank and those from each.
+    pub counts: Option<&'a [Vec<usize>; 2]>,
     pub windows: &'a Windows,
+}
+
+impl Request<'_> {
+    /// Runs a call that has no buffers.
+    pub fn bare<T>(number: u64, signature: Signature, run: impl FnOnce(&Request<'_>) -> T) -> T {
+        let (nothing, windows) = (&View::nothing(signature.dtype), &Windows::default());
+        run(&Request {
+            number,
+            signature,
+            scale: Scale::Value(0),
+            input: nothing,
+            output: nothing,
+            counts: None,
+            windows,
+        })
+    }
+}
+
+/// A validated send or receive. Whoever posts it keeps its memory until it is complete.
+pub(crate) struct Message {
+    pub view: View<'static>,
+    pub signature: Signature,
+    pub peer: usize,
+    pub sends: bool,
 }
 
 /// What a rank tells the others about itself.
@@ -27,6 +57,7 @@ pub(crate) struct Request<'a> {
 struct Profile {
     process: Process,
     cores: Vec<u64>,
+    reproducible: bool,
     gpu: Option<gpu::Profile>,
 }
 
@@ -36,13 +67,33 @@ impl Profile {
             Device::Cpu => None,
             Device::Cuda(ordinal) => Some(gpu::Profile::of(ordinal, config)?),
         };
-        Ok(Self { process: Lifeline::own()?.process, cores: cpu::usable_cores(), gpu })
+        Ok(Self {
+            process: Lifeline::own()?.process,
+            cores: cpu::usable_cores(),
+            reproducible: !config.any_order,
+            gpu,
+        })
     }
 }
 
 pub(crate) enum Engine {
-    Cpu(cpu::Engine),
+    Cpu(Box<cpu::Engine>),
     Gpu(Box<gpu::Engine>),
+}
+
+/// Methods that every engine has, and methods that do nothing on the CPU.
+macro_rules! forward {
+    ($($(#[$doc:meta])* fn $name:ident(&$($mutable:ident)? $(, $argument:ident: $type:ty)*) -> $result:ty $(= $on_cpu:expr)?;)*) => {$(
+        $(#[$doc])*
+        #[inline]
+        pub fn $name(&$($mutable)? self $(, $argument: $type)*) -> $result {
+            match self {
+                Self::Cpu(_engine) => forward!(@first $($on_cpu,)? _engine.$name($($argument),*)),
+                Self::Gpu(engine) => engine.$name($($argument),*),
+            }
+        }
+    )*};
+    (@first $first:expr $(, $rest:expr)?) => { $first };
 }
 
 impl Engine {
@@ -58,8 +109,7 @@ impl Engine {
         device: Device,
         config: &Config,
     ) -> Result<(Self, Arc<Job>, Bootstrap)> {
-        let limits = Limits::new(config.resolve_timeout()?, config.interrupt.clone());
-        let profile = Profile::of(device, config)?;
+        let (limits, profile) = (Limits::new(config)?, Profile::of(device, config)?);
         let bootstrap = Bootstrap::connect(id, rank, size, &mut Patience::before_job(&limits))?;
         let shares =
             bootstrap.all_gather(Ok((profile, vec![])), &mut Patience::before_job(&limits))??;
@@ -67,96 +117,69 @@ impl Engine {
         let kinds =
             profiles.iter().map(|profile| if profile.gpu.is_some() { "cuda" } else { "cpu" });
         unanimous("the kind of device", kinds.enumerate())?;
+        unanimous(
+            "`reproducible`",
+            profiles.iter().map(|profile| profile.reproducible).enumerate(),
+        )?;
 
         let job =
             Job::join(&bootstrap, rank, profiles.iter().map(|p| p.process).collect(), limits)?;
         let engine = match device {
             Device::Cpu => {
                 let cores = profiles.iter().map(|profile| &profile.cores[..]);
-                cpu::Engine::new(&job, &bootstrap, cores, config.calls_made).map(Self::Cpu)
+                cpu::Engine::new(&job, &bootstrap, cores, config.calls_made)
+                    .map(|e| Self::Cpu(e.into()))
             }
             Device::Cuda(ordinal) => {
                 let gpus: Vec<_> = profiles.into_iter().filter_map(|profile| profile.gpu).collect();
-                gpu::Engine::new(&job, &bootstrap, ordinal, &gpus, config.calls_made)
+                gpu::Engine::new(&job, &bootstrap, ordinal, &gpus, config)
                     .map(|e| Self::Gpu(e.into()))
             }
         };
         Ok((engine.map_err(|error| job.fail(error))?, job, bootstrap))
     }
 
-    /// Runs a call on the CPU, or queues it on a GPU.
-    #[inline]
-    pub fn run(&mut self, request: &Request<'_>) -> Result<()> {
-        match self {
-            Self::Cpu(engine) => engine.run(request),
-            Self::Gpu(engine) => engine.run(request),
-        }
-    }
+    forward! {
+        fn topology(&) -> Topology;
+        /// Fails if the communicator has.
+        fn check(&) -> Result<()>;
+        /// Runs a collective on the CPU, or queues it on a GPU.
+        fn run(&mut, request: &Request<'_>) -> Result<()>;
+        /// Waits until the collectives and messages so far have finished.
+        fn synchronize(&mut) -> Result<()>;
+        /// The same, but messages on the CPU may stay under way.
+        fn await_collectives(&mut) -> Result<()> = Ok(());
+        /// Lets this rank's work end, however it does, and gives the number of its last good collective.
+        fn settle(&mut, calls: u64) -> Result<u64>;
 
-    /// Fails if the communicator has.
-    #[inline]
-    pub fn check(&self, job: &Job) -> Result<()> {
-        match self {
-            Self::Cpu(_) => job.check(),
-            Self::Gpu(engine) => engine.check(),
-        }
-    }
+        /// Refuses `more` messages if there is no room for them.
+        fn check_room(&, more: usize) -> Result<()>;
+        /// Starts a message. Tickets count up.
+        fn post(&mut, message: Message) -> Result<u64>;
+        /// Waits for a message; on a GPU, makes the stream wait.
+        fn complete(&mut, ticket: u64) -> Result<()>;
+        fn test(&mut, ticket: u64) -> Result<bool>;
+        /// Whether a message's buffer may be dropped.
+        fn has_released(&, ticket: u64) -> bool;
 
-    /// Waits until the calls made so far have finished.
-    pub fn synchronize(&mut self) -> Result<()> {
-        match self {
-            Self::Cpu(_) => Ok(()),
-            Self::Gpu(engine) => engine.synchronize(),
-        }
-    }
+        fn set_stream(&mut, stream: Option<Stream>) -> () = ();
+        /// Refuses a call that waits for the device while the stream is being captured.
+        fn refuse_capture(&, call: &str) -> Result<()> = Ok(());
+        /// Until `join`, calls go on a stream of this rank's own, after the caller's work so far.
+        fn fork(&mut) -> Result<()> = Ok(());
+        fn join(&mut) -> Result<()> = Ok(());
 
-    #[inline]
-    pub fn set_stream(&mut self, stream: Option<Stream>) {
-        if let Self::Gpu(engine) = self {
-            engine.set_stream(stream);
-        }
-    }
-
-    /// Refuses a call that waits for the device while the stream is being captured.
-    pub fn refuse_capture(&self, call: &str) -> Result<()> {
-        match self {
-            Self::Cpu(_) => Ok(()),
-            Self::Gpu(engine) => engine.refuse_capture(call),
-        }
-    }
-
-    /// Collective. The inner error is a failed allocation, which all ranks get and survive.
-    pub fn symmetric(
-        &self,
-        job: &Job,
-        bootstrap: &Bootstrap,
-        bytes: usize,
-        patience: &mut Patience<'_>,
-    ) -> Result<Result<Symmetric>> {
-        match self {
-            Self::Cpu(_) => cpu::symmetric(job, bootstrap, bytes, patience),
-            Self::Gpu(engine) => engine.symmetric(bootstrap, bytes, patience),
-        }
-    }
-
-    /// Zeroed memory of this rank alone.
-    pub fn private(&self, bytes: usize) -> Result<Symmetric> {
-        match self {
-            Self::Cpu(_) => cpu::private(bytes),
-            Self::Gpu(engine) => engine.private(bytes),
-        }
-    }
-
-    /// Copies between contiguous views of equal size that do not overlap, and waits for the copy.
-    pub fn copy(&mut self, from: &View<'_>, to: &View<'_>) -> Result<()> {
-        match self {
-            Self::Cpu(_) => {
-                // SAFETY: the views vouch for their memory, and the caller for the rest.
-                unsafe { from.as_ptr().copy_to_nonoverlapping(to.as_ptr(), from.bytes()) };
-                Ok(())
-            }
-            Self::Gpu(engine) => engine.copy(from, to),
-        }
+        /// Collective. The inner error is a failed allocation, which all ranks get and survive.
+        fn symmetric(&, bootstrap: &Bootstrap, bytes: usize, patience: &mut Patience<'_>) -> Result<Result<Symmetric>>;
+        /// Zeroed memory of this rank alone.
+        fn private(&, bytes: usize) -> Result<Symmetric>;
+        /// Copies between contiguous views of equal size that do not overlap, and waits for the copy.
+        fn copy(&mut, from: &View<'_>, to: &View<'_>) -> Result<()>;
+        /// The bytes of scratch, and those of the buffers for messages.
+        fn memory(&) -> (usize, usize);
+        fn suspend(&mut) -> Result<()>;
+        /// Collective, with errors as in `symmetric`.
+        fn resume(&mut, bootstrap: &Bootstrap, patience: &mut Patience<'_>) -> Result<Result<()>>;
     }
 
     /// Releases everything now. A plain drop would leave a GPU's memory for later.

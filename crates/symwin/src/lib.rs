@@ -22,8 +22,10 @@
 //! the same bits whatever the device, the size of the message or the kind of memory.
 
 mod array;
+mod batch;
 mod blame;
 mod bootstrap;
+mod call;
 mod collective;
 mod comm;
 mod config;
@@ -34,21 +36,30 @@ mod engine;
 mod gpu;
 mod job;
 mod layout;
+mod lifecycle;
 mod memory;
 mod plan;
+mod shrink;
 mod signature;
+mod spans;
+mod transfer;
 mod view;
 mod window;
 
 pub use array::Array;
+pub use batch::Batch;
 pub use bootstrap::UniqueId;
+pub use call::{Call, Reduction};
 pub use comm::{Comm, Handle};
 pub use config::Config;
 pub use device::Device;
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
+pub use lifecycle::{Creation, MemoryStats};
+pub use shrink::Shrunk;
 pub use symwin_hal::gpu::Stream;
 pub use symwin_hal::{DType, Error, Op, Result};
+pub use transfer::{Refused, Transfer};
 pub use view::{View, ViewMut};
 pub use window::{RawWindow, Window};
 

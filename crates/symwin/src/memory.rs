@@ -76,6 +76,15 @@ impl Windows {
         self.by_address.insert(memory.part(rank), known);
     }
 
+    /// The bytes of this rank's parts.
+    pub fn bytes(&self) -> usize {
+        self.by_address
+            .values()
+            .filter(|known| known.alive.strong_count() > 0)
+            .map(|known| known.stride)
+            .sum()
+    }
+
     /// A buffer that is strided or unaligned counts as ordinary memory wherever it lies.
     #[inline]
     pub fn place(&self, view: &View<'_>) -> Place {

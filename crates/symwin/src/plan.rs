@@ -2,9 +2,14 @@
 //! nothing that ranks could differ in, such as alignment or the kind of memory, so all ranks of a
 //! call reach the same plan.
 
-use symwin_kernels::abi::{BULK_THREADS, PACK_BYTES, PACKET_THREADS, STAGING_BYTES};
+use std::time::Duration;
+
+use symwin_kernels::abi::{
+    BULK_THREADS, PACK_BYTES, PACKET_SLOT_DIVISOR, PACKET_THREADS, STAGING_BYTES,
+};
 
 use crate::signature::{Kind, Signature};
+use crate::spans::Spans;
 
 /// The bytes that a CPU rank can publish in one step.
 pub(crate) const HOST_STEP_BYTES: usize = 256 << 10;
@@ -35,11 +40,11 @@ pub(crate) struct Topology {
 pub(crate) enum Algorithm {
     /// No data: the ranks only meet and compare signatures.
     Meet,
-    /// Every rank gets every input and reduces for itself: one hop.
+    /// Data goes straight to whoever wants it, with its flag: one hop.
     OneShot,
     /// Each rank reduces one slice, with flags in the data: two hops. Only on GPUs.
     TwoShot,
-    /// Each rank reduces one slice at full bandwidth, in windows or through scratch.
+    /// Full bandwidth, in windows or through scratch.
     Bulk,
 }
 
@@ -48,16 +53,10 @@ pub(crate) struct Plan {
     pub algorithm: Algorithm,
     pub blocks: usize,
     pub threads: usize,
-    /// The packs of a slice: all that a rank owns for `TwoShot`, and one round's for `Bulk`.
+    /// The packs of a row: a whole span with packets, and one round's part of it for `Bulk`.
     pub slice: usize,
     /// The columns of the mailbox that a block takes at a time.
     pub tile: usize,
-}
-
-fn tune(name: &str) -> Option<usize> {
-    static ON: std::sync::LazyLock<bool> =
-        std::sync::LazyLock::new(|| std::env::var_os("TUNE").is_some());
-    if *ON { std::env::var(name).ok()?.parse().ok() } else { None }
 }
 
 impl Topology {
@@ -65,83 +64,144 @@ impl Topology {
         Self { ranks, link: Link::Host, blocks: 1, threads: 1, lanes: 1 }
     }
 
-    /// The largest messages, in bytes, for the one-shot and for the two-shot.
+    /// The most bytes between one pair of ranks for the one-shot, and for the two-shot.
     ///
     /// The rows for the host and for one GPU are measured. Those between GPUs are not: they keep
     /// flags, which double the traffic, to sizes where a link's latency outweighs its bandwidth.
     #[inline]
-    fn switch_overs(self) -> (usize, usize) {
+    fn switch_overs(self, kind: Kind) -> (usize, usize) {
         const K: usize = 1 << 10;
-        if self.link != Link::Host
-            && let (Some(a), Some(b)) = (tune("TUNE_ONE"), tune("TUNE_TWO"))
-        {
-            return (a, b);
-        }
-        match (self.link, self.ranks) {
-            (Link::Host, ranks) => (32 * K / ranks, 0),
-            (Link::OneGpu, ..=2) => (512 * K, 0),
-            (Link::OneGpu, ..=4) => (64 * K, 256 * K),
-            (Link::BetweenGpus, ..=2) => (256 * K, 0),
-            (Link::BetweenGpus, ..=4) => (64 * K, 512 * K),
-            (_, ranks) => (128 * K / ranks, 256 * K),
+        let n = self.ranks.max(2);
+        match (self.link, kind, n) {
+            (Link::Host, ..) => ((32 * K) >> n.ilog2(), 0),
+            (Link::OneGpu, Kind::AllReduce, 3..=4) => (128 * K, 512 * K),
+            (Link::BetweenGpus, Kind::AllReduce, 3..=4) => (64 * K, 512 * K),
+            (_, Kind::AllReduce, 5..) => (64 * K / n, 256 * K),
+            (_, Kind::Broadcast, _) => (1024 * K / n, 0),
+            (Link::OneGpu, ..) => (2048 * K / (n * n), 0),
+            (Link::BetweenGpus, ..) => (512 * K / n, 0),
         }
     }
 
     #[inline]
+    pub fn algorithm(self, call: Signature) -> Algorithm {
+        let (bytes, (one_shot, two_shot)) = (call.bytes(), self.switch_overs(call.kind));
+        match call.kind {
+            // A rank knows only its own counts, so all take the path that suits any.
+            Kind::UnevenAllToAll => Algorithm::Bulk,
+            kind if bytes == 0 || !(kind.reduces() || kind.moves()) => Algorithm::Meet,
+            _ if bytes <= one_shot => Algorithm::OneShot,
+            _ if bytes <= two_shot => Algorithm::TwoShot,
+            _ => Algorithm::Bulk,
+        }
+    }
+
+    /// The packs of the longest span.
+    #[inline]
+    fn span_packs(self, call: Signature, algorithm: Algorithm) -> usize {
+        Spans::pair(call, 0, self.ranks, algorithm != Algorithm::OneShot)
+            .0
+            .part
+            .div_ceil(PACK_BYTES)
+    }
+
     pub fn plan(self, call: Signature) -> Plan {
-        let (bytes, (one_shot, two_shot)) = (call.bytes(), self.switch_overs());
-        let packs = bytes.div_ceil(PACK_BYTES);
-        if call.kind != Kind::AllReduce || bytes == 0 {
-            Plan { algorithm: Algorithm::Meet, blocks: 1, threads: self.lanes, slice: 0, tile: 0 }
-        } else if bytes <= one_shot {
-            self.with_packets(Algorithm::OneShot, packs)
-        } else if bytes <= two_shot {
-            self.with_packets(Algorithm::TwoShot, packs.div_ceil(self.ranks))
-        } else {
-            self.bulk(packs)
+        match self.algorithm(call) {
+            Algorithm::Meet => Plan {
+                algorithm: Algorithm::Meet,
+                blocks: 1,
+                threads: self.lanes,
+                slice: 0,
+                tile: 0,
+            },
+            Algorithm::Bulk => self.bulk(call),
+            algorithm => self.with_packets(algorithm, self.span_packs(call, algorithm)),
         }
     }
 
     /// A thread for each rank and column of the mailbox, on as many SMs as there are.
-    #[inline]
     fn with_packets(self, algorithm: Algorithm, columns: usize) -> Plan {
-        if self.link == Link::Host {
-            return Plan { algorithm, blocks: 1, threads: 1, slice: 0, tile: 0 };
-        }
-        let widest = 1 << (tune("TUNE_THREADS").unwrap_or(PACKET_THREADS) / self.ranks).ilog2();
-        let narrowest = tune("TUNE_TILE").unwrap_or(self.lanes);
-        let tile = columns.div_ceil(self.blocks).next_power_of_two().max(narrowest).min(widest);
-        let (blocks, threads) =
-            (columns.div_ceil(tile), (self.ranks * tile).next_multiple_of(self.lanes));
-        let slice = columns.next_multiple_of(8);
-        Plan {
-            algorithm,
-            blocks: blocks.min(self.blocks),
-            threads: threads.min(self.threads),
-            slice,
-            tile,
-        }
+        let widest = 1 << (PACKET_THREADS / self.ranks).ilog2();
+        let tile =
+            columns.div_ceil(self.blocks).next_power_of_two().max(2 * self.lanes).min(widest);
+        let blocks = columns.div_ceil(tile).min(self.blocks);
+        let threads = (self.ranks * tile).next_multiple_of(self.lanes).min(self.threads);
+        Plan { algorithm, blocks, threads, slice: columns.next_multiple_of(8), tile }
     }
 
-    fn bulk(self, packs: usize) -> Plan {
-        let Self { ranks, threads, .. } = self;
-        let blocks = packs.div_ceil(ranks * tune("TUNE_SPREAD").unwrap_or(128)).min(self.blocks);
-        // A chunk is one slice for each rank. It should stay in cache, and it must fit the scratch.
-        let (chunk, room) = match self.link {
-            Link::Host => (tune("TUNE_CHUNK").unwrap_or(128 << 10), HOST_STEP_BYTES / ranks),
-            _ => {
-                (tune("TUNE_CHUNK").unwrap_or(64 << 10), STAGING_BYTES / (2 * blocks * (ranks + 1)))
-            }
+    fn bulk(self, call: Signature) -> Plan {
+        let Self { ranks, .. } = self;
+        let packs = if call.kind == Kind::UnevenAllToAll {
+            1 << 30
+        } else {
+            self.span_packs(call, Algorithm::Bulk)
         };
-        let most = 1 << ((chunk / ranks).min(room) / PACK_BYTES).ilog2();
-        let slice = packs.div_ceil(ranks * blocks).next_power_of_two().min(most);
+        let blocks = packs.div_ceil(128).min(self.blocks);
+        // A round stages a slice in each row. They should stay in cache, and must fit the scratch.
+        let rows = if call.kind.moves() && call.kind.is_common() { 1 } else { ranks };
+        let room = match self.link {
+            Link::Host => HOST_STEP_BYTES / 2 / rows,
+            _ => (STAGING_BYTES / (2 * blocks * (rows + 1))).min((256 << 10) / rows).min(64 << 10),
+        };
+        let slice =
+            packs.div_ceil(blocks).next_power_of_two().min(1 << (room / PACK_BYTES).ilog2());
         Plan {
             algorithm: Algorithm::Bulk,
             blocks,
-            threads: threads.min(BULK_THREADS),
+            threads: self.threads.min(BULK_THREADS),
             slice,
             tile: 0,
         }
+    }
+
+    /// The packs of a slot for messages.
+    pub fn message_slot(self) -> usize {
+        let room = match self.link {
+            Link::Host => ((256 << 10) / self.ranks).min(64 << 10),
+            _ => ((8 << 20) / (self.ranks * self.blocks)).min(128 << 10),
+        };
+        1 << (room / PACK_BYTES).ilog2()
+    }
+
+    /// On a GPU, the packs of each chunk of a message, and whether they travel as packets.
+    pub fn message_chunk(self, bytes: usize) -> (usize, bool) {
+        let share = bytes.div_ceil(PACK_BYTES).div_ceil(self.blocks).next_power_of_two();
+        let (slot, packet_slot) = (self.message_slot(), self.message_slot() / PACKET_SLOT_DIVISOR);
+        if share <= packet_slot {
+            (share.max(256).min(packet_slot), true)
+        } else {
+            (share.min(slot), false)
+        }
+    }
+
+    /// The trips that a call makes, and the most bytes that a rank sends or receives.
+    pub fn cost(self, call: Signature) -> (u32, usize) {
+        let (algorithm, others) = (self.algorithm(call), self.ranks - 1);
+        let span = self.span_packs(call, algorithm) * PACK_BYTES;
+        match (algorithm, call.kind) {
+            (Algorithm::Meet, _) => (1, 0),
+            (Algorithm::OneShot, _) => (1, others * span),
+            (_, Kind::AllReduce | Kind::Reduce) => (2, 2 * others * span),
+            _ => (2, others * span),
+        }
+    }
+
+    pub fn estimate(self, call: Signature) -> Duration {
+        let (hops, bytes) = self.cost(call);
+        self.time(hops, bytes)
+    }
+
+    /// A model: a launch, the trips, and a rank's share of the bandwidth. The figures for the host
+    /// and for one GPU are fitted to docs/performance.md. Those between GPUs are NVLink's nominal.
+    pub fn time(self, hops: u32, bytes: usize) -> Duration {
+        let (launch_us, hop_us, bytes_per_us) = match self.link {
+            Link::Host => (0.0, 0.2, 10e3),
+            Link::OneGpu => (0.3 * self.ranks as f64, 1.3, 900e3 / self.ranks as f64),
+            Link::BetweenGpus => (1.0, 2.5, 370e3),
+        };
+        Duration::from_secs_f64(
+            (launch_us + f64::from(hops) * hop_us + bytes as f64 / bytes_per_us) / 1e6,
+        )
     }
 }
 
@@ -161,24 +221,36 @@ mod tests {
             ranks in 1..=64usize,
             link in prop::sample::select(vec![Link::Host, Link::OneGpu, Link::BetweenGpus]),
             blocks in 1..=MAX_BLOCKS,
-            count in (0..40u32).prop_flat_map(|bits| 1..=1usize << bits),
+            count in (0..38u32).prop_flat_map(|bits| 1..=1usize << bits),
+            kind in prop::sample::select(vec![
+                Kind::AllReduce, Kind::Reduce, Kind::ReduceScatter, Kind::Broadcast, Kind::AllGather,
+                Kind::Gather, Kind::Scatter, Kind::AllToAll, Kind::UnevenAllToAll,
+            ]),
         ) {
             let topology = match link {
                 Link::Host => Topology::host(ranks),
                 _ => Topology { ranks, link, blocks, threads: 1024, lanes: 32 },
             };
-            let plan = topology.plan(Signature { count, ..Signature::of(Kind::AllReduce) });
+            let call = Signature { count, ..Signature::of(kind) };
+            let plan = topology.plan(call);
             let slice_bytes = plan.slice * PACK_BYTES;
+            let rows = if kind.moves() && kind.is_common() { 1 } else { ranks + 1 };
             prop_assert!((1..=topology.blocks).contains(&plan.blocks) && plan.threads <= topology.threads);
+            prop_assert!(ranks * plan.tile <= PACKET_THREADS);
             prop_assert!(match (link, plan.algorithm) {
-                (Link::Host, Algorithm::OneShot) => count <= HOST_STEP_BYTES,
-                (Link::Host, Algorithm::Bulk) => ranks * slice_bytes <= HOST_STEP_BYTES,
+                (Link::Host, Algorithm::OneShot) => ranks * count <= HOST_STEP_BYTES,
+                (Link::Host, Algorithm::Bulk) => rows * slice_bytes <= HOST_STEP_BYTES,
                 (Link::Host, _) | (_, Algorithm::Meet) => false,
                 (_, Algorithm::OneShot) => slice_bytes >= count && 2 * ranks * slice_bytes <= PACKET_BYTES,
                 (_, Algorithm::TwoShot) => ranks * slice_bytes >= count && 4 * ranks * slice_bytes <= PACKET_BYTES,
                 (_, Algorithm::Bulk) => plan.slice.is_power_of_two()
-                    && 2 * plan.blocks * (ranks + 1) * slice_bytes <= STAGING_BYTES,
+                    && 2 * plan.blocks * rows * slice_bytes <= STAGING_BYTES,
             }, "{:?}", plan);
+            if (kind, plan.algorithm) == (Kind::AllReduce, Algorithm::Bulk) {
+                prop_assert!(topology.cost(call).1 <= 2 * (ranks - 1) * (count / ranks + 128));
+            }
+            let (chunk, in_packets) = topology.message_chunk(count);
+            prop_assert!(chunk > 0 && chunk * if in_packets { PACKET_SLOT_DIVISOR } else { 1 } <= topology.message_slot());
         }
     }
 }

@@ -2,32 +2,62 @@
 
 use std::fmt;
 
+use symwin_hal::Operator;
+
 use crate::{DType, Op};
 
 /// The most elements of one call.
 pub(crate) const MAX_COUNT: usize = (1 << 44) - 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Barrier,
-    Window,
-    Close,
-    AllReduce,
+macro_rules! kinds {
+    ($($kind:ident = $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Kind { $($kind,)* }
+
+        const KINDS: &[(Kind, &str)] = &[$((Kind::$kind, $name),)*];
+    };
 }
 
-const KINDS: [(Kind, &str); 4] = [
-    (Kind::Barrier, "barrier"),
-    (Kind::Window, "window"),
-    (Kind::Close, "close"),
-    (Kind::AllReduce, "all_reduce"),
-];
+kinds! {
+    Barrier = "barrier",
+    Window = "window",
+    Close = "close",
+    Split = "split",
+    Grow = "grow",
+    Suspend = "suspend",
+    Resume = "resume",
+    AllReduce = "all_reduce",
+    Reduce = "reduce",
+    ReduceScatter = "reduce_scatter",
+    Broadcast = "broadcast",
+    AllGather = "all_gather",
+    Gather = "gather",
+    Scatter = "scatter",
+    AllToAll = "all_to_all",
+    UnevenAllToAll = "uneven all_to_all",
+    Message = "send/recv",
+}
+
+impl Kind {
+    #[inline]
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
+    }
+
+    /// Whether it moves bytes between all ranks as they are.
+    #[inline]
+    pub fn moves(self) -> bool {
+        (Self::Broadcast as u8..=Self::UnevenAllToAll as u8).contains(&(self as u8))
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signature {
     pub kind: Kind,
+    /// The elements that concern one pair of ranks.
     pub count: usize,
     pub dtype: DType,
-    pub op: Op,
+    pub op: Operator,
     pub root: usize,
 }
 
@@ -35,7 +65,7 @@ impl Signature {
     /// A call with no arguments.
     #[inline]
     pub fn of(kind: Kind) -> Self {
-        Self { kind, count: 0, dtype: DType::U8, op: Op::Sum, root: 0 }
+        Self { kind, count: 0, dtype: DType::U8, op: Operator::Plain(Op::Sum), root: 0 }
     }
 
     pub fn name(self) -> &'static str {
@@ -53,7 +83,7 @@ impl Signature {
     pub fn pack(self) -> u64 {
         self.count as u64
             | (self.root as u64) << 44
-            | (self.op as u64) << 50
+            | (self.op.code() as u64) << 50
             | (self.dtype as u64) << 54
             | (self.kind as u64) << 58
     }
@@ -65,7 +95,7 @@ impl Signature {
             kind: KINDS.get(field(58, 5))?.0,
             count: field(0, 44),
             dtype: *DType::ALL.get(field(54, 4))?,
-            op: *Op::ALL.get(field(50, 4))?,
+            op: Operator::all().nth(field(50, 4))?,
             root: field(44, 6),
         })
     }
@@ -77,13 +107,22 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { count, dtype, op, .. } = self;
-        let name = self.name();
-        match self.kind {
-            Kind::Barrier | Kind::Close => write!(f, "{name}()"),
-            Kind::Window => write!(f, "{name}(count={count}, dtype={dtype})"),
-            Kind::AllReduce => write!(f, "{name}(count={count}, dtype={dtype}, op={op})"),
+        use Kind::*;
+        let Self { kind, count, dtype, op, root } = *self;
+        write!(f, "{}(", self.name())?;
+        match kind {
+            Barrier | Close | Split | Suspend | Resume => {}
+            Grow => write!(f, "size={count}")?,
+            UnevenAllToAll => write!(f, "dtype={dtype}")?,
+            _ => write!(f, "count={count}, dtype={dtype}")?,
         }
+        if kind.reduces() {
+            write!(f, ", op={}", op.name())?;
+        }
+        if matches!(kind, Reduce | Broadcast | Gather | Scatter) {
+            write!(f, ", root={root}")?;
+        }
+        f.write_str(")")
     }
 }
 
@@ -93,8 +132,8 @@ mod tests {
 
     #[test]
     fn packing_loses_nothing() {
-        for (kind, _) in KINDS {
-            for (&dtype, &op) in DType::ALL.iter().flat_map(|d| Op::ALL.iter().map(move |o| (d, o)))
+        for &(kind, _) in KINDS {
+            for (&dtype, op) in DType::ALL.iter().flat_map(|d| Operator::all().map(move |o| (d, o)))
             {
                 let signature = Signature { kind, count: MAX_COUNT, dtype, op, root: 63 };
                 assert_eq!(Signature::unpack(signature.pack()), Some(signature));

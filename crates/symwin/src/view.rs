@@ -118,6 +118,32 @@ impl<'a> View<'a> {
         Ok(Self { address: self.address + start * self.dtype.size(), count: end - start, ..self })
     }
 
+    /// No elements.
+    #[inline]
+    pub(crate) fn nothing(dtype: DType) -> Self {
+        // SAFETY: there is no memory to vouch for.
+        unsafe { Self::from_raw_parts(std::ptr::dangling::<u128>().cast(), 0, dtype, Device::Cpu) }
+    }
+
+    /// Forgets the borrow.
+    ///
+    /// # Safety
+    /// The caller keeps the memory as a borrow would, for as long as it uses the result.
+    #[inline]
+    pub(crate) unsafe fn detach(self) -> View<'static> {
+        let Self { address, layout, count, dtype, device, .. } = self;
+        View { address, layout, count, dtype, device, borrow: PhantomData }
+    }
+
+    /// Whether this is the `index`th of equal, contiguous parts of `whole`.
+    #[inline]
+    pub(crate) fn is_part_of(&self, whole: &View<'_>, index: usize) -> bool {
+        self.is(whole)
+            || (self.layout.is_contiguous()
+                && whole.layout.is_contiguous()
+                && self.address == whole.address + index * self.bytes())
+    }
+
     #[inline]
     pub(crate) fn bytes(&self) -> usize {
         self.count * self.dtype.size()

@@ -13,10 +13,19 @@ use symwin_hal::gpu::Driver;
 use crate::launch::Launch;
 use crate::mps;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
 enum Operation {
     AllReduce,
+    Reduce,
+    ReduceScatter,
+    Broadcast,
+    AllGather,
+    Gather,
+    Scatter,
+    AllToAll,
+    /// Each rank sends to the next and receives from the one before, in a batch
+    Ring,
     Barrier,
 }
 
@@ -38,7 +47,7 @@ pub struct Arguments {
     /// cpu, cuda or cuda:N [default: the best present]
     #[arg(long, value_parser = crate::device_name)]
     device: Option<String>,
-    /// Message sizes in bytes, with K, M or G for powers of 1024
+    /// Sizes of the longer buffer in bytes, with K, M or G for powers of 1024
     #[arg(long, value_delimiter = ',', default_value = "8,1K,16K,128K,1M,16M,64M", value_parser = size)]
     sizes: Vec<usize>,
     /// float32, bfloat16, float16 or float64

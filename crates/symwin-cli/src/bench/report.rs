@@ -9,14 +9,14 @@ use super::{Arguments, Memory};
 
 #[derive(serde::Serialize)]
 pub struct Row {
-    pub op: &'static str,
+    pub op: String,
     pub bytes: usize,
     pub ranks: usize,
     pub device: String,
     pub memory: Memory,
     pub dtype: &'static str,
     pub us: f64,
-    /// Counts every rank's input as read once and its output as written once, as for a copy.
+    /// Counts each input as read once and each output as written once, as for a copy.
     pub gbps: f64,
     pub copy_gbps: f64,
 }
@@ -38,7 +38,7 @@ pub fn publish(rows: &[Row], arguments: &Arguments) -> Result<()> {
     let title =
         format!("{} of {}, {} ranks on {}", first.op, first.dtype, first.ranks, first.device);
     if arguments.json {
-        crate::say_json(&rows)?;
+        crate::say(crate::json(&rows)?)?;
     } else {
         crate::say(format_args!("{title}; results checked"))?;
         crate::say(format_args!(

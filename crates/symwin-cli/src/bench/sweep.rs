@@ -1,6 +1,7 @@
 //! What each rank of the benchmark does.
 
-use symwin::{Comm, DType, Element, Error, Op, Result, ViewMut, bf16, f16};
+use clap::ValueEnum;
+use symwin::{Call, Comm, DType, Element, Error, Op, Result, View, ViewMut, bf16, f16};
 
 use super::clock::Clock;
 use super::report::{self, Row};
@@ -28,80 +29,181 @@ fn sweep<T: Element + PartialEq>(
     arguments: &Arguments,
     from_f32: fn(f32) -> T,
 ) -> Result<Vec<Row>> {
-    let (ranks, device, copy_rate) =
-        (comm.size(), comm.device().to_string(), clock.copy_rate(comm)?);
-    let row = |op, bytes: usize, memory, seconds: f64| Row {
-        op,
-        bytes,
-        ranks,
-        device: device.clone(),
-        memory,
-        dtype: T::DTYPE.name(),
-        us: seconds * 1e6,
-        gbps: (2 * bytes * ranks) as f64 / seconds / 1e9,
-        copy_gbps: copy_rate / 1e9,
-    };
-    if let Operation::Barrier = arguments.operation {
-        return Ok(vec![row("barrier", 0, Memory::Plain, clock.time(comm, 0, Comm::barrier)?)]);
-    }
-    let most = arguments.sizes.iter().max().map_or(0, |bytes| bytes / size_of::<T>());
+    let (operation, ranks, copy_rate) = (arguments.operation, comm.size(), clock.copy_rate(comm)?);
+    let sizes = if operation == Operation::Barrier { &[0][..] } else { &arguments.sizes };
+    let cases: Vec<_> =
+        sizes.iter().map(|bytes| Case::new(operation, bytes / size_of::<T>(), comm)).collect();
+    let most = cases.iter().map(|case| case.whole).max().unwrap_or(0);
     let room = |memory| if arguments.memory.contains(&memory) { most } else { 0 };
-    let (mut window, mut plain) =
-        (comm.window::<T>(room(Memory::Window))?, comm.array::<T>(room(Memory::Plain))?);
+    let (window, plain) = (room(Memory::Window), room(Memory::Plain));
+    let mut windows = (comm.window::<T>(window)?, comm.window::<T>(window)?);
+    let mut arrays = (comm.array::<T>(plain)?, comm.array::<T>(plain)?);
     let progress = match comm.rank() {
-        0 => crate::progress(arguments.sizes.len() * arguments.memory.len()),
+        0 => crate::progress(cases.len() * arguments.memory.len()),
         _ => indicatif::ProgressBar::hidden(),
     };
     let mut rows = Vec::new();
-    for (&bytes, &memory) in
-        arguments.sizes.iter().flat_map(|s| arguments.memory.iter().map(move |m| (s, m)))
+    for (case, &memory) in
+        cases.iter().flat_map(|case| arguments.memory.iter().map(move |m| (case, m)))
     {
+        let bytes = case.whole * size_of::<T>();
         progress.set_message(report::binary(bytes));
-        let whole = if memory == Memory::Window { window.local_mut() } else { plain.view_mut() };
-        let x = &mut whole.slice(..bytes / size_of::<T>())?;
-        check(comm, x, from_f32)?;
+        let (x, out) = match memory {
+            Memory::Window => (windows.0.local_mut(), windows.1.local_mut()),
+            Memory::Plain => (arrays.0.view_mut(), arrays.1.view_mut()),
+        };
+        let [x_count, out_count] = case.lengths();
+        let (x, out) = (&mut x.slice(..x_count)?, &mut out.slice(..out_count)?);
+        case.check(comm, x, out, from_f32)?;
         // Zeros stay finite however often they are summed, and add as fast as any other number.
-        comm.copy(&vec![from_f32(0.0); bytes / size_of::<T>()], &mut *x)?;
-        rows.push(row(
-            "all_reduce",
+        comm.copy(&vec![from_f32(0.0); x_count], &mut *x)?;
+        let mut turn = 0;
+        let seconds = clock.time(comm, bytes, |comm| {
+            // The root goes round, so that no call can run ahead of the one before.
+            turn = if turn + 1 == ranks { 0 } else { turn + 1 };
+            case.call(comm, x, out, turn)
+        })?;
+        rows.push(Row {
+            op: operation
+                .to_possible_value()
+                .map(|value| value.get_name().into())
+                .unwrap_or_default(),
             bytes,
+            ranks,
+            device: comm.device().to_string(),
             memory,
-            clock.time(comm, bytes, |comm| comm.all_reduce(&mut *x, Op::Sum))?,
-        ));
+            dtype: T::DTYPE.name(),
+            us: seconds * 1e6,
+            gbps: (case.traffic() * size_of::<T>()) as f64 / seconds / 1e9,
+            copy_gbps: copy_rate / 1e9,
+        });
         progress.inc(1);
     }
     progress.finish_and_clear();
     Ok(rows)
 }
 
-/// Sums small whole numbers that depend on rank and position, which every float adds exactly.
-fn check<T: Element + PartialEq>(
-    comm: &mut Comm,
-    x: &mut ViewMut<'_>,
-    from_f32: fn(f32) -> T,
-) -> Result<()> {
-    const PERIOD: usize = 251;
-    let value = |rank: usize, i: usize| ((i * (rank + 1) + rank) % 127) as f32;
-    let tiled = |value: &dyn Fn(usize) -> f32, count| -> Vec<T> {
-        (0..PERIOD)
-            .map(|i| from_f32(value(i)))
-            .collect::<Vec<_>>()
-            .into_iter()
-            .cycle()
-            .take(count)
-            .collect()
-    };
-    let (count, rank, size) = (x.as_view().len(), comm.rank(), comm.size());
-    let mut data = tiled(&|i| value(rank, i), count);
-    comm.copy(&data, &mut *x)?;
-    comm.all_reduce(&mut *x, Op::Sum)?;
-    comm.synchronize()?;
-    comm.copy(x.as_view(), &mut data)?;
-    let expected = tiled(&|i| (0..size).map(|rank| value(rank, i)).sum(), PERIOD);
-    match data.iter().zip(expected.iter().cycle()).position(|(got, expected)| got != expected) {
-        Some(index) => {
-            Err(Error::Aborted(format!("wrong result: element {index} of {count} on rank {rank}")))
+/// One operation at one size, which is that of its longer buffer.
+struct Case {
+    operation: Operation,
+    whole: usize,
+    part: usize,
+    rank: usize,
+    size: usize,
+}
+
+impl Case {
+    fn new(operation: Operation, count: usize, comm: &Comm) -> Self {
+        use Operation::*;
+        let parts = if matches!(operation, ReduceScatter | AllGather | Gather | Scatter | AllToAll)
+        {
+            comm.size()
+        } else {
+            1
+        };
+        let part = count.div_ceil(parts);
+        Self { operation, whole: part * parts, part, rank: comm.rank(), size: comm.size() }
+    }
+
+    /// Of the input, and of the output unless the call is in place.
+    fn lengths(&self) -> [usize; 2] {
+        use Operation::*;
+        match self.operation {
+            Barrier | AllReduce | Broadcast => [self.whole, 0],
+            ReduceScatter | Scatter => [self.whole, self.part],
+            AllGather | Gather => [self.part, self.whole],
+            Reduce | AllToAll | Ring => [self.whole; 2],
         }
-        None => Ok(()),
+    }
+
+    /// The elements that all ranks must read or write, counting each once.
+    fn traffic(&self) -> usize {
+        use Operation::*;
+        self.whole
+            * match self.operation {
+                Broadcast => self.size,
+                Gather | Scatter => 2,
+                Reduce | ReduceScatter | AllGather => self.size + 1,
+                Barrier | AllReduce | AllToAll | Ring => 2 * self.size,
+            }
+    }
+
+    #[inline]
+    fn call(
+        &self,
+        comm: &mut Comm,
+        x: &mut ViewMut<'_>,
+        out: &mut ViewMut<'_>,
+        root: usize,
+    ) -> Result<()> {
+        match self.operation {
+            Operation::Barrier => comm.barrier(),
+            Operation::AllReduce => comm.all_reduce(x, Op::Sum),
+            Operation::Reduce => comm.reduce_into(x.as_view(), out, root, Op::Sum),
+            Operation::ReduceScatter => comm.reduce_scatter(x.as_view(), out, Op::Sum),
+            Operation::Broadcast => comm.broadcast(x, root),
+            Operation::AllGather => comm.all_gather(x.as_view(), out),
+            Operation::Gather => comm.gather(x.as_view(), out, root),
+            Operation::Scatter => comm.scatter(x.as_view(), out, root),
+            Operation::AllToAll => comm.all_to_all(x.as_view(), out),
+            Operation::Ring => comm.batch([
+                Call::send(x.as_view(), self.neighbour(1)),
+                Call::recv(out, self.neighbour(self.size - 1)),
+            ]),
+        }
+    }
+
+    fn neighbour(&self, hops: usize) -> usize {
+        if self.rank + hops < self.size { self.rank + hops } else { self.rank + hops - self.size }
+    }
+
+    /// Runs the call with root 0, on small whole numbers that every float adds exactly.
+    fn check<T: Element + PartialEq>(
+        &self,
+        comm: &mut Comm,
+        x: &mut ViewMut<'_>,
+        out: &mut ViewMut<'_>,
+        from_f32: fn(f32) -> T,
+    ) -> Result<()> {
+        use Operation::*;
+        const PERIOD: usize = 251;
+        let Self { rank, size, part, .. } = *self;
+        let value = |rank: usize, i: usize| ((i * (rank + 1) + rank) % 127) as f32;
+        let row = |value: &dyn Fn(usize) -> f32| {
+            (0..PERIOD).map(|i| from_f32(value(i))).collect::<Vec<_>>()
+        };
+        let input = |rank| row(&|i| value(rank, i));
+        let sum = row(&|i| (0..size).map(|rank| value(rank, i)).sum());
+        comm.copy(
+            &input(rank).into_iter().cycle().take(x.as_view().len()).collect::<Vec<_>>(),
+            &mut *x,
+        )?;
+        self.call(comm, x, out, 0)?;
+        comm.synchronize()?;
+
+        // The output is a list of parts, each some rank's input, or the sum, from an offset on.
+        let expected: Vec<(Vec<T>, usize)> = match self.operation {
+            Reduce | Gather if rank != 0 => return Ok(()),
+            Barrier | AllReduce | Reduce => vec![(sum, 0)],
+            ReduceScatter => vec![(sum, rank * part)],
+            Broadcast => vec![(input(0), 0)],
+            Scatter => vec![(input(0), rank * part)],
+            AllGather | Gather => (0..size).map(|sender| (input(sender), 0)).collect(),
+            AllToAll => (0..size).map(|sender| (input(sender), rank * part)).collect(),
+            Ring => vec![(input(self.neighbour(size - 1)), 0)],
+        };
+        let result: View<'_> = if out.as_view().is_empty() { x.as_view() } else { out.as_view() };
+        let mut got = vec![from_f32(0.0); result.len()];
+        comm.copy(result, &mut got)?;
+        let expected = expected
+            .iter()
+            .flat_map(|(row, offset)| row.iter().cycle().skip(offset % PERIOD).take(part));
+        match got.iter().zip(expected).position(|(got, expected)| got != expected) {
+            Some(index) => Err(Error::Aborted(format!(
+                "wrong result: element {index} of {} on rank {rank}",
+                got.len()
+            ))),
+            None => Ok(()),
+        }
     }
 }

@@ -80,7 +80,8 @@ impl Compiler {
     }
 
     fn load() -> Result<Self> {
-        let old_driver = Driver::get().and_then(Driver::version).is_ok_and(|(major, _)| major < 13);
+        let driver = Driver::get().and_then(Driver::version).ok();
+        let old_driver = driver.is_some_and(|(major, _)| major < 13);
         let library: Library = if old_driver { SEARCH_12 } else { SEARCH }.load()?;
         let (api, path) = (Api::load(&library)?, library.path_of("nvrtcVersion"));
         let mut version = (0, 0);
@@ -90,6 +91,15 @@ impl Compiler {
         if let Some(path) = &path {
             let builtins = format!("libnvrtc-builtins.so.{}.{}", version.0, version.1);
             crate::library::preload(&path.with_file_name(builtins));
+        }
+        if let Some((driver, _)) = driver.filter(|&(major, _)| major < version.0) {
+            return Err(Error::Unsupported(format!(
+                "NVRTC {}.{} ({}) compiles for CUDA {0}, and the driver supports only CUDA {driver}; \
+                 update the driver, or pip install 'symwin[cu{driver}]'",
+                version.0,
+                version.1,
+                path.unwrap_or_default().display()
+            )));
         }
         Ok(Self { api, path, version })
     }

@@ -37,17 +37,20 @@ impl Current {
         }
     }
 
+    /// The error for `bytes` that cannot be had.
+    pub fn shortage(&self, bytes: usize) -> Error {
+        let (ordinal, free) = (self.gpu.ordinal, self.free_bytes().unwrap_or(0));
+        Error::InvalidArgument(format!(
+            "{bytes} bytes do not fit in the memory of cuda:{ordinal}, which has {free} bytes free"
+        ))
+    }
+
     fn explain_shortage(&self, bytes: usize, error: Error) -> Error {
-        match (&error, self.free_bytes()) {
-            (Error::Native { code, .. }, Ok(free))
-                if *code == OUT_OF_MEMORY.into() || bytes > free =>
-            {
-                Error::InvalidArgument(format!(
-                    "{bytes} bytes do not fit in the memory of cuda:{}, which has {free} bytes free",
-                    self.gpu.ordinal
-                ))
-            }
-            _ => error,
+        let exhausted = matches!(error, Error::Native { code, .. } if code == OUT_OF_MEMORY.into());
+        if exhausted || bytes > self.gpu.properties.memory_bytes {
+            self.shortage(bytes)
+        } else {
+            error
         }
     }
 }
@@ -167,6 +170,30 @@ impl AddressRange {
         }
     }
 
+    /// Unmaps every part, and keeps the addresses.
+    ///
+    /// # Safety
+    /// No work on the GPU uses them until they are mapped again.
+    pub unsafe fn clear(&mut self) -> Result<()> {
+        while let Some(last) = self.mapped.checked_sub(1) {
+            let _current = self.gpu.enter_beside_captures()?;
+            // SAFETY: this part is mapped, and the caller vouches that it is idle.
+            unsafe { call!(self.gpu.driver, cuMemUnmap(self.part(last), self.part_bytes)) }?;
+            self.mapped = last;
+        }
+        Ok(())
+    }
+
+    /// Whether no part is mapped.
+    pub fn is_empty(&self) -> bool {
+        self.mapped == 0
+    }
+
+    /// The size of each part.
+    pub fn part_bytes(&self) -> usize {
+        self.part_bytes
+    }
+
     /// The first byte of a part.
     pub fn part(&self, index: usize) -> u64 {
         self.base + (index * self.part_bytes) as u64
@@ -177,9 +204,7 @@ impl Drop for AddressRange {
     fn drop(&mut self) {
         // SAFETY: these are the parts that were mapped, and the range that was reserved.
         self.gpu.release(|driver| unsafe {
-            for index in 0..self.mapped {
-                call!(driver, cuMemUnmap(self.part(index), self.part_bytes))?;
-            }
+            self.clear()?;
             call!(driver, cuMemAddressFree(self.base, self.part_bytes * self.parts))
         });
     }

@@ -6,4 +6,4 @@ pub mod memory;
 mod reduce;
 mod reduction;
 
-pub use reduce::{Isa, Reducer};
+pub use reduce::{Isa, Operands, Reducer, encode_scale};

@@ -2,9 +2,9 @@
 
 use std::mem::MaybeUninit;
 
-use super::float::{BF16, F8E4M3, F8E5M2, F16};
-use super::reduction::{Avg, Max, Min, Prod, Ranks, Reduction, Sum};
-use crate::{DType, Op};
+use super::float::{BF16, F8E4M3, F8E5M2, F16, Float};
+use super::reduction::{Avg, Max, Min, Prod, Ranks, Reduction, ScaledSum, Sum};
+use crate::{DType, Op, Operator};
 
 /// The elements reduced together. They are read before any is written, so a destination may be
 /// one of the sources.
@@ -57,7 +57,29 @@ impl Isa {
     }
 }
 
-type Loop = unsafe fn(&[*const u8], &[*mut u8], usize);
+/// What a reduction reads and writes. `scales` has one for each source in a scaled sum.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Operands<'a> {
+    pub sources: &'a [*const u8],
+    pub scales: &'a [u64],
+    pub destinations: &'a [*mut u8],
+}
+
+/// A scale for [`Operands`], from the bytes of one element.
+pub fn encode_scale(dtype: DType, element: &[u8]) -> u64 {
+    let bits = element.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+    let wide = match dtype {
+        DType::F16 => F16(bits as u16).widen(),
+        DType::BF16 => BF16(bits as u16).widen(),
+        DType::F8E4M3 => F8E4M3(bits as u8).widen(),
+        DType::F8E5M2 => F8E5M2(bits as u8).widen(),
+        _ => return bits,
+    };
+    wide.to_bits().into()
+}
+
+type Loop = unsafe fn(&Operands<'_>, usize);
 
 /// The loop for one type and operator.
 #[derive(Clone, Copy, Debug)]
@@ -66,15 +88,16 @@ pub struct Reducer(Loop);
 impl Reducer {
     /// Picks the loop.
     #[inline]
-    pub fn new(dtype: DType, op: Op, isa: Isa) -> Self {
+    pub fn new(dtype: DType, op: Operator, isa: Isa) -> Self {
         macro_rules! by_op {
             ($element:ty) => {
                 match op {
-                    Op::Sum => by_isa::<Sum<$element>>(isa),
-                    Op::Prod => by_isa::<Prod<$element>>(isa),
-                    Op::Min => by_isa::<Min<$element>>(isa),
-                    Op::Max => by_isa::<Max<$element>>(isa),
-                    Op::Avg => by_isa::<Avg<$element>>(isa),
+                    Operator::ScaledSum => by_isa::<ScaledSum<$element>>(isa),
+                    Operator::Plain(Op::Sum) => by_isa::<Sum<$element>>(isa),
+                    Operator::Plain(Op::Prod) => by_isa::<Prod<$element>>(isa),
+                    Operator::Plain(Op::Min) => by_isa::<Min<$element>>(isa),
+                    Operator::Plain(Op::Max) => by_isa::<Max<$element>>(isa),
+                    Operator::Plain(Op::Avg) => by_isa::<Avg<$element>>(isa),
                 }
             };
         }
@@ -100,9 +123,9 @@ impl Reducer {
     /// There are 1 to 64 sources. Every pointer is valid for `count` elements, at any alignment.
     /// A destination either is a source or overlaps none.
     #[inline]
-    pub unsafe fn run(self, sources: &[*const u8], destinations: &[*mut u8], count: usize) {
+    pub unsafe fn run(self, operands: &Operands<'_>, count: usize) {
         // SAFETY: the caller vouches for the pointers, and an `Isa` is one that this CPU has.
-        unsafe { (self.0)(sources, destinations, count) }
+        unsafe { (self.0)(operands, count) }
     }
 }
 
@@ -110,9 +133,9 @@ fn by_isa<R: Reduction>(isa: Isa) -> Loop {
     macro_rules! compiled_for {
         ($($features:literal)?) => {{
             $(#[target_feature(enable = $features)])?
-            unsafe fn run<R: Reduction>(from: &[*const u8], to: &[*mut u8], count: usize) {
+            unsafe fn run<R: Reduction>(operands: &Operands<'_>, count: usize) {
                 // SAFETY: the contract is that of `Reducer::run`.
-                unsafe { reduce::<R>(from, to, count) }
+                unsafe { reduce::<R>(operands, count) }
             }
             run::<R>
         }};
@@ -127,46 +150,44 @@ fn by_isa<R: Reduction>(isa: Isa) -> Loop {
 }
 
 #[inline(always)]
-unsafe fn reduce<R: Reduction>(sources: &[*const u8], destinations: &[*mut u8], count: usize) {
+unsafe fn reduce<R: Reduction>(operands: &Operands<'_>, count: usize) {
     let whole = count - count % TILE;
     // SAFETY: the tiles cover exactly the first `count` elements.
     unsafe {
         for start in (0..whole).step_by(TILE) {
-            tile::<R, TILE>(sources, destinations, start);
+            tile::<R, TILE>(*operands, start);
         }
         if whole < count {
-            remainder::<R>(sources, destinations, whole..count);
+            remainder::<R>(*operands, whole..count);
         }
     }
 }
 
 #[inline(never)]
-unsafe fn remainder<R: Reduction>(
-    from: &[*const u8],
-    to: &[*mut u8],
-    mut rest: std::ops::Range<usize>,
-) {
+unsafe fn remainder<R: Reduction>(operands: Operands<'_>, mut rest: std::ops::Range<usize>) {
     // SAFETY: the tiles cover exactly `rest`.
     unsafe {
         while rest.len() >= 8 {
-            tile::<R, 8>(from, to, rest.start);
+            tile::<R, 8>(operands, rest.start);
             rest.start += 8;
         }
-        rest.for_each(|start| tile::<R, 1>(from, to, start));
+        rest.for_each(|start| tile::<R, 1>(operands, start));
     }
 }
 
 /// Reduces `N` elements from `start` on, in the fixed tree: neighbours pair up level by level, and
 /// an odd one out moves up.
 #[inline(always)]
-unsafe fn tile<R: Reduction, const N: usize>(sources: &[*const u8], to: &[*mut u8], start: usize) {
+unsafe fn tile<R: Reduction, const N: usize>(operands: Operands<'_>, start: usize) {
+    let Operands { sources, scales, destinations } = operands;
     let ranks = Ranks::new(sources.len());
-    let lift = |source: *const u8, i: usize| {
+    let lift = |source: *const u8, rank: usize, i: usize| {
         // SAFETY: the caller vouches for `N` elements from `start`.
-        R::lift(unsafe { source.cast::<R::Element>().add(start + i).read_unaligned() }, ranks)
+        let element = unsafe { source.cast::<R::Element>().add(start + i).read_unaligned() };
+        R::scale(R::lift(element, ranks), scales, rank)
     };
     let result: [R::Element; N] = if let &[a, b] = sources {
-        array(|i| R::finish(R::combine(lift(a, i), lift(b, i)), ranks))
+        array(|i| R::finish(R::combine(lift(a, 0, i), lift(b, 1, i)), ranks))
     } else {
         // The tree is built as a binary counter counts: `pending[k]` covers 2^k pairs.
         let mut pending = [MaybeUninit::<[R::Acc; N]>::uninit(); 6];
@@ -174,8 +195,8 @@ unsafe fn tile<R: Reduction, const N: usize>(sources: &[*const u8], to: &[*mut u
         let mut level = 0;
         for (index, pair) in sources.chunks(2).enumerate() {
             let mut carry: [R::Acc; N] = match *pair {
-                [a, b] => array(|i| R::combine(lift(a, i), lift(b, i))),
-                _ => array(|i| lift(pair[0], i)),
+                [a, b] => array(|i| R::combine(lift(a, 2 * index, i), lift(b, 2 * index + 1, i))),
+                _ => array(|i| lift(pair[0], 2 * index, i)),
             };
             level = 0;
             while index >> level & 1 == 1 || (index == last && index >> level != 0) {
@@ -192,7 +213,7 @@ unsafe fn tile<R: Reduction, const N: usize>(sources: &[*const u8], to: &[*mut u
         let total = unsafe { pending[level].assume_init_ref() };
         array(|i| R::finish(total[i], ranks))
     };
-    for destination in to {
+    for destination in destinations {
         // SAFETY: the caller vouches for `N` elements from `start`.
         unsafe {
             destination
@@ -230,15 +251,18 @@ mod tests {
         };
         let inputs: Vec<_> = (0..7).map(noise).collect();
         let sources: Vec<_> = inputs.iter().map(|input| input.as_ptr()).collect();
-        for (&dtype, &op) in DType::ALL.iter().flat_map(|d| Op::ALL.iter().map(move |o| (d, o))) {
+        for (&dtype, op) in DType::ALL.iter().flat_map(|d| Operator::all().map(move |o| (d, o))) {
             for ranks in [1, 2, 7] {
                 let run = |isa| {
                     let mut output = vec![0; 8 * COUNT];
                     // SAFETY: every buffer holds `COUNT` elements of the widest type.
                     unsafe {
                         Reducer::new(dtype, op, isa).run(
-                            &sources[..ranks],
-                            &[output.as_mut_ptr()],
+                            &Operands {
+                                sources: &sources[..ranks],
+                                scales: &[0x3fc0_0003; 7],
+                                destinations: &[output.as_mut_ptr()],
+                            },
                             COUNT,
                         );
                     }

@@ -9,6 +9,11 @@ pub trait Reduction {
     type Element: Copy;
     type Acc: Copy;
     fn lift(x: Self::Element, ranks: Ranks) -> Self::Acc;
+    /// Applies the scale of `rank`, in a reduction that has scales.
+    #[inline(always)]
+    fn scale(acc: Self::Acc, _scales: &[u64], _rank: usize) -> Self::Acc {
+        acc
+    }
     fn combine(a: Self::Acc, b: Self::Acc) -> Self::Acc;
     fn finish(acc: Self::Acc, ranks: Ranks) -> Self::Element;
 }
@@ -32,6 +37,35 @@ pub struct Prod<T>(PhantomData<T>);
 pub struct Min<T>(PhantomData<T>);
 pub struct Max<T>(PhantomData<T>);
 pub struct Avg<T>(PhantomData<T>);
+
+/// A scale is the bits of an accumulator.
+pub struct ScaledSum<T>(PhantomData<T>);
+
+impl<T: Copy, A: Copy> Reduction for ScaledSum<T>
+where
+    Sum<T>: Reduction<Element = T, Acc = A>,
+    Prod<T>: Reduction<Acc = A>,
+{
+    type Element = T;
+    type Acc = A;
+    #[inline(always)]
+    fn lift(x: T, ranks: Ranks) -> A {
+        Sum::<T>::lift(x, ranks)
+    }
+    #[inline(always)]
+    fn scale(acc: A, scales: &[u64], rank: usize) -> A {
+        // SAFETY: an accumulator of a sum is a number of at most 8 bytes, and the host is little-endian.
+        Prod::<T>::combine(acc, unsafe { std::mem::transmute_copy(&scales[rank]) })
+    }
+    #[inline(always)]
+    fn combine(a: A, b: A) -> A {
+        Sum::<T>::combine(a, b)
+    }
+    #[inline(always)]
+    fn finish(acc: A, ranks: Ranks) -> T {
+        Sum::<T>::finish(acc, ranks)
+    }
+}
 
 macro_rules! reduction {
     ([$($generics:tt)*] $name:ident<$element:ty> in $acc:ty, lift $lift:expr, finish $finish:expr,

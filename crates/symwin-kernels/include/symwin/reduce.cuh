@@ -8,7 +8,8 @@
 
 namespace sw {
 
-enum class Op { sum, prod, min, max, avg };
+// In a scaled sum, each rank's element is first multiplied by that rank's scale, in the accumulator.
+enum class Op { sum, prod, min, max, avg, scaled_sum };
 
 namespace detail {
 
@@ -101,15 +102,19 @@ struct Reduction<T, Op::avg, N, true> {
 // Reduces packs of T from N ranks.
 template <class T, Op op, u32 N>
 class Reducer {
-  using R = detail::Reduction<T, op, N>;
+  using R = detail::Reduction<T, op == Op::scaled_sum ? Op::sum : op, N>;
   static constexpr u32 kWidth = sizeof(Pack) / sizeof(T);
   struct Elements { T at[kWidth]; };
   struct Accs { typename R::Acc at[kWidth]; };
 
-  static SW_FN Accs lift(Pack pack) {
+  static SW_FN Accs lift(Pack pack, const u64* scale) {
     Elements elements = bit_cast<Elements>(pack);
     Accs accs;
     SW_UNROLL for (u32 i = 0; i < kWidth; ++i) accs.at[i] = R::lift(elements.at[i]);
+    if constexpr (op == Op::scaled_sum) {
+      auto factor = bit_cast<typename R::Acc>(detail::Bits<typename R::Acc>(*scale));
+      SW_UNROLL for (auto& acc : accs.at) acc = detail::Reduction<T, Op::prod, N>::combine(acc, factor);
+    }
     return accs;
   }
 
@@ -125,12 +130,12 @@ class Reducer {
   }
 
   template <u32 Count>
-  static SW_FN Accs tree(const Pack* packs) {
+  static SW_FN Accs tree(const Pack* packs, const u64* scales) {
     if constexpr (Count == 1) {
-      return lift(*packs);
+      return lift(*packs, scales);
     } else {
       constexpr u32 kLeft = detail::kPowerOfTwo<Count> / 2;
-      return combine(tree<kLeft>(packs), tree<Count - kLeft>(packs + kLeft));
+      return combine(tree<kLeft>(packs, scales), tree<Count - kLeft>(packs + kLeft, scales + kLeft));
     }
   }
 
@@ -139,17 +144,23 @@ class Reducer {
   static constexpr u32 kGroup = N <= 8 ? N : 1;
   struct Group { Pack of[kGroup]; };
 
+  // A scale as `reduce` takes it: the bits of an accumulator.
+  static SW_FN u64 encode_scale(T scale) {
+    if constexpr (op != Op::scaled_sum) return 0;
+    else return bit_cast<detail::Bits<typename R::Acc>>(R::lift(scale));
+  }
+
   // `first` holds the packs of ranks 0 to kGroup - 1, and `fetch(rank)` gives the Group that
   // starts at a later rank. Passing the first lets a caller have several fetches in flight.
   template <class Fetch>
-  static SW_FN Pack reduce(const Group& first, Fetch fetch) {
+  static SW_FN Pack reduce(const Group& first, Fetch fetch, const u64* scales = nullptr) {
     if constexpr (kGroup == N) {
-      return finish(tree<N>(first.of));
+      return finish(tree<N>(first.of, scales));
     } else {
       // The same tree, built as a binary counter counts: pending[k] covers 2^k ranks.
       Accs pending[7], carry;
       SW_NO_UNROLL for (u32 rank = 0; rank < N; ++rank) {
-        carry = lift(rank == 0 ? first.of[0] : fetch(rank).of[0]);
+        carry = lift(rank == 0 ? first.of[0] : fetch(rank).of[0], scales + rank);
         u32 level = 0;
         SW_NO_UNROLL for (u32 bits = rank; bits & 1 || (bits && rank == N - 1); bits >>= 1) {
           if (bits & 1) carry = combine(pending[level], carry);

@@ -15,10 +15,15 @@ pub(super) struct Lease(Box<ffi::Py_buffer>);
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // SAFETY: the buffer was filled, and an `Array<'py>` only exists with the GIL held.
-        unsafe { ffi::PyBuffer_Release(&raw mut *self.0) };
+        // SAFETY: the buffer was filled, and the thread is attached.
+        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&raw mut *self.0) });
     }
 }
+
+// SAFETY: the buffer is only touched again to release it, which attaches to Python first.
+unsafe impl Send for Lease {}
+// SAFETY: a shared lease offers nothing.
+unsafe impl Sync for Lease {}
 
 /// `None` if the object exports no buffer.
 pub(super) fn borrow<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Array<'py>>> {

@@ -131,7 +131,7 @@ pub(super) fn borrow<'py>(
             device: device(tensor.device)?,
         };
         let array = Array::new(description, flags & READ_ONLY == 0, Owner::Unknown)?;
-        Ok(Array { _lease: Some(Lease::Capsule(capsule)), ..array })
+        Ok(Array { _lease: Some(Lease::Capsule(capsule.unbind())), ..array })
     }
 }
 

@@ -19,17 +19,53 @@ use crate::stream::Owner;
 
 /// An array's memory, valid while this and the array live.
 pub struct Array<'py> {
-    view: View<'py>,
+    view: View<'static>,
     writable: bool,
     pub owner: Owner,
-    _lease: Option<Lease<'py>>,
+    _lease: Option<Lease>,
+    _attached: std::marker::PhantomData<Python<'py>>,
 }
 
 /// What keeps the memory where it is, until dropped.
 #[expect(dead_code, reason = "held for their destructors")]
-enum Lease<'py> {
+enum Lease {
     Buffer(buffer::Lease),
-    Capsule(Bound<'py, PyAny>),
+    Capsule(Py<PyAny>),
+}
+
+/// An array's memory, which any thread may keep.
+pub struct Held {
+    view: View<'static>,
+    writable: bool,
+    _array: (Py<PyAny>, Option<Lease>),
+}
+
+impl Held {
+    pub fn check_writable(&self) -> PyResult<()> {
+        check_writable(self.writable)
+    }
+}
+
+impl<'a> From<&'a Held> for View<'a> {
+    fn from(held: &'a Held) -> Self {
+        held.view.clone()
+    }
+}
+
+impl<'a> From<&'a mut Held> for ViewMut<'a> {
+    /// A read-only array gives no elements, so check it first.
+    fn from(held: &'a mut Held) -> Self {
+        // SAFETY: the array says that it is writable.
+        if held.writable {
+            unsafe { held.view.clone().assume_writable() }
+        } else {
+            <&mut [u8]>::default().into()
+        }
+    }
+}
+
+fn check_writable(writable: bool) -> PyResult<()> {
+    if writable { Ok(()) } else { Err(invalid!("the output is read-only")) }
 }
 
 /// What any protocol says about an array.
@@ -95,7 +131,16 @@ impl<'py> Array<'py> {
         if address == 0 && !view.is_empty() {
             return Err(invalid!("the array has no memory of its own"));
         }
-        Ok(Self { view, writable, owner, _lease: None })
+        Ok(Self { view, writable, owner, _lease: None, _attached: std::marker::PhantomData })
+    }
+
+    /// Keeps the memory of `object`, which this was borrowed from.
+    pub fn hold(self, object: &Bound<'py, PyAny>) -> Held {
+        Held {
+            view: self.view,
+            writable: self.writable,
+            _array: (object.clone().unbind(), self._lease),
+        }
     }
 
     pub fn view(&self) -> View<'_> {
@@ -103,9 +148,7 @@ impl<'py> Array<'py> {
     }
 
     pub fn view_mut(&self) -> PyResult<ViewMut<'_>> {
-        if !self.writable {
-            return Err(invalid!("the output is read-only"));
-        }
+        check_writable(self.writable)?;
         // SAFETY: the array says that it is writable.
         Ok(unsafe { self.view().assume_writable() })
     }

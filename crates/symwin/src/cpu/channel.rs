@@ -3,172 +3,228 @@
 //!
 //! Each rank alternates between two slots. It fills one again two steps later, after it has seen
 //! every peer's next step, which a peer only takes when it has finished reading. So a step needs
-//! no second barrier. The step's number, the call's signature and the first 48 bytes share a cache
+//! no second barrier. The step's number, the call's signature and the first 40 bytes share a cache
 //! line, so a small message is one transfer, with the check of agreement included.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
 
+use super::messages::Messages;
+use super::wait::{Awaited, wait};
 use crate::Result;
 use crate::blame::Ranks;
 use crate::bootstrap::Bootstrap;
+use crate::call::Scale;
 use crate::engine::Request;
 use crate::job::{Job, Patience, Subject};
 use crate::memory::Symmetric;
 use crate::plan::HOST_STEP_BYTES;
 
-const LINE: usize = 64;
-/// Data that fits beside the header.
-const INLINE_BYTES: usize = LINE - size_of::<Header>();
 const SLOT_BYTES: usize = 4096 + HOST_STEP_BYTES;
+pub(super) const SCRATCH_BYTES: usize = 2 * SLOT_BYTES;
 
-/// About 20 µs of polling, where each rank has a core.
-const SPINS: u32 = 500;
-/// Yielding answers faster than a futex, so it goes on this long before the thread sleeps.
-const YIELD_FOR: Duration = Duration::from_millis(2);
-
+/// The start of a slot.
 #[repr(C)]
-struct Header {
-    step: AtomicU64,
-    signature: AtomicU64,
+pub(super) struct Header {
+    /// Written last.
+    pub number: AtomicU64,
+    pub signature: AtomicU64,
+    scale: AtomicU64,
+}
+
+impl Header {
+    /// The room before data that does not fit in the header's cache line.
+    pub const PADDED: usize = 128;
+
+    /// # Safety
+    /// `slot` is the start of a slot that stays mapped for `'a`.
+    #[inline]
+    pub unsafe fn at<'a>(slot: usize) -> &'a Self {
+        // SAFETY: a header is all atomics, which are valid with any contents.
+        unsafe { &*std::ptr::with_exposed_provenance(slot) }
+    }
+
+    /// Where a slot keeps `bytes` of data.
+    #[inline]
+    pub fn data(slot: usize, bytes: usize) -> *mut u8 {
+        let inline = bytes <= 64 - size_of::<Self>();
+        std::ptr::with_exposed_provenance_mut(
+            slot + if inline { size_of::<Self>() } else { Self::PADDED },
+        )
+    }
 }
 
 pub(super) struct Channel {
     job: Arc<Job>,
-    slots: Symmetric,
-    steps: u64,
+    slots: Slots,
     call: u64,
     signature: u64,
-    spins: u32,
+    scale: u64,
+    crowded: bool,
+    /// They progress while a step waits.
+    pub messages: Messages,
+}
+
+struct Slots {
+    memory: Symmetric,
+    steps: u64,
 }
 
 impl Channel {
-    /// Collective. `crowded` says that ranks outnumber cores, so spinning would only delay a peer.
+    /// Collective.
     pub fn new(job: &Arc<Job>, bootstrap: &Bootstrap, crowded: bool, steps: u64) -> Result<Self> {
         let patience = &mut Patience::new(job, Subject::Creation);
-        let slots = super::symmetric(job, bootstrap, 2 * SLOT_BYTES, patience)??;
-        let spins = if crowded { 0 } else { SPINS };
-        Ok(Self { job: job.clone(), slots, steps, call: 0, signature: 0, spins })
+        let memory = super::memory::symmetric(job, bootstrap, SCRATCH_BYTES, patience)??;
+        let messages = Messages::new(job, bootstrap, crowded, patience)?;
+        Ok(Self {
+            job: job.clone(),
+            slots: Slots { memory, steps },
+            call: 0,
+            signature: 0,
+            scale: 0,
+            crowded,
+            messages,
+        })
     }
 
-    #[inline]
-    pub fn rank(&self) -> usize {
-        self.job.rank
+    /// No step may follow until [`take_slots`](Self::take_slots).
+    pub fn release_slots(&mut self) {
+        self.slots.memory = Symmetric { base: 0, stride: 0, _mapping: Box::new(()) };
     }
 
-    #[inline]
-    pub fn size(&self) -> usize {
-        self.job.size
+    /// Collective.
+    pub fn take_slots(
+        &mut self,
+        bootstrap: &Bootstrap,
+        patience: &mut Patience<'_>,
+    ) -> Result<Result<()>> {
+        let memory = super::memory::symmetric(&self.job, bootstrap, SCRATCH_BYTES, patience)?;
+        Ok(memory.map(|memory| self.slots.memory = memory))
     }
 
     /// The other ranks, starting with the next.
     #[inline]
     pub fn peers(&self) -> impl Iterator<Item = usize> + use<> {
-        (self.rank() + 1..self.size()).chain(0..self.rank())
+        (self.job.rank + 1..self.job.size).chain(0..self.job.rank)
     }
 
     /// Makes the next steps part of this call.
     #[inline]
     pub fn begin(&mut self, request: &Request<'_>) {
         (self.call, self.signature) = (request.number, request.signature.pack());
-        self.job.board.record_call(self.rank(), request.number, request.signature);
+        self.scale = if let Scale::Value(bits) = request.scale { bits } else { 0 };
+        self.job.board.record_call(self.job.rank, request.number, request.signature);
     }
 
     /// Where to write the `bytes` that the next step publishes.
     #[inline]
     pub fn outgoing(&self, bytes: usize) -> *mut u8 {
-        self.data(self.rank(), self.steps + 1, bytes)
+        debug_assert!(bytes <= HOST_STEP_BYTES);
+        Header::data(self.slots.address(self.job.rank, self.slots.steps + 1), bytes)
     }
 
     /// The `bytes` that `rank` published in the last step. They stay until this rank's next step.
     #[inline]
     pub fn incoming(&self, rank: usize, bytes: usize) -> *const u8 {
-        self.data(rank, self.steps, bytes)
+        Header::data(self.slots.address(rank, self.slots.steps), bytes)
+    }
+
+    /// The scale that `rank` published in the last step.
+    #[inline]
+    pub fn scale(&self, rank: usize) -> u64 {
+        self.slots.header(rank).scale.load(Relaxed)
+    }
+
+    /// A step that publishes a few words, which [`word`](Self::word) reads.
+    pub fn tell(&mut self, words: &[u64]) -> Result<()> {
+        // SAFETY: a slot has room for them.
+        unsafe {
+            self.outgoing(size_of_val(words))
+                .copy_from_nonoverlapping(words.as_ptr().cast(), size_of_val(words))
+        };
+        self.step()
+    }
+
+    /// Word `index` of the `count` that `rank` told.
+    pub fn word(&self, rank: usize, index: usize, count: usize) -> u64 {
+        // SAFETY: a slot's data is aligned, and has room for them.
+        unsafe { self.incoming(rank, 8 * count).cast::<u64>().add(index).read() }
     }
 
     /// Publishes this rank's slot, waits for all the others, and checks that they are in the same call.
     #[inline]
     pub fn step(&mut self) -> Result<()> {
-        self.steps += 1;
-        let own = self.header(self.rank());
+        let job = &*self.job;
+        self.slots.steps += 1;
+        let own = self.slots.header(job.rank);
         own.signature.store(self.signature, Relaxed);
-        own.step.store(self.steps, Release);
-        self.job.board.ring(self.rank());
-        let mut agreed = true;
-        for peer in self.peers() {
-            let mut spins = self.spins;
-            while !self.has_arrived(peer) {
-                if spins == 0 {
-                    self.wait_for(peer)?;
-                    break;
-                }
-                spins -= 1;
-                std::hint::spin_loop();
-            }
-            agreed &= self.header(peer).signature.load(Relaxed) == self.signature;
-        }
-        if agreed {
+        own.scale.store(self.scale, Relaxed);
+        own.number.store(self.slots.steps, Release);
+        job.board.ring(job.rank);
+        let arrivals = &mut Arrivals {
+            slots: &self.slots,
+            messages: &mut self.messages,
+            next: 0,
+            size: job.size,
+        };
+        wait(job, self.crowded, Subject::Call(self.call, self.signature), arrivals)?;
+        let signatures = (0..job.size).map(|rank| self.slots.header(rank).signature.load(Relaxed));
+        if signatures.clone().all(|signature| signature == self.signature) {
             return Ok(());
         }
-        Err(self.job.mismatch(
-            self.call,
-            (0..self.size()).map(|rank| self.header(rank).signature.load(Relaxed)),
-        ))
+        Err(job.mismatch(self.call, signatures))
     }
+}
 
-    #[inline(never)]
-    fn wait_for(&self, peer: usize) -> Result<()> {
-        let missing = || self.peers().filter(|&peer| !self.has_arrived(peer)).collect::<Ranks>();
-        let mut patience = Patience::new(&self.job, Subject::Call(self.call, self.signature));
-        loop {
-            if patience.waited() < YIELD_FOR {
-                std::thread::yield_now();
-            } else {
-                self.job.board.sleep(peer, || self.has_arrived(peer));
-                let late = missing();
-                if late.contains(peer) {
-                    patience.review(late, missing)?;
-                }
-            }
-            if self.has_arrived(peer) {
-                return Ok(());
-            }
-        }
-    }
-
+impl Slots {
     #[inline]
-    fn has_arrived(&self, peer: usize) -> bool {
-        self.header(peer).step.load(Acquire) == self.steps
-    }
-
-    #[inline]
-    fn slot(&self, rank: usize, step: u64) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(
-            self.slots.part(rank) + (step % 2) as usize * SLOT_BYTES,
-        )
+    fn address(&self, rank: usize, step: u64) -> usize {
+        self.memory.part(rank) + (step % 2) as usize * SLOT_BYTES
     }
 
     #[inline]
     fn header(&self, rank: usize) -> &Header {
-        // SAFETY: every slot begins with a header, which is all atomics, and `self` keeps it mapped.
-        unsafe { &*self.slot(rank, self.steps).cast() }
+        // SAFETY: `self` keeps the slots mapped.
+        unsafe { Header::at(self.address(rank, self.steps)) }
     }
 
     #[inline]
-    fn data(&self, rank: usize, step: u64, bytes: usize) -> *mut u8 {
-        debug_assert!(bytes <= HOST_STEP_BYTES);
-        self.slot(rank, step).wrapping_add(if bytes <= INLINE_BYTES {
-            size_of::<Header>()
-        } else {
-            2 * LINE
-        })
+    fn has_arrived(&self, rank: usize) -> bool {
+        self.header(rank).number.load(Acquire) == self.steps
     }
 }
 
-impl Drop for Channel {
-    fn drop(&mut self) {
-        self.job.leave();
+struct Arrivals<'a> {
+    slots: &'a Slots,
+    messages: &'a mut Messages,
+    /// Every rank below this has arrived.
+    next: usize,
+    size: usize,
+}
+
+impl Awaited for Arrivals<'_> {
+    #[inline]
+    fn poll(&mut self) -> Result<bool> {
+        while self.next < self.size && self.slots.has_arrived(self.next) {
+            self.next += 1;
+        }
+        if self.next < self.size && self.messages.under_way() > 0 {
+            self.messages.pump()?;
+        }
+        Ok(self.next == self.size)
+    }
+
+    fn missing(&self) -> Ranks {
+        (self.next..self.size).filter(|&rank| !self.slots.has_arrived(rank)).collect()
+    }
+
+    fn watched(&self) -> Ranks {
+        Ranks(1 << self.next.min(self.size - 1) | self.messages.peers(None).0)
+    }
+
+    #[inline]
+    fn progress(&self) -> u64 {
+        self.next as u64 + self.messages.moved()
     }
 }

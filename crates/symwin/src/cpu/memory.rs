@@ -20,14 +20,24 @@ fn check_fits(bytes: usize, ranks: usize) -> Result<()> {
 }
 
 /// Collective. All parts are in one file that rank 0 makes, and each rank takes its own pages.
-pub(crate) fn symmetric(
+pub(super) fn symmetric(
     job: &Job,
     bootstrap: &Bootstrap,
     bytes: usize,
     patience: &mut Patience<'_>,
 ) -> Result<Result<Symmetric>> {
+    share(job, bootstrap, (bytes, bytes), patience)
+}
+
+/// Like [`symmetric`], but only the first `now` bytes of a part are taken before they are used.
+pub(super) fn share(
+    job: &Job,
+    bootstrap: &Bootstrap,
+    (bytes, now): (usize, usize),
+    patience: &mut Patience<'_>,
+) -> Result<Result<Symmetric>> {
     let stride = bytes.max(1).next_multiple_of(memory::page_bytes());
-    let create = || check_fits(bytes, job.size).and_then(|()| memory::create(stride * job.size));
+    let create = || check_fits(now, job.size).and_then(|()| memory::create(stride * job.size));
     let file = (job.rank == 0).then(create).transpose();
     let offer = file.as_ref().map(|file| ((), file.iter().map(AsFd::as_fd).collect()));
     let mapping = bootstrap.all_gather(offer.map_err(Clone::clone), patience)?;
@@ -38,12 +48,12 @@ pub(crate) fn symmetric(
     let mapping =
         shares[0].1.first().ok_or_else(|| invalid!("rank 0 sent no memory")).and_then(|file| {
             let mapping = Mapping::shared(file.as_fd(), stride * job.size)?;
-            mapping.populate(job.rank * stride, stride).map(|()| mapping)
+            mapping.populate(job.rank * stride, now).map(|()| mapping)
         });
     Ok(bootstrap.confirm(mapping, patience)?.map(|mapping| owned(mapping, stride)))
 }
 
-pub(crate) fn private(bytes: usize) -> Result<Symmetric> {
+pub(super) fn private(bytes: usize) -> Result<Symmetric> {
     check_fits(bytes, 1)?;
     let mapping = Mapping::private(bytes.max(1))?;
     mapping.populate(0, bytes)?;

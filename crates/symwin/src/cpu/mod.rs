@@ -1,24 +1,29 @@
-//! Collectives on the CPU, through shared memory.
+//! Collectives and messages on the CPU, through shared memory.
 
-mod all_reduce;
 mod channel;
 mod memory;
+mod messages;
+mod moves;
+mod reduce;
 mod strided;
+mod wait;
 
 use std::sync::Arc;
 
 use symwin_hal::host::Isa;
 
 use self::channel::Channel;
-pub(crate) use self::memory::{private, symmetric};
 use self::strided::Packed;
-use crate::Result;
 use crate::bootstrap::Bootstrap;
-use crate::engine::Request;
-use crate::job::Job;
+use crate::engine::{Message, Request};
+use crate::job::{Job, Patience};
+use crate::memory::Symmetric;
 use crate::plan::{Algorithm, Topology};
+use crate::signature::Kind;
+use crate::{Result, View};
 
 pub(crate) struct Engine {
+    job: Arc<Job>,
     channel: Channel,
     isa: Isa,
 }
@@ -32,6 +37,7 @@ pub(crate) fn usable_cores() -> Vec<u64> {
     (0..rustix::thread::CpuSet::MAX_CPU / 64).map(word).collect()
 }
 
+/// The methods are those of [`crate::engine::Engine`].
 impl Engine {
     /// Collective. `cores` has each rank's [`usable_cores`].
     pub fn new<'a>(
@@ -43,7 +49,21 @@ impl Engine {
         let any = cores
             .fold(usable_cores(), |any, own| any.iter().zip(own).map(|(a, b)| a | b).collect());
         let crowded = any.iter().map(|word| word.count_ones() as usize).sum::<usize>() < job.size;
-        Ok(Self { channel: Channel::new(job, bootstrap, crowded, calls_made)?, isa: Isa::best() })
+        Ok(Self {
+            job: job.clone(),
+            channel: Channel::new(job, bootstrap, crowded, calls_made)?,
+            isa: Isa::best(),
+        })
+    }
+
+    #[inline]
+    pub fn topology(&self) -> Topology {
+        Topology::host(self.job.size)
+    }
+
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.job.check()
     }
 
     #[inline]
@@ -51,20 +71,103 @@ impl Engine {
         if !request.input.layout.is_contiguous() || !request.output.layout.is_contiguous() {
             return self.run_strided(request);
         }
-        let plan = Topology::host(self.channel.size()).plan(request.signature);
         self.channel.begin(request);
-        match plan.algorithm {
-            Algorithm::Meet => self.channel.step(),
-            Algorithm::OneShot => self.one_shot(request),
-            Algorithm::TwoShot | Algorithm::Bulk => self.bulk(request, plan),
+        match (self.topology().algorithm(request.signature), request.signature.kind.reduces()) {
+            (Algorithm::Meet, _) => self.channel.step(),
+            (Algorithm::OneShot, true) => self.reduce_at_once(request),
+            (Algorithm::OneShot, false) => self.move_at_once(request),
+            (_, true) => self.reduce_in_bulk(request),
+            (_, false) => self.move_in_bulk(request),
         }
     }
 
     #[cold]
     fn run_strided(&mut self, request: &Request<'_>) -> Result<()> {
-        let (input, output) = (Packed::gather(request.input)?, Packed::room_for(request.output)?);
+        let (input, output) =
+            (Packed::gather(request.input.clone())?, Packed::room_for(request.output.clone())?);
         self.run(&Request { input: &input.view, output: &output.view, ..*request })?;
-        output.scatter();
+        if (request.signature.kind, request.signature.root) != (Kind::Broadcast, self.job.rank) {
+            output.scatter();
+        }
         Ok(())
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.job.check()?;
+        self.channel.messages.complete(None)
+    }
+
+    pub fn settle(&mut self, calls: u64) -> Result<u64> {
+        Ok(calls)
+    }
+
+    pub fn check_room(&self, more: usize) -> Result<()> {
+        crate::batch::check_room(self.channel.messages.under_way(), more)
+    }
+
+    #[inline]
+    pub fn post(&mut self, message: Message) -> Result<u64> {
+        self.check_room(1)?;
+        self.channel.messages.post(message)
+    }
+
+    #[inline]
+    pub fn complete(&mut self, ticket: u64) -> Result<()> {
+        if self.has_released(ticket) {
+            Ok(())
+        } else {
+            self.job.check().and_then(|()| self.channel.messages.complete(Some(ticket)))
+        }
+    }
+
+    pub fn test(&mut self, ticket: u64) -> Result<bool> {
+        self.channel.messages.test(ticket)
+    }
+
+    #[inline]
+    pub fn has_released(&self, ticket: u64) -> bool {
+        self.channel.messages.is_done(Some(ticket))
+    }
+
+    pub fn symmetric(
+        &self,
+        bootstrap: &Bootstrap,
+        bytes: usize,
+        patience: &mut Patience<'_>,
+    ) -> Result<Result<Symmetric>> {
+        memory::symmetric(&self.job, bootstrap, bytes, patience)
+    }
+
+    pub fn private(&self, bytes: usize) -> Result<Symmetric> {
+        memory::private(bytes)
+    }
+
+    pub fn copy(&mut self, from: &View<'_>, to: &View<'_>) -> Result<()> {
+        // SAFETY: the views vouch for their memory, and the caller for the rest.
+        unsafe { from.as_ptr().copy_to_nonoverlapping(to.as_ptr(), from.bytes()) };
+        Ok(())
+    }
+
+    pub fn memory(&self) -> (usize, usize) {
+        (channel::SCRATCH_BYTES, self.channel.messages.bytes())
+    }
+
+    pub fn suspend(&mut self) -> Result<()> {
+        self.channel.release_slots();
+        Ok(())
+    }
+
+    pub fn resume(
+        &mut self,
+        bootstrap: &Bootstrap,
+        patience: &mut Patience<'_>,
+    ) -> Result<Result<()>> {
+        self.channel.take_slots(bootstrap, patience)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.job.leave();
     }
 }

@@ -5,13 +5,13 @@ use crate::{Result, View, invalid};
 /// A view itself if it is contiguous, else a buffer that holds its elements in logical order.
 pub(super) struct Packed<'a> {
     pub view: View<'a>,
-    original: &'a View<'a>,
+    original: View<'a>,
     _buffer: Vec<u8>,
 }
 
 impl<'a> Packed<'a> {
     /// With contents still to be written.
-    pub fn room_for(original: &'a View<'a>) -> Result<Self> {
+    pub fn room_for(original: View<'a>) -> Result<Self> {
         let (mut buffer, mut view) = (Vec::<u8>::new(), original.clone());
         if !original.layout.is_contiguous() {
             let bytes = original.bytes();
@@ -27,7 +27,7 @@ impl<'a> Packed<'a> {
     }
 
     /// With the original's contents.
-    pub fn gather(original: &'a View<'a>) -> Result<Self> {
+    pub fn gather(original: View<'a>) -> Result<Self> {
         let packed = Self::room_for(original)?;
         // SAFETY: `for_each_run` gives ranges of the two buffers, which are distinct.
         packed.for_each_run(|strided, flat, bytes| unsafe {
@@ -37,7 +37,7 @@ impl<'a> Packed<'a> {
     }
 
     /// Writes the contents to the original, which is an output.
-    pub fn scatter(self) {
+    pub fn scatter(&self) {
         // SAFETY: as in `gather`.
         self.for_each_run(|strided, flat, bytes| unsafe {
             flat.copy_to_nonoverlapping(strided, bytes)
@@ -45,7 +45,7 @@ impl<'a> Packed<'a> {
     }
 
     fn for_each_run(&self, visit: impl Fn(*mut u8, *mut u8, usize)) {
-        let (original, mut flat) = (self.original, self.view.as_ptr());
+        let (original, mut flat) = (&self.original, self.view.as_ptr());
         if !original.layout.is_contiguous() {
             original.layout.for_each_run(original.dtype().size(), |offset, bytes| {
                 visit(original.as_ptr().wrapping_offset(offset), flat, bytes);

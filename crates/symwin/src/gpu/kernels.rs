@@ -28,14 +28,15 @@ pub(super) struct Kernels {
 }
 
 impl Kernels {
-    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+    /// Among siblings, one rank may send while another is already spinning in a collective, and
+    /// there may never be an idle moment to load that kernel in. So `crowded` loads it now.
+    pub fn new(gpu: &'static Gpu, crowded: bool) -> Result<Self> {
         let mut kernels = Self { gpu, barrier: &[], used: Vec::new() };
         kernels.barrier = kernels.load(Program::Barrier, &kernels.compile(Program::Barrier)?)?;
+        if crowded {
+            kernels.load(Program::Transfer, &kernels.compile(Program::Transfer)?)?;
+        }
         Ok(kernels)
-    }
-
-    pub fn barrier(&self) -> Kernel {
-        self.barrier[0]
     }
 
     pub fn announce(&self) -> Kernel {

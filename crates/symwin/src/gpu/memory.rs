@@ -18,19 +18,51 @@ pub(super) struct Allocator<'a> {
 }
 
 impl Allocator<'_> {
-    /// Collective. Each rank allocates its part and maps all of them. This rank's begins with
-    /// `prefix`, and is zero after it.
+    /// Collective. Zeroed memory.
     pub fn symmetric(
         &self,
         bootstrap: &Bootstrap,
         bytes: usize,
-        prefix: &[u8],
         patience: &mut Patience<'_>,
     ) -> Result<Result<Symmetric>> {
+        let mut range = match bootstrap.confirm(self.reserve(bytes), patience)? {
+            Ok(range) => range,
+            Err(error) => return Ok(Err(error)),
+        };
+        let (base, stride) = (range.part(0) as usize, range.part_bytes());
+        let filled = self.fill(&mut range, bootstrap, &[], patience)?;
+        Ok(filled.map(|()| Symmetric {
+            base,
+            stride,
+            _mapping: Box::new(Deferred::new(self.gpu, range)),
+        }))
+    }
+
+    /// Addresses for a part of `bytes` from each rank.
+    pub fn reserve(&self, bytes: usize) -> Result<AddressRange> {
         Traffic::of(self.gpu).collect_garbage();
+        let current = self.gpu.enter_beside_captures()?;
+        if bytes > self.gpu.properties.memory_bytes {
+            return Err(current.shortage(bytes));
+        }
+        AddressRange::reserve(
+            &current,
+            bytes.max(1).next_multiple_of(current.granularity()?),
+            self.job.size,
+        )
+    }
+
+    /// Collective. Each rank allocates its part, and maps all of them into its empty `range`. This
+    /// rank's begins with `prefix`, and is zero after it. After an error the range is empty again.
+    pub fn fill(
+        &self,
+        range: &mut AddressRange,
+        bootstrap: &Bootstrap,
+        prefix: &[u8],
+        patience: &mut Patience<'_>,
+    ) -> Result<Result<()>> {
         let current = &self.gpu.enter_beside_captures()?;
-        let stride = bytes.max(1).next_multiple_of(current.granularity()?);
-        let own = self.allocate(current, stride);
+        let own = self.allocate(current, range.part_bytes());
         let offer =
             own.as_ref().map(|(part, fd)| (part.handle(), fd.iter().map(AsFd::as_fd).collect()));
         let shares = match bootstrap.all_gather(offer.map_err(Clone::clone), patience)? {
@@ -38,12 +70,12 @@ impl Allocator<'_> {
             Err(error) => return Ok(Err(error)),
         };
         // `own` lives until every rank has confirmed, since those in this process map its handle.
-        let range = bootstrap.confirm(self.map(current, &shares, stride, prefix), patience)?;
-        Ok(range.map(|range| Symmetric {
-            base: range.part(0) as usize,
-            stride,
-            _mapping: Box::new(Deferred::new(self.gpu, range)),
-        }))
+        let mapped = bootstrap.confirm(self.map(current, &shares, range, prefix), patience)?;
+        if mapped.is_err() {
+            // SAFETY: no kernel has been given these addresses since they were mapped.
+            unsafe { range.clear() }?;
+        }
+        Ok(mapped)
     }
 
     fn is_local(&self, rank: usize) -> bool {
@@ -61,10 +93,9 @@ impl Allocator<'_> {
         &self,
         current: &Current,
         shares: &[Share<u64>],
-        stride: usize,
+        range: &mut AddressRange,
         prefix: &[u8],
-    ) -> Result<AddressRange> {
-        let mut range = AddressRange::reserve(current, stride, self.job.size)?;
+    ) -> Result<()> {
         for (rank, (handle, fds)) in shares.iter().enumerate() {
             let imported = match fds.first() {
                 _ if self.is_local(rank) => None,
@@ -78,12 +109,12 @@ impl Allocator<'_> {
         let own = range.part(self.job.rank);
         // SAFETY: the part is mapped and longer than the prefix, and the work is waited for.
         unsafe {
-            current.zero(own, stride, self.stream)?;
+            current.zero(own, range.part_bytes(), self.stream)?;
             if !prefix.is_empty() {
                 current.copy(prefix.as_ptr() as u64, own, prefix.len(), self.stream)?;
             }
         }
-        current.drain(self.stream).map(|()| range)
+        current.drain(self.stream)
     }
 
     pub fn private(&self, bytes: usize) -> Result<Symmetric> {

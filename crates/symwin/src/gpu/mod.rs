@@ -1,8 +1,9 @@
-//! Collectives on a GPU: each call is one kernel launch.
+//! Collectives and messages on a GPU: each collective, or batch of messages, is one kernel launch.
 
 mod kernels;
 mod memory;
 mod monitor;
+mod parameters;
 mod queue;
 mod topology;
 mod traffic;
@@ -12,20 +13,22 @@ use std::time::Duration;
 
 use symwin_hal::gpu::{Current, Gpu, Kernel};
 use symwin_kernels::Program;
-use symwin_kernels::abi::{self, Launch, MAX_BLOCKS, PACK_BYTES, SCRATCH_BYTES};
+use symwin_kernels::abi::{self, BULK_THREADS, Launch, MAX_BLOCKS, SCRATCH_BYTES};
 
 use self::kernels::Kernels;
+use self::memory::Allocator;
 use self::monitor::{Monitor, Watched};
 use self::queue::Queue;
 pub(crate) use self::topology::Profile;
 use self::traffic::Traffic;
+use crate::batch::MAX_MESSAGES;
 use crate::bootstrap::Bootstrap;
-use crate::engine::Request;
+use crate::engine::{Message, Request};
 use crate::job::{Job, Patience, Subject};
-use crate::memory::{Place, Symmetric, Windows};
-use crate::plan::{Algorithm, Plan, Topology};
+use crate::memory::Symmetric;
+use crate::plan::{Algorithm, Topology};
 use crate::signature::{Kind, Signature};
-use crate::{Error, Result, Stream, View, invalid};
+use crate::{Config, Error, Result, Stream, View, invalid, lock};
 
 /// The first barrier is also the test that stores reach the peers. It takes microseconds.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -38,9 +41,15 @@ pub(crate) struct Engine {
     watched: Arc<Watched>,
     monitor: Monitor,
     /// The parts of every launch that never change.
-    launch: Launch,
+    base: Launch,
+    /// Messages that wait to be launched together, and the stream that they were posted on.
+    posted: (Vec<Message>, Option<Stream>),
+    tickets: u64,
+    /// The GPU's count of collectives, kept here while its scratch is given back.
+    suspended_at: u64,
 }
 
+/// The public methods are those of [`crate::engine::Engine`].
 impl Engine {
     /// Collective.
     pub fn new(
@@ -48,33 +57,51 @@ impl Engine {
         bootstrap: &Bootstrap,
         ordinal: usize,
         gpus: &[Profile],
-        calls_made: u64,
+        config: &Config,
     ) -> Result<Self> {
         let (gpu, topology) = (Gpu::open(ordinal)?, topology::agree(job, gpus)?);
         let current = &gpu.enter_beside_captures()?;
         let patience = &mut Patience::new(job, Subject::Creation);
-        let local = || Ok((Queue::new(gpu, current, job, gpus)?, Kernels::new(gpu)?));
-        let (queue, kernels) = bootstrap
+        let local = || {
+            let queue = Queue::new(gpu, current, job, gpus)?;
+            Kernels::new(gpu, queue.has_siblings()).map(|kernels| (queue, kernels))
+        };
+        let (mut queue, kernels) = bootstrap
             .confirm(topology::check_access(job, gpus).and_then(|()| local()), patience)??;
+        queue.orders_streams = !config.unordered_streams;
 
+        let allocator = Allocator { gpu, job, stream: queue.own_stream() };
+        let channel_bytes =
+            job.size * topology.blocks * abi::channel_bytes(topology.message_slot());
+        let channels = allocator.symmetric(bootstrap, channel_bytes, patience)??;
+        let mut scratch = bootstrap.confirm(allocator.reserve(SCRATCH_BYTES), patience)??;
         // The probe below is the call before the first.
-        let counts = [calls_made.wrapping_sub(1); MAX_BLOCKS];
-        let allocator = memory::Allocator { gpu, job, stream: queue.own_stream() };
-        let scratch = allocator.symmetric(
+        allocator.fill(
+            &mut scratch,
             bootstrap,
-            SCRATCH_BYTES,
-            bytemuck::cast_slice(&counts),
+            &counts(config.calls_made.wrapping_sub(1)),
             patience,
         )??;
-        let mut launch =
-            Launch { rank: job.rank as u32, size: job.size as u32, ..Launch::default() };
-        launch.scratch =
-            abi::Symmetric { base: scratch.base as u64, stride: scratch.stride as u64 };
-        let watched = Arc::new(Watched::new(gpu, current, job, scratch, queue.lane())?);
-        launch.status = watched.status_address();
-        let monitor = Monitor::start(&watched)?;
-        let mut engine = Self { gpu, topology, kernels, queue, watched, monitor, launch };
-        engine.probe(calls_made)?;
+
+        let mut base = Launch { rank: job.rank as u16, size: job.size as u16, ..Launch::default() };
+        base.scratch =
+            abi::Symmetric { base: scratch.part(0), stride: scratch.part_bytes() as u64 };
+        let watched = Arc::new(Watched::new(gpu, current, job, (scratch, channels), queue.lane())?);
+        base.status = watched.status_address();
+        let (monitor, posted) = (Monitor::start(&watched)?, Default::default());
+        let mut engine = Self {
+            gpu,
+            topology,
+            kernels,
+            queue,
+            watched,
+            monitor,
+            base,
+            posted,
+            tickets: 0,
+            suspended_at: 0,
+        };
+        engine.probe(config.calls_made)?;
         Ok(engine)
     }
 
@@ -84,10 +111,9 @@ impl Engine {
 
     /// Drivers sometimes advertise peer access that does not work, so try it before it matters.
     fn probe(&mut self, number: u64) -> Result<()> {
-        let (timeout, nothing) = (self.job().limits.timeout(), View::from(&[0u8; 0]));
-        let (signature, windows) = (Signature::of(Kind::Barrier), &Windows::default());
+        let timeout = self.job().limits.timeout();
         self.job().limits.set_timeout(PROBE_TIMEOUT);
-        self.run(&Request { number, signature, input: &nothing, output: &nothing, windows })?;
+        Request::bare(number, Signature::of(Kind::Barrier), |request| self.run(request))?;
         let outcome = self.synchronize();
         self.job().limits.set_timeout(timeout);
         outcome.map_err(|error| match error {
@@ -97,6 +123,10 @@ impl Engine {
             )),
             error => error,
         })
+    }
+
+    pub fn topology(&self) -> Topology {
+        self.topology
     }
 
     #[inline]
@@ -119,67 +149,80 @@ impl Engine {
         }
     }
 
-    pub fn run(&mut self, request: &Request<'_>) -> Result<()> {
-        let plan = self.topology.plan(request.signature);
-        let current = &self.gpu.enter()?;
-        self.describe(request, plan);
-        let kernel = self.kernel(current, request, plan)?;
-        self.watched.refresh_timeout();
-        // SAFETY: every kernel takes a `Launch`. The views vouch for the buffers, and the scratch
-        // and status are only freed after queued work has run.
-        let launch = |stream| unsafe {
-            current.launch(kernel, (plan.blocks as u32, plan.threads as u32), &self.launch, stream)
-        };
-        self.queue.submit(current, &self.watched.job, request, launch)
+    pub fn fork(&mut self) -> Result<()> {
+        self.queue.fork(&self.gpu.enter()?)
     }
 
-    fn describe(&mut self, request: &Request<'_>, plan: Plan) {
-        let signature = request.signature;
-        let moves_data = plan.algorithm != Algorithm::Meet;
-        let launch = &mut self.launch;
-        launch.signature = signature.pack();
-        launch.bytes = if moves_data { signature.bytes() as u64 } else { 0 };
-        launch.element_bytes = signature.dtype.size() as u64;
-        (launch.slice, launch.tile) = (plan.slice as u32, plan.tile as u32);
-        for (buffer, details, view) in [
-            (&mut launch.input, &mut launch.input_details, request.input),
-            (&mut launch.output, &mut launch.output_details, request.output),
-        ] {
-            let place = if plan.algorithm == Algorithm::Bulk {
-                request.windows.place(view)
-            } else {
-                Place::default()
-            };
-            let regular = view.layout.is_contiguous() && view.address.is_multiple_of(PACK_BYTES);
-            buffer.data = view.address as u64;
-            buffer.whole_packs = if regular { (view.bytes() / PACK_BYTES) as u64 } else { 0 };
-            buffer.place = place.word;
-            details.window =
-                abi::Symmetric { base: place.base as u64, stride: place.stride as u64 };
-            details.dims = view.layout.dims.len() as u64;
-            for (d, dim) in view.layout.dims.iter().enumerate() {
-                (details.shape[d], details.strides[d]) = (dim.length as u64, dim.stride as i64);
+    pub fn join(&mut self) -> Result<()> {
+        self.queue.join(&self.gpu.enter()?)
+    }
+
+    pub fn run(&mut self, request: &Request<'_>) -> Result<()> {
+        let (call, current) = (request.signature, &self.gpu.enter()?);
+        self.flush(current)?;
+        let plan = self.topology.plan(call);
+        let launch = parameters::collective(&self.base, request, plan);
+        let reduce = Program::Reduce {
+            element: call.dtype.device_name(),
+            op: call.op.name(),
+            ranks: self.topology.ranks,
+        };
+        let program = if call.kind.reduces() { reduce } else { Program::Move };
+        let choice = match plan.algorithm {
+            _ if request.counts.is_some() => (Program::UnevenMove, 0),
+            Algorithm::Meet => (Program::Barrier, 0),
+            Algorithm::OneShot => (program, 0),
+            Algorithm::Bulk => (program, 1),
+            Algorithm::TwoShot => (program, 2),
+        };
+        let (kernel, shape) =
+            (self.kernel(current, choice, Some(&launch))?, (plan.blocks, plan.threads));
+        let call = Some((request.number, call));
+        // SAFETY: each kernel gets the parameter that it takes, and the views vouch for the buffers.
+        unsafe {
+            match request.counts {
+                Some(counts) => self.launch(
+                    current,
+                    kernel,
+                    shape,
+                    &parameters::uneven(launch, request, counts),
+                    call,
+                ),
+                None => self.launch(current, kernel, shape, &launch, call),
             }
         }
     }
 
+    /// # Safety
+    /// `P` is the kernel's parameter, and the caller's buffers in it are valid until it has run.
     #[inline]
-    fn kernel(&mut self, current: &Current, request: &Request<'_>, plan: Plan) -> Result<Kernel> {
-        let Signature { dtype, op, .. } = request.signature;
-        let index = match plan.algorithm {
-            Algorithm::Meet => return Ok(self.kernels.barrier()),
-            Algorithm::OneShot => 0,
-            Algorithm::TwoShot => 1,
-            Algorithm::Bulk => 2,
+    unsafe fn launch<P>(
+        &mut self,
+        current: &Current,
+        kernel: Kernel,
+        (blocks, threads): (usize, usize),
+        parameter: &P,
+        call: Option<(u64, Signature)>,
+    ) -> Result<()> {
+        self.watched.refresh_timeout();
+        // SAFETY: the scratch and the status are only freed after queued work has run.
+        let launch = |stream| unsafe {
+            current.launch(kernel, (blocks as u32, threads as u32), parameter, stream)
         };
-        let program = Program::AllReduce {
-            element: dtype.device_name(),
-            op: op.name(),
-            ranks: self.topology.ranks,
-        };
+        self.queue.submit(current, &self.watched.job, call, launch)
+    }
+
+    /// Kernel number `index` of a program. `call` is the collective that needs it.
+    #[inline]
+    fn kernel(
+        &mut self,
+        current: &Current,
+        (program, index): (Program, usize),
+        call: Option<&Launch>,
+    ) -> Result<Kernel> {
         match self.kernels.get(program) {
             Some(kernels) => Ok(kernels[index]),
-            None => Ok(self.load(current, program)?[index]),
+            None => Ok(self.load(current, program, call)?[index]),
         }
     }
 
@@ -188,14 +231,21 @@ impl Engine {
     /// rank that spins on this one cannot be in the same call, or the kernel would be loaded; the
     /// announcement tells it so, and it ends.
     #[cold]
-    fn load(&mut self, current: &Current, program: Program) -> Result<&'static [Kernel]> {
+    fn load(
+        &mut self,
+        current: &Current,
+        program: Program,
+        call: Option<&Launch>,
+    ) -> Result<&'static [Kernel]> {
         let cubin = self.kernels.compile(program)?;
-        let crowded = self.queue.has_siblings();
-        if crowded && current.capture_id(self.queue.stream())?.is_none() {
+        let crowded = self.queue.has_siblings() && !self.kernels.is_loaded(program);
+        if let Some(call) = call.filter(|_| crowded)
+            && current.capture_id(self.queue.stream())?.is_none()
+        {
             let (announce, shape) = (self.kernels.announce(), (1, self.topology.lanes as u32));
-            // SAFETY: as in `run`.
+            // SAFETY: this kernel takes a `Launch`, and touches only the scratch.
             self.queue.enqueue(current, |stream| unsafe {
-                current.launch(announce, shape, &self.launch, stream)
+                current.launch(announce, shape, call, stream)
             })?;
         }
         let (job, mut pause) = (&self.watched.job, queue::Pause::new());
@@ -208,14 +258,118 @@ impl Engine {
         }
     }
 
-    pub fn synchronize(&mut self) -> Result<()> {
-        let current = self.gpu.enter_beside_captures()?;
-        self.queue.drain(&current, self.job()).map_err(|error| self.job().fail(error))?;
-        self.watched.collect_fault()
+    pub fn check_room(&self, more: usize) -> Result<()> {
+        crate::batch::check_room(self.posted.0.len(), more)
     }
 
-    fn allocator(&self) -> memory::Allocator<'_> {
-        memory::Allocator { gpu: self.gpu, job: self.job(), stream: self.queue.own_stream() }
+    pub fn post(&mut self, message: Message) -> Result<u64> {
+        self.check_room(1)?;
+        if self.posted.1 != self.queue.chosen() {
+            self.flush(&self.gpu.enter()?)?;
+        }
+        self.posted.0.push(message);
+        (self.posted.1, self.tickets) = (self.queue.chosen(), self.tickets + 1);
+        Ok(self.tickets)
+    }
+
+    /// Launches the posted messages on their stream. Some ranks may send while others make a
+    /// collective, so an error here cannot be taken back, and fails the communicator.
+    #[inline]
+    fn flush(&mut self, current: &Current) -> Result<()> {
+        if self.posted.0.is_empty() {
+            return Ok(());
+        }
+        let chosen = self.queue.chosen();
+        self.queue.set_stream(self.posted.1);
+        let launched = self.check().and_then(|()| match self.posted.0.len() {
+            ..=2 => self.transfer::<2>(current, 0),
+            3..=16 => self.transfer::<16>(current, 1),
+            _ => self.transfer::<MAX_MESSAGES>(current, 2),
+        });
+        self.queue.set_stream(chosen);
+        self.posted.0.clear();
+        launched.map_err(|error| self.job().fail(error))
+    }
+
+    fn transfer<const CAPACITY: usize>(&mut self, current: &Current, index: usize) -> Result<()> {
+        let kernel = self.kernel(current, (Program::Transfer, index), None)?;
+        let (all, blocks) = parameters::transfer::<CAPACITY>(
+            &self.base,
+            &self.watched.channels,
+            self.topology,
+            &self.posted.0,
+        );
+        // SAFETY: this is the kernel for `CAPACITY`, and the messages' posters vouch for the buffers.
+        unsafe {
+            self.launch(
+                current,
+                kernel,
+                (blocks, self.topology.threads.min(BULK_THREADS)),
+                &all,
+                None,
+            )
+        }
+    }
+
+    pub fn complete(&mut self, _ticket: u64) -> Result<()> {
+        let current = &self.gpu.enter()?;
+        self.flush(current)?;
+        match self.posted.1 {
+            posted if posted == self.queue.chosen() => Ok(()),
+            posted => self.queue.hand_over(
+                current,
+                posted.unwrap_or(self.queue.own_stream()),
+                self.queue.stream(),
+            ),
+        }
+    }
+
+    pub fn test(&mut self, _ticket: u64) -> Result<bool> {
+        let current = &self.gpu.enter_beside_captures()?;
+        self.flush(current)?;
+        let done = self.queue.is_idle(current)?;
+        self.watched.collect_fault().map(|()| done)
+    }
+
+    pub fn has_released(&self, ticket: u64) -> bool {
+        ticket + self.posted.0.len() as u64 <= self.tickets
+            && self.gpu.enter_beside_captures().and_then(|current| self.queue.is_idle(&current))
+                == Ok(true)
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        let current = &self.gpu.enter_beside_captures()?;
+        let flushed = self.flush(current);
+        self.queue.drain(current, self.job()).map_err(|error| self.job().fail(error))?;
+        flushed.and(self.watched.collect_fault())
+    }
+
+    pub fn await_collectives(&mut self) -> Result<()> {
+        self.synchronize()
+    }
+
+    pub fn settle(&mut self, _calls: u64) -> Result<u64> {
+        self.posted.0.clear();
+        self.queue.drain(&self.gpu.enter_beside_captures()?, self.job())?;
+        match self.watched.failed_call() {
+            Some(number) => Ok(number.saturating_sub(1)),
+            None => self.finished_calls(),
+        }
+    }
+
+    /// The GPU's own count, which has graph replays in it.
+    fn finished_calls(&mut self) -> Result<u64> {
+        if lock(&self.watched.scratch).is_empty() {
+            return Ok(self.suspended_at);
+        }
+        let (mut count, from) = ([0u64], lock(&self.watched.scratch).part(self.job().rank));
+        // SAFETY: the scratch is mapped, and begins with the count.
+        unsafe { self.copy_raw(from, count.as_mut_ptr() as u64, size_of_val(&count)) }
+            .map(|()| count[0])
+    }
+
+    fn allocator(&self) -> Allocator<'_> {
+        Allocator { gpu: self.gpu, job: self.job(), stream: self.queue.own_stream() }
     }
 
     pub fn symmetric(
@@ -224,7 +378,7 @@ impl Engine {
         bytes: usize,
         patience: &mut Patience<'_>,
     ) -> Result<Result<Symmetric>> {
-        self.allocator().symmetric(bootstrap, bytes, &[], patience)
+        self.allocator().symmetric(bootstrap, bytes, patience)
     }
 
     pub fn private(&self, bytes: usize) -> Result<Symmetric> {
@@ -232,11 +386,42 @@ impl Engine {
     }
 
     pub fn copy(&mut self, from: &View<'_>, to: &View<'_>) -> Result<()> {
+        // SAFETY: the views vouch for their memory.
+        unsafe { self.copy_raw(from.address as u64, to.address as u64, from.bytes()) }
+    }
+
+    /// # Safety
+    /// Both ranges are valid, and apart.
+    unsafe fn copy_raw(&self, from: u64, to: u64, bytes: usize) -> Result<()> {
         let (current, stream) = (self.gpu.enter_beside_captures()?, self.queue.own_stream());
         self.queue.drain(&current, self.job())?;
-        // SAFETY: the views vouch for their memory, and the copy is waited for.
-        unsafe { current.copy(from.address as u64, to.address as u64, from.bytes(), stream) }?;
+        // SAFETY: the caller vouches for the ranges, and the copy is waited for.
+        unsafe { current.copy(from, to, bytes, stream) }?;
         current.drain(stream)
+    }
+
+    pub fn memory(&self) -> (usize, usize) {
+        (self.base.scratch.stride as usize, self.watched.channels.stride)
+    }
+
+    /// The addresses stay, so graphs that hold them work again after `resume`.
+    pub fn suspend(&mut self) -> Result<()> {
+        self.suspended_at = self.finished_calls()?;
+        // SAFETY: every rank's kernels have ended, and calls are refused until `resume`.
+        unsafe { lock(&self.watched.scratch).clear() }
+    }
+
+    pub fn resume(
+        &mut self,
+        bootstrap: &Bootstrap,
+        patience: &mut Patience<'_>,
+    ) -> Result<Result<()>> {
+        self.allocator().fill(
+            &mut lock(&self.watched.scratch),
+            bootstrap,
+            &counts(self.suspended_at),
+            patience,
+        )
     }
 
     pub fn close(self: Box<Self>) {
@@ -247,4 +432,9 @@ impl Engine {
             Traffic::of(gpu).collect_garbage();
         }
     }
+}
+
+/// The start of a scratch in which `calls` collectives have finished.
+fn counts(calls: u64) -> Vec<u8> {
+    calls.to_ne_bytes().repeat(MAX_BLOCKS)
 }

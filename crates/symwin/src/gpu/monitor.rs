@@ -1,19 +1,20 @@
 //! The link between kernels and the job. The host may be anywhere while a kernel waits, so a thread
 //! tells kernels of dead peers and aborts, and tells the job of their faults.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use symwin_hal::gpu::{Current, Gpu, Pinned};
+use symwin_hal::gpu::{AddressRange, Current, Gpu, Pinned};
 use symwin_kernels::abi::{self, Report, Status};
 
 use super::traffic::{Deferred, Lane};
 use crate::blame::Ranks;
 use crate::job::{Job, Subject, TICK, WARN_AFTER};
 use crate::memory::Symmetric;
+use crate::signature::{Kind, Signature};
 use crate::{Error, Result};
 
 /// How long a kernel's fault may take to reach the board through its own rank's monitor.
@@ -25,7 +26,9 @@ pub(super) struct Watched {
     gpu: &'static Gpu,
     status: usize,
     status_address: u64,
-    _memory: (Symmetric, Deferred<Pinned>),
+    pub scratch: Deferred<Mutex<AddressRange>>,
+    pub channels: Symmetric,
+    _pinned: Deferred<Pinned>,
     /// After the memory, so that dropping that never collects garbage on the monitor's thread.
     lane: Arc<Lane>,
 }
@@ -35,14 +38,24 @@ impl Watched {
         gpu: &'static Gpu,
         current: &Current,
         job: &Arc<Job>,
-        scratch: Symmetric,
+        (scratch, channels): (AddressRange, Symmetric),
         lane: Arc<Lane>,
     ) -> Result<Self> {
         let pinned = Pinned::new(current, size_of::<Status>())?;
         let (status, status_address) =
             (pinned.host().expose_provenance(), pinned.address(current)?);
-        let memory = (scratch, Deferred::new(gpu, pinned));
-        let watched = Self { job: job.clone(), gpu, status, status_address, _memory: memory, lane };
+        let (scratch, _pinned) =
+            (Deferred::new(gpu, Mutex::new(scratch)), Deferred::new(gpu, pinned));
+        let watched = Self {
+            job: job.clone(),
+            gpu,
+            status,
+            status_address,
+            scratch,
+            channels,
+            _pinned,
+            lane,
+        };
         watched.status().warning_ns.store(WARN_AFTER.as_nanos() as u64, Relaxed);
         Ok(watched)
     }
@@ -72,6 +85,14 @@ impl Watched {
         }
     }
 
+    /// The number of the first collective that failed, if that is where this rank's fault came.
+    pub fn failed_call(&self) -> Option<u64> {
+        match (self.status().fault.reason.load(Acquire), read(&self.status().fault).0) {
+            (1.., Subject::Call(number, _)) => Some(number),
+            _ => None,
+        }
+    }
+
     #[cold]
     fn explain(&self, reason: u64) -> Error {
         let (job, status) = (&*self.job, self.status());
@@ -81,6 +102,14 @@ impl Watched {
         let (subject, missing) = read(&status.fault);
         match reason {
             abi::TIMEOUT => job.fail(subject.timeout(Some(job), missing, job.limits.timeout())),
+            abi::DISPUTE => {
+                let peer = missing.iter().next().unwrap_or(0);
+                job.dispute(
+                    peer,
+                    status.signatures[peer].load(Relaxed),
+                    status.expected[peer].load(Relaxed),
+                )
+            }
             abi::MISMATCH => {
                 let signatures =
                     status.signatures[..job.size].iter().map(|word| word.load(Relaxed));
@@ -133,7 +162,10 @@ impl Watched {
 }
 
 fn read(report: &Report) -> (Subject, Ranks) {
-    let subject = Subject::Call(report.call.load(Relaxed), report.signature.load(Relaxed));
+    let subject = match report.signature.load(Relaxed) {
+        signature if signature == Signature::of(Kind::Message).pack() => Subject::Transfer,
+        signature => Subject::Call(report.call.load(Relaxed), signature),
+    };
     (subject, Ranks(report.missing.load(Relaxed)))
 }
 

@@ -8,8 +8,8 @@ use symwin_hal::gpu::{Current, Event, Gpu, OwnedStream};
 use super::topology::{self, Profile};
 use super::traffic::{Lane, Traffic};
 use crate::blame::Ranks;
-use crate::engine::Request;
 use crate::job::{Job, TICK};
+use crate::signature::Signature;
 use crate::{Error, Result, Stream};
 
 pub(super) struct Queue {
@@ -26,6 +26,10 @@ pub(super) struct Queue {
     handover: Event,
     /// The other ranks in this process and on this GPU.
     siblings: Ranks,
+    /// Between `fork` and `join`.
+    forked: bool,
+    /// Whether a call waits for one that was on another stream.
+    pub orders_streams: bool,
 }
 
 impl Queue {
@@ -38,6 +42,8 @@ impl Queue {
         Ok(Self {
             traffic,
             lane,
+            forked: false,
+            orders_streams: true,
             own: OwnedStream::new(current)?,
             chosen: None,
             last_stream: None,
@@ -67,27 +73,60 @@ impl Queue {
 
     #[inline]
     pub fn stream(&self) -> Stream {
-        self.chosen.unwrap_or(self.own.get())
+        self.chosen.filter(|_| !self.forked).unwrap_or(self.own.get())
+    }
+
+    pub fn chosen(&self) -> Option<Stream> {
+        self.chosen
+    }
+
+    pub fn fork(&mut self, current: &Current) -> Result<()> {
+        self.hand_over(current, self.stream(), self.own.get())?;
+        self.forked = true;
+        Ok(())
+    }
+
+    pub fn join(&mut self, current: &Current) -> Result<()> {
+        self.forked = false;
+        self.hand_over(current, self.own.get(), self.stream())
+    }
+
+    /// Makes later work on `to` wait for the work so far on `from`.
+    pub fn hand_over(&self, current: &Current, from: Stream, to: Stream) -> Result<()> {
+        self.handover.record(current, from)?;
+        self.handover.precede(current, to)
     }
 
     /// Whether the caller's stream is one that siblings use too.
     #[inline]
     fn needs_detour(&self) -> bool {
-        self.chosen == Some(Stream::DEFAULT) && self.has_siblings()
+        self.stream() == Stream::DEFAULT && self.has_siblings()
     }
 
-    /// Queues a call's kernel, which `launch` puts on the stream that it is given.
+    /// Queues a kernel, which `launch` puts on the stream that it is given. A collective has a
+    /// number and a signature.
     #[inline]
     pub fn submit(
         &mut self,
         current: &Current,
         job: &Job,
-        request: &Request<'_>,
+        call: Option<(u64, Signature)>,
         launch: impl FnOnce(Stream) -> Result<()>,
     ) -> Result<()> {
         self.enqueue(current, launch)?;
-        job.board.record_call(job.rank, request.number, request.signature);
-        if self.needs_detour() { self.rejoin(current, job, request.number) } else { Ok(()) }
+        if let Some((number, signature)) = call {
+            job.board.record_call(job.rank, number, signature);
+        }
+        if self.needs_detour() {
+            self.rejoin(current, job, call.map(|(number, _)| number))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether this rank's kernels outside graphs have all finished.
+    pub fn is_idle(&self, current: &Current) -> Result<bool> {
+        self.lane.last_call.is_reached(current)
     }
 
     /// Queues a kernel after this rank's earlier ones, and after the work on the caller's stream.
@@ -100,9 +139,8 @@ impl Queue {
         let mut stream = self.stream();
         if self.needs_detour() {
             // On one stream, the second rank's kernel would wait for the first's, which waits for it.
-            self.handover.record(current, stream)?;
             stream = self.own.get();
-            self.handover.precede(current, stream)?;
+            self.hand_over(current, Stream::DEFAULT, stream)?;
         } else if let Some(capture) = current.capture_id(stream)? {
             if self.last_capture.is_some_and(|last| last.0 == capture && last.1 != stream) {
                 self.captured.precede(current, stream)?;
@@ -112,7 +150,7 @@ impl Queue {
             return self.captured.record(current, stream);
         }
         let _admitted = self.traffic.admit();
-        if self.last_stream != Some(stream) || stream.is_per_thread() {
+        if self.orders_streams && (self.last_stream != Some(stream) || stream.is_per_thread()) {
             self.lane.last_call.precede(current, stream)?;
         }
         launch(stream)?;
@@ -121,11 +159,11 @@ impl Queue {
     }
 
     /// Ends a detour: the default stream waits for the kernel. It may only do so once no sibling's
-    /// kernel for this call has still to be queued behind it.
+    /// kernel for this call has still to be queued behind it, which for messages means: once it is done.
     #[cold]
-    fn rejoin(&self, current: &Current, job: &Job, number: u64) -> Result<()> {
+    fn rejoin(&self, current: &Current, job: &Job, number: Option<u64>) -> Result<()> {
         let has_called =
-            |rank| job.board.last_call(rank).is_some_and(|(theirs, _)| theirs == number);
+            |rank| job.board.last_call(rank).is_some_and(|(theirs, _)| Some(theirs) == number);
         let mut pause = Pause::new();
         while !self.siblings.iter().all(has_called) && !self.lane.last_call.is_reached(current)? {
             pause.once(job);

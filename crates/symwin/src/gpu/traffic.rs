@@ -6,6 +6,7 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 use symwin_hal::fork::Origin;
@@ -83,13 +84,21 @@ impl Traffic {
 /// GPU memory that is freed some time after it is dropped, when that is safe: at the next window,
 /// communicator or close, or at once if no communicator is left.
 pub(super) struct Deferred<T: Any + Send> {
-    memory: Option<T>,
+    memory: ManuallyDrop<T>,
     traffic: &'static Traffic,
 }
 
 impl<T: Any + Send> Deferred<T> {
     pub fn new(gpu: &'static Gpu, memory: T) -> Self {
-        Self { memory: Some(memory), traffic: Traffic::of(gpu) }
+        Self { memory: ManuallyDrop::new(memory), traffic: Traffic::of(gpu) }
+    }
+}
+
+impl<T: Any + Send> std::ops::Deref for Deferred<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.memory
     }
 }
 
@@ -98,7 +107,8 @@ impl<T: Any + Send> Drop for Deferred<T> {
         if self.traffic.origin.forked() {
             return;
         }
-        lock(&self.traffic.garbage).push(Box::new(self.memory.take()));
+        // SAFETY: the field is not used again.
+        lock(&self.traffic.garbage).push(Box::new(unsafe { ManuallyDrop::take(&mut self.memory) }));
         if lock(&self.traffic.lanes).iter().all(|lane| lane.strong_count() == 0) {
             self.traffic.collect_garbage();
         }

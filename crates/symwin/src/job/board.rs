@@ -2,14 +2,14 @@
 //! only its own entry, so one that dies in mid-write spoils nothing.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Once;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
-use std::sync::{Once, atomic};
 
-use symwin_hal::host::futex;
 use symwin_hal::host::memory::{self, Mapping};
 
-use super::TICK;
+use super::bell::{self, Bell};
+use super::roll::Roll;
 use crate::blame::Ranks;
 use crate::signature::Signature;
 use crate::{Error, Result};
@@ -25,19 +25,13 @@ struct Common {
     /// One more than the rank whose fault came first, or zero.
     first_fault: AtomicU32,
     left: AtomicU64,
+    roll: Roll,
 }
 
 #[repr(C)]
 struct LastCall {
     number: AtomicU64,
     signature: AtomicU64,
-}
-
-/// Those who wait for a rank sleep on its bell.
-#[repr(C)]
-struct Bell {
-    rings: AtomicU32,
-    sleepers: AtomicU32,
 }
 
 #[repr(C)]
@@ -130,27 +124,18 @@ impl Board {
         Signature::unpack(last.signature.load(Relaxed)).filter(|_| number != 0).map(|s| (number, s))
     }
 
-    /// Wakes those who sleep until `rank` has stored something. Either they see the store before
-    /// they sleep, or this sees them: each side has a fence between its store and its load.
+    /// Wakes those who sleep until `rank` has stored something.
     #[inline]
     pub fn ring(&self, rank: usize) {
-        let Line(bell) = &self.entries()[rank].bell;
-        atomic::fence(atomic::Ordering::SeqCst);
-        if bell.sleepers.load(Relaxed) != 0 {
-            bell.rings.fetch_add(1, Release);
-            futex::wake_all(&bell.rings);
-        }
+        bell::ring(|rank| &self.entries()[rank].bell.0, rank);
     }
 
-    /// Sleeps until `rank` rings, for at most a tick, unless `ready` already holds.
-    pub fn sleep(&self, rank: usize, ready: impl FnOnce() -> bool) {
-        let Line(bell) = &self.entries()[rank].bell;
-        bell.sleepers.fetch_add(1, Relaxed);
-        atomic::fence(atomic::Ordering::SeqCst);
-        let rings = bell.rings.load(Acquire);
-        if !ready() {
-            futex::sleep(&bell.rings, rings, TICK);
-        }
-        bell.sleepers.fetch_sub(1, Relaxed);
+    /// Lets `rank` sleep until one of `awaited` rings, for at most a tick, unless `ready` already holds.
+    pub fn sleep(&self, rank: usize, awaited: Ranks, ready: impl FnOnce() -> bool) {
+        bell::sleep(|rank| &self.entries()[rank].bell.0, rank, awaited.iter(), ready);
+    }
+
+    pub fn roll(&self) -> &Roll {
+        &self.common().roll
     }
 }

@@ -1,9 +1,11 @@
 //! What the ranks of a communicator know about each other: who is alive, what each last called,
 //! and whether the communicator has failed. It is the same for every device.
 
+mod bell;
 mod board;
 mod lifeline;
 mod patience;
+pub(crate) mod roll;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -18,19 +20,34 @@ pub(crate) use self::patience::{Patience, Subject, TICK, WARN_AFTER};
 use crate::blame::Ranks;
 use crate::bootstrap::Bootstrap;
 use crate::config::Interrupt;
-use crate::{Error, Result};
+use crate::{Config, Error, Result};
+
+/// What `bell.rs` is built from. Its model check puts loom's in their place.
+mod sys {
+    pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+    pub use symwin_hal::host::futex::wake_all;
+
+    pub fn sleep(word: &AtomicU32, expected: u32) {
+        symwin_hal::host::futex::sleep(word, expected, super::TICK);
+    }
+}
 
 /// The limits on waiting, which hold from before the ranks have met.
 pub(crate) struct Limits {
     timeout_ns: AtomicU64,
     interrupt: Option<Interrupt>,
+    /// What messages begin with.
+    label: String,
 }
 
 impl Limits {
-    pub fn new(timeout: Duration, interrupt: Option<Interrupt>) -> Self {
-        let limits = Self { timeout_ns: AtomicU64::new(0), interrupt };
-        limits.set_timeout(timeout);
-        limits
+    pub fn new(config: &Config) -> Result<Self> {
+        let label = config.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
+        let limits =
+            Self { timeout_ns: AtomicU64::new(0), interrupt: config.interrupt.clone(), label };
+        limits.set_timeout(config.resolve_timeout()?);
+        Ok(limits)
     }
 
     #[inline]
@@ -66,6 +83,8 @@ pub(crate) struct Job {
     /// The lifeline of each other process, with the ranks that run in it.
     lifelines: Vec<(OwnedFd, Ranks)>,
     fault: OnceLock<Error>,
+    /// Ranks that this one has stopped waiting for, on the way to a shrink.
+    shunned: AtomicU64,
 }
 
 impl Job {
@@ -108,6 +127,7 @@ impl Job {
             processes,
             lifelines,
             fault: OnceLock::new(),
+            shunned: AtomicU64::new(0),
         }))
     }
 
@@ -119,7 +139,15 @@ impl Job {
 
     #[cold]
     fn first_fault(&self) -> Error {
-        self.fault.get_or_init(|| self.board.fault()).clone()
+        let mut error = self.fault.get_or_init(|| self.board.fault()).clone();
+        if let Error::Mismatch { message, .. }
+        | Error::Timeout { message, .. }
+        | Error::PeerLost { message, .. }
+        | Error::Aborted(message) = &mut error
+        {
+            message.insert_str(0, &self.limits.label);
+        }
+        error
     }
 
     /// Fails the communicator on every rank, for good. Returns the first fault of any rank, so
@@ -153,7 +181,12 @@ impl Job {
 
     /// The ranks that will make no more calls: they have died, or dropped the communicator.
     pub fn gone(&self) -> Ranks {
-        Ranks(self.dead().0 | self.board.left().0)
+        Ranks(self.dead().0 | self.board.left().0 | self.shunned.load(Ordering::Relaxed))
+    }
+
+    /// Treats `ranks` as gone from now on.
+    pub fn shun(&self, ranks: Ranks) {
+        self.shunned.store(ranks.0, Ordering::Relaxed);
     }
 
     /// Tells the peers that this rank has done all that it ever will.

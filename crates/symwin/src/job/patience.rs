@@ -19,12 +19,15 @@ pub(crate) enum Subject {
     Creation,
     /// A call's number and packed signature.
     Call(u64, u64),
+    /// Sends and receives, which have no numbers.
+    Transfer,
 }
 
 impl Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Creation => f.write_str("the creation of a communicator"),
+            Self::Transfer => f.write_str("send/recv"),
             Self::Call(number, signature) => {
                 write!(
                     f,
@@ -40,6 +43,14 @@ impl Subject {
     /// "waited 2 s for rank 1", with what each missing rank last did where that is known.
     fn stalled(self, job: Option<&Job>, missing: Ranks, waited: Duration) -> String {
         let whereabouts = |rank| {
+            if let (Self::Transfer, Some((number, last))) =
+                (self, job.and_then(|job| job.board.last_call(rank)))
+            {
+                return format!(
+                    ". Rank {rank}'s last collective was {}",
+                    Self::Call(number, last.pack())
+                );
+            }
             let (Self::Call(awaited, _), Some(job)) = (self, job) else { return String::new() };
             // Graph replays are counted on the GPU alone, so the hosts' numbers fall behind.
             if job.board.last_call(job.rank).is_none_or(|(own, _)| own < awaited) {
@@ -61,7 +72,12 @@ impl Subject {
     }
 
     pub fn warn(self, job: Option<&Job>, missing: Ranks, waited: Duration) {
-        symwin_hal::log!(WARN, "{self} has not finished {}", self.stalled(job, missing, waited));
+        symwin_hal::log!(
+            WARN,
+            "{}{self} has not finished {}",
+            job.map_or("", |job| &job.limits.label),
+            self.stalled(job, missing, waited)
+        );
     }
 
     pub fn timeout(self, job: Option<&Job>, missing: Ranks, waited: Duration) -> Error {
@@ -72,9 +88,10 @@ impl Subject {
     pub fn lost(self, job: Option<&Job>, gone: Ranks) -> Error {
         let how = |rank| match job {
             Some(job) if job.board.left().contains(rank) => {
-                format!("rank {rank} dropped its communicator")
+                format!("rank {rank} dropped or shrank its communicator")
             }
-            Some(_) => format!("the process of rank {rank} ended"),
+            Some(job) if job.dead().contains(rank) => format!("the process of rank {rank} ended"),
+            Some(_) => format!("rank {rank} was excluded"),
             None => format!("rank {rank} died or gave up"),
         };
         let reasons: Vec<_> = gone.iter().map(how).collect();
@@ -90,6 +107,25 @@ impl Subject {
 }
 
 impl Job {
+    /// The fault for what `sender` sent this rank, which expected something else. Both are packed
+    /// signatures.
+    #[cold]
+    pub fn dispute(&self, sender: usize, sent: u64, expected: u64) -> Error {
+        let amount = |word| {
+            Signature::unpack(word)
+                .map_or("nonsense".into(), |s| format!("{} elements of {}", s.count, s.dtype))
+        };
+        let (call, me) = (Signature::unpack(expected).map_or("a call", Signature::name), self.rank);
+        self.fail(Error::Mismatch {
+            ranks: Ranks::from_iter([sender, me]).to_vec(),
+            message: format!(
+                "in {call}, rank {sender} sent {} and rank {me} expected {}",
+                amount(sent),
+                amount(expected)
+            ),
+        })
+    }
+
     /// The fault for call `number`, to which the ranks brought these packed signatures.
     #[cold]
     pub fn mismatch(&self, number: u64, signatures: impl Iterator<Item = u64>) -> Error {
@@ -114,6 +150,11 @@ pub(crate) struct Patience<'a> {
 impl<'a> Patience<'a> {
     pub fn new(job: &'a Job, subject: Subject) -> Self {
         Self { job: Some(job), subject, ..Self::before_job(&job.limits) }
+    }
+
+    /// For one review, which looks at everything.
+    pub fn glance(job: &'a Job, subject: Subject) -> Self {
+        Self { next_review: Duration::ZERO, ..Self::new(job, subject) }
     }
 
     pub fn before_job(limits: &'a Limits) -> Self {

@@ -6,6 +6,7 @@
 #define SW_FN __device__ __forceinline__
 #define SW_COLD __device__ __noinline__
 #define SW_UNROLL _Pragma("unroll")
+#define SW_UNROLL_8 _Pragma("unroll 8")
 #define SW_NO_UNROLL _Pragma("unroll 1")
 // Declares a kernel whose one parameter, `name`, is read in place and never copied.
 #define SW_KERNEL(kernel, max_threads, Parameter, name) \
@@ -46,6 +47,14 @@ SW_FN u32 log2(u32 value) { return 31 - __clz(value); }
 SW_FN void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Called by a whole warp. Once every block has, the stream's next kernel may be placed on the GPU.
+SW_FN void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  __syncwarp();
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -93,12 +102,17 @@ SW_FN void store_relaxed(Pair* at, Pair pair) {
                ::"l"(at), "l"(pair.first), "l"(pair.second) : "memory");
 }
 
+SW_FN void store_release(Pair* at, Pair pair) {
+  asm volatile("st.release.sys.global.v2.u64 [%0], {%1, %2};"
+               ::"l"(at), "l"(pair.first), "l"(pair.second) : "memory");
+}
+
 // Publishes what *earlier kernels* of a stream did. The end of a kernel is itself
 // a release at system scope, so the store needs no fence.
 SW_FN void store_started(Pair* at, Pair pair) { store_relaxed(at, pair); }
 
-// Says that a block has made its last access, without making the block wait for a fence.
-// A reader must call let_stores_land() before it overwrites what that block wrote.
+// After a block's sync, says that it has made its last access, without waiting for a fence. Its
+// loads are done by then, but a reader must call let_stores_land() before it overwrites its stores.
 SW_FN void store_finished(u64* at, u64 value) { store_relaxed(at, value); }
 
 SW_FN void let_stores_land() {

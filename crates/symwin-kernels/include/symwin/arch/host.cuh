@@ -12,6 +12,7 @@
 #define SW_FN inline
 #define SW_COLD inline
 #define SW_UNROLL
+#define SW_UNROLL_8
 #define SW_NO_UNROLL
 #define SW_KERNEL(kernel, max_threads, Parameter, name) \
   static void kernel##_lane(const Parameter&); \
@@ -31,7 +32,7 @@ constexpr u32 kPollsPerCheck = 16;
 struct Multiprocessor {
   pthread_barrier_t barrier;
   u32 dissent;
-  alignas(16) char memory[16 << 10];
+  alignas(16) char memory[20 << 10];
 };
 
 struct Lane {
@@ -73,6 +74,7 @@ inline u64 clock_ns() {
 
 inline u32 log2(u32 value) { return 31 - __builtin_clz(value); }
 inline void await_earlier_kernels() {}
+inline void admit_next_kernel() {}
 inline void relax() { sched_yield(); }
 
 inline u64 load_relaxed(const u64* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
@@ -89,12 +91,13 @@ inline void store_relaxed(Pair* at, Pair pair) {
   store_relaxed(&at->first, pair.first);
   store_relaxed(&at->second, pair.second);
 }
-
-// The host has no kernel boundary to lean on, so these two are real releases.
-inline void store_started(Pair* at, Pair pair) {
+inline void store_release(Pair* at, Pair pair) {
   store_release(&at->first, pair.first);
   store_release(&at->second, pair.second);
 }
+
+// The host has no kernel boundary to lean on, so these two are real releases.
+inline void store_started(Pair* at, Pair pair) { store_release(at, pair); }
 inline void store_finished(u64* at, u64 value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
 inline void let_stores_land() {}
 

@@ -1,0 +1,270 @@
+// All-reduce, reduce and reduce-scatter of SW_TYPE with SW_OP over SW_RANKS ranks.
+//
+// Rank r reduces span r of every rank's input, and a rank's output has a span for each result that
+// it wants. The host picks a kernel by size alone, so ranks pick the same whatever memory they pass.
+#include <symwin/reduce.cuh>
+
+#include "packet.cuh"
+
+using namespace sw;
+using namespace sw::collective;
+
+namespace {
+
+constexpr u32 N = SW_RANKS;
+constexpr bool kScaled = Op::SW_OP == Op::scaled_sum;
+using Reduce = Reducer<SW_TYPE, Op::SW_OP, N>;
+using Group = Reduce::Group;
+
+// About eight loads in flight in each thread.
+constexpr u32 kReduceDepth = N > 4 || sizeof(SW_TYPE) == 1 ? 1 : N > 2 ? 2 : 4;
+
+// This rank's factor in a scaled sum, as a note for the headers.
+SW_FN u64 own_scale(const Launch& launch) {
+  if (!kScaled || !(launch.flags & kScaleOnDevice)) return launch.scale;
+  return Reduce::encode_scale(*(SW_TYPE*)launch.scale);
+}
+
+// Calls use(i, the reduction over ranks of load(rank, i)) for each i of a sweep.
+template <u32 Depth, class Index, class Load, class Use>
+SW_FN void reduce_sweep(Index first, Index step, Index end, const u64* scales, Load load, Use use) {
+  auto fetch = [&](Index i, u32 first_rank) {
+    Group group;
+    SW_UNROLL for (u32 k = 0; k < Reduce::kGroup; ++k) group.of[k] = load(first_rank + k, i);
+    return group;
+  };
+  sweep<Depth>(
+      first, step, end, [&](Index i) { return fetch(i, 0); },
+      [&](Index i, const Group& group) {
+        use(i, Reduce::reduce(group, [&](u32 rank) { return fetch(i, rank); }, scales));
+      });
+}
+
+// The packs of a tile from every rank, in shared memory.
+struct Gathered {
+  Pack packs[kPacketThreads];
+  u64 scales[N];
+
+  SW_FN Pack& at(const Launch& launch, u32 rank, u32 offset) { return packs[rank * launch.tile + offset]; }
+
+  SW_FN Pack reduce(const Launch& launch, u32 offset) {
+    Pack result;
+    reduce_sweep<1, u32>(0, 1, 1, scales, [&](u32 rank, u32) { return at(launch, rank, offset); },
+                         [&](u32, Pack pack) { result = pack; });
+    return result;
+  }
+};
+
+// Gathers what this rank is to reduce, a tile at a time, and calls `use(mailbox, tile, gathered)`.
+template <class Use>
+SW_FN void gather_packets(const Launch& launch, Use use) {
+  Gathered& gathered = arch::block_shared<Gathered>();
+  exchange_packets(
+      launch, [&](u32) { return Notes<kScaled>{{own_scale(launch)}}; },
+      [&](u32 peer, Notes<kScaled> notes) {
+        if (kScaled) gathered.scales[peer] = notes.at[0];
+      },
+      [&](Item item, Pack pack) { gathered.at(launch, item.peer, item.offset) = pack; },
+      [&](Call& call, Mailbox& mailbox, const Tile& tile) {
+        tile.for_each(Block(), [&](Item item) {
+          if (item.peer == launch.rank || item.column >= input_for(launch, launch.rank).count()) return;
+          Pack pack = mailbox.receive(item.peer, item.peer, item.column);
+          gathered.at(launch, item.peer, item.offset) = pack;
+        });
+        if (call.settle(Block())) use(mailbox, tile, gathered);
+      });
+}
+
+// What the headers of a bulk call say, and room for its copies.
+struct Peers {
+  Pack* input[N];
+  Pack* output[N];
+  u64 scales[N];
+  Run pushes[N], pulls[N];
+};
+
+using BulkNotes = Notes<2 + kScaled>;
+
+// Checks the headers, and tells whether every rank's buffers are in the same windows as this one's.
+// Only an all-reduce writes to peers, so only it needs the outputs there.
+SW_FN bool meet(Block block, Call& call, Peers& peers) {
+  const Launch& launch = call.launch;
+  bool direct = true;
+  call.check_headers<BulkNotes::kCount>(block, [&](u32 peer, BulkNotes notes) {
+    direct &= locate(launch.input_place, peer, notes.at[0], peers.input[peer]);
+    direct &= locate(launch.output_place, peer, notes.at[1], peers.output[peer]) || !(launch.flags & kCommon);
+    if constexpr (kScaled) peers.scales[peer] = notes.at[BulkNotes::kCount - 1];
+  });
+  return block.all(direct && call.ok());
+}
+
+SW_COLD void store_ragged(const Launch& launch, const Peers& peers, Span span, u64 index, Pack pack) {
+  Packs output = output_in(launch, span);
+  SW_NO_UNROLL for (u32 rank = 0; rank < N; ++rank) {
+    if (launch.flags & kCommon) output.data = (char*)peers.output[rank];
+    if (launch.flags & kCommon || rank == 0) output.store(index, pack);
+  }
+}
+
+// On windows. In an all-reduce, a rank reads its span of every input and writes it to every
+// output; otherwise it reads the spans that it wants. The headers said that the inputs are ready,
+// and the barrier says that all are done with them. Windows are padded, so a last pack that is cut
+// short can still be read whole.
+SW_FN void reduce_in_windows(Block block, Call& call, const Peers& peers) {
+  const Launch& launch = call.launch;
+  bool common = launch.flags & kCommon;
+  u32 me = launch.rank, first = common ? me : launch.output.first_peer;
+  SW_NO_UNROLL for (u32 owner = first; owner < first + (common ? 1 : launch.output.peers); ++owner) {
+    Packs output = output_for(launch, owner);
+    u64 start = span_of(launch.input, owner).start / sizeof(Pack);
+    reduce_sweep<kReduceDepth, u64>(
+        arch::block_index() * block.size() + block.index(), arch::block_count() * block.size(),
+        output.count(), peers.scales,
+        [&](u32 rank, u64 i) { return arch::load(peers.input[rank] + start + i); },
+        [&](u64 i, Pack pack) {
+          if (!output.is_whole(i)) return store_ragged(launch, peers, output.span, i, pack);
+          arch::store(output.at(i), pack);
+          // Each rank starts with its successor, so that the links share the load.
+          SW_UNROLL_8 for (u32 hop = 1; hop < N && common; ++hop) {
+            arch::store(peers.output[after(me, hop, N)] + start + i, pack);
+          }
+        });
+  }
+  call.barrier(block, 1);
+}
+
+// On any memory: a pipeline through scratch. A chunk is the same `slice` packs of every span. In
+// round k a block pushes chunk k to the spans' owners, reduces its own part of chunk k - 1, and
+// pulls the results of chunk k - 2. A barrier ends the round, so a row that is written in one round
+// is read in the next and free in the third.
+class Chunk {
+ public:
+  SW_FN Chunk(const Call& call, u32 number) : launch_(call.launch), slice_(launch_.slice) {
+    start_ = (u64(number) * arch::block_count() + arch::block_index()) * slice_;
+    rows_ = call.half(0).staging + (arch::block_index() * 2 + number % 2) * ((N + 1) * slice_);
+  }
+
+  SW_FN void push(Block block, Run* table) const {
+    auto row = [&](u32 owner, u32 i) { return staged(owner, launch_.rank) + i; };
+    if (is_plain(launch_.input)) {
+      copy_runs(block, table, N - 1, slice_, [&](u32 hop) {
+        u32 owner = after(launch_.rank, hop + 1, N);
+        Packs input = input_for(launch_, owner);
+        return Run{input.at(start_), row(owner, 0), input.count(start_, slice_)};
+      });
+    } else {
+      visit_rows(block, N, slice_, [&](u32 owner, u32 i) {
+        Packs input = input_for(launch_, owner);
+        if (start_ + i < input.count()) arch::store(row(owner, i), input.load(start_ + i));
+      });
+    }
+  }
+
+  SW_FN void reduce(Block block, const u64* scales) const {
+    u32 me = launch_.rank;
+    Pack* rows = staged(me, 0);
+    Pack* own = is_plain(launch_.input) ? input_for(launch_, me).at(start_) : rows + me * slice_;
+    Pack* output = is_plain(launch_.output) && launch_.output.peers ? output_for(launch_, me).at(start_) : nullptr;
+    bool keeps = !output || launch_.flags & kForwards;
+    reduce_sweep<kReduceDepth, u32>(
+        block.index(), block.size(), input_for(launch_, me).count(start_, slice_), scales,
+        [&](u32 rank, u32 i) { return arch::load((rank == me ? own : rows + rank * slice_) + i); },
+        [&](u32 i, Pack pack) {
+          if (keeps) arch::store(rows + N * slice_ + i, pack);
+          if (output) arch::store(output + i, pack);
+        });
+  }
+
+  SW_FN void pull(Block block, Run* table) const {
+    auto row = [&](u32 owner, u32 i) { return staged(owner, N) + i; };
+    if (!is_plain(launch_.output)) {
+      visit_rows(block, N, slice_, [&](u32 owner, u32 i) {
+        Packs output = output_for(launch_, owner);
+        if (start_ + i < output.count()) output.store(start_ + i, arch::load(row(owner, i)));
+      });
+    } else if (launch_.output.peers == N) {
+      copy_runs(block, table, N - 1, slice_, [&](u32 hop) {
+        u32 owner = after(launch_.rank, hop + 1, N);
+        Packs output = output_for(launch_, owner);
+        return Run{row(owner, 0), output.at(start_), output.count(start_, slice_)};
+      });
+    }
+  }
+
+ private:
+  // If the chunk is not plain in a buffer, this rank's own part goes through its rows too.
+  SW_FN bool is_plain(const Buffer& buffer) const { return are_whole(buffer, start_, slice_); }
+
+  // At `owner`, row r comes from rank r, and row N is the result.
+  SW_FN Pack* staged(u32 owner, u32 row) const {
+    return rows_ + (owner * u32(launch_.scratch.stride / sizeof(Pack)) + row * slice_);
+  }
+
+  const Launch& launch_;
+  u32 slice_;
+  u64 start_;
+  Pack* rows_;
+};
+
+// `met` says that the headers have been checked. If not, the first push goes out before them.
+SW_FN void reduce_through_scratch(Block block, Call& call, Peers& peers, bool met) {
+  const Launch& launch = call.launch;
+  u32 chunks = ceil_div(input_for(launch, 0).count(), launch.slice * arch::block_count());
+  // Without forwarding, a rank pulls only from itself, so the last round needs no peer.
+  u32 barriers = chunks + (launch.flags & kForwards ? 1 : 0);
+  SW_NO_UNROLL for (u32 k = 0; k < chunks + 2; ++k) {
+    if (k < chunks) Chunk(call, k).push(block, peers.pushes);
+    if (k - 1 < chunks) Chunk(call, k - 1).reduce(block, peers.scales);
+    if (k - 2 < chunks) Chunk(call, k - 2).pull(block, peers.pulls);
+    if (k == 0 && !met) meet(block, call, peers);
+    if (!(k < barriers ? call.barrier(block, k + 1) : call.settle(block))) return;
+  }
+}
+
+}  // namespace
+
+// Every rank gets the inputs for what it wants, and reduces for itself: one trip.
+SW_KERNEL(reduce_one_shot, kPacketThreads, Launch, launch) {
+  gather_packets(launch, [&](Mailbox&, const Tile& tile, Gathered& gathered) {
+    Packs output = output_for(launch, launch.rank);
+    tile.for_each(Block(), [&](Item item) {
+      if (item.peer != launch.rank || item.column >= output.count()) return;
+      output.store(item.column, gathered.reduce(launch, item.offset));
+    });
+  });
+}
+
+// An all-reduce in which each rank reduces one span and sends the result round: two trips, and 2/N
+// of the traffic. Rows 0 to N - 1 of the mailbox take inputs, and the next N take results.
+SW_KERNEL(reduce_two_shot, kPacketThreads, Launch, launch) {
+  u32 me = launch.rank;
+  gather_packets(launch, [&](Mailbox& mailbox, const Tile& tile, Gathered& gathered) {
+    tile.for_each(Block(), [&](Item item) {
+      if (item.column >= output_for(launch, me).count()) return;
+      Pack result = gathered.reduce(launch, item.offset);
+      if (item.peer == me) output_for(launch, me).store(item.column, result);
+      else mailbox.send(item.peer, N + me, item.column, result);
+    });
+    tile.for_each(Block(), [&](Item item) {
+      if (item.peer == me || item.column >= output_for(launch, item.peer).count()) return;
+      Pack result = mailbox.receive(item.peer, N + item.peer, item.column);
+      output_for(launch, item.peer).store(item.column, result);
+    });
+  });
+}
+
+// At full bandwidth: in the windows if every rank's buffers are there, else staged.
+SW_KERNEL(reduce_bulk, kBulkThreads, Launch, launch) {
+  Block block;
+  Call call(launch);
+  Peers& peers = arch::block_shared<Peers>();
+  call.send_headers(block, [&](u32) {
+    BulkNotes notes{{launch.input_place.word, launch.output_place.word}};
+    if constexpr (kScaled) notes.at[BulkNotes::kCount - 1] = own_scale(launch);
+    return notes;
+  });
+  bool offers = launch.input_place.word;
+  if (offers && meet(block, call, peers)) reduce_in_windows(block, call, peers);
+  else if (call.settle(block)) reduce_through_scratch(block, call, peers, offers);
+  call.finish(block);
+}

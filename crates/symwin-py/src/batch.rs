@@ -1,0 +1,102 @@
+//! `comm.batch()` and `comm.estimate()`: a thread's calls, on any communicator, wait until the
+//! outermost block ends.
+
+use std::cell::RefCell;
+
+use pyo3::prelude::*;
+use symwin::Stream;
+
+use crate::call::Request;
+use crate::comm::Comm;
+use crate::error::{detached, invalid, raise};
+
+pub struct Entry {
+    pub comm: Py<Comm>,
+    pub stream: Option<Stream>,
+    pub request: Request,
+}
+
+#[derive(Default)]
+struct Open {
+    entries: Vec<Entry>,
+    /// For each open block, how many entries came before it.
+    marks: Vec<usize>,
+}
+
+thread_local! {
+    static OPEN: RefCell<Open> = RefCell::default();
+}
+
+#[inline]
+pub fn is_open() -> bool {
+    OPEN.with_borrow(|open| !open.marks.is_empty())
+}
+
+pub fn record(entry: Entry) -> PyResult<()> {
+    let elsewhere =
+        |earlier: &Entry| earlier.comm.is(&entry.comm) && earlier.stream != entry.stream;
+    if OPEN.with_borrow(|open| open.entries.iter().any(elsewhere)) {
+        return Err(invalid!("a communicator's calls in one batch must all be on one stream"));
+    }
+    OPEN.with_borrow_mut(|open| open.entries.push(entry));
+    Ok(())
+}
+
+/// A `with` block whose calls progress together, or are only estimated.
+#[pyclass(module = "symwin")]
+pub struct Batch {
+    dry: bool,
+    /// After an `estimate()` block, the seconds that its calls are expected to take.
+    #[pyo3(get)]
+    seconds: Option<f64>,
+}
+
+impl Batch {
+    pub fn new(dry: bool) -> Self {
+        Self { dry, seconds: None }
+    }
+}
+
+#[pymethods]
+impl Batch {
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        OPEN.with_borrow_mut(|open| open.marks.push(open.entries.len()));
+        this
+    }
+
+    /// After an exception, the block's calls are never made.
+    #[pyo3(signature = (kind, _error, _traceback, /))]
+    fn __exit__(
+        &mut self,
+        kind: Bound<'_, PyAny>,
+        _error: Bound<'_, PyAny>,
+        _traceback: Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let entries = OPEN.with_borrow_mut(|open| {
+            let mark = open.marks.pop()?;
+            (open.marks.is_empty() || self.dry || !kind.is_none())
+                .then(|| open.entries.split_off(mark))
+        });
+        let Some(entries) = entries.filter(|_| kind.is_none()) else { return Ok(()) };
+        let mut firsts: Vec<&Entry> = Vec::new();
+        for entry in &entries {
+            if !firsts.iter().any(|first| first.comm.is(&entry.comm)) {
+                firsts.push(entry);
+            }
+        }
+        let mut states: Vec<_> =
+            firsts.iter().map(|first| first.comm.get().lock()).collect::<PyResult<_>>()?;
+        let mut batch = symwin::Batch::new();
+        for (state, first) in states.iter_mut().zip(&firsts) {
+            let own = entries.iter().filter(|entry| entry.comm.is(&first.comm));
+            let (comm, calls) = (state.open()?, own.map(|entry| entry.request.call()));
+            comm.set_stream(first.stream);
+            batch.add(comm, calls.collect::<PyResult<Vec<_>>>()?).map_err(raise)?;
+        }
+        if self.dry {
+            self.seconds = Some(batch.estimate().as_secs_f64());
+            return Ok(());
+        }
+        detached(kind.py(), || batch.run())
+    }
+}

@@ -1,0 +1,55 @@
+//! Numbers and settings from Python.
+
+use std::time::Duration;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::PyDict;
+use symwin::{Config, UniqueId};
+
+use crate::error::{self, invalid, raise};
+
+pub fn index(name: &str, value: i64) -> PyResult<usize> {
+    value.try_into().map_err(|_| invalid!("{name} is {value}, and cannot be negative"))
+}
+
+/// Any iterable of integers that are not negative.
+pub fn indices(name: &str, values: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+    let numbers =
+        values.try_iter().and_then(|values| values.map(|value| value?.extract()).collect());
+    let numbers: Vec<i64> =
+        numbers.map_err(|_| invalid!("{name} must be a sequence of integers, not {values:?}"))?;
+    numbers.into_iter().map(|number| index(&format!("an entry of {name}"), number)).collect()
+}
+
+pub fn duration(seconds: f64) -> PyResult<Duration> {
+    Duration::try_from_secs_f64(seconds)
+        .map_err(|_| invalid!("the timeout is {seconds}, not a positive number of seconds"))
+}
+
+pub fn unique_id(bytes: &Bound<'_, PyAny>) -> PyResult<UniqueId> {
+    let bytes = bytes
+        .extract::<PyBackedBytes>()
+        .map_err(|_| invalid!("the id must be the bytes from symwin.unique_id()"))?;
+    UniqueId::from_bytes(&bytes).map_err(raise)
+}
+
+/// The keyword arguments of every way to make a communicator. `None` is the default.
+pub fn config(options: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
+    let mut config = Config::new().interrupt(error::interrupted);
+    for (name, value) in options.into_iter().flatten() {
+        config = match &*name.str()?.to_cow()? {
+            "device" | "timeout" | "max_sms" | "name" if value.is_none() => config,
+            "device" => config.device_named(&value.str()?.to_cow()?).map_err(raise)?,
+            "timeout" => config.timeout(duration(value.extract()?)?),
+            "max_sms" => config.max_sms(index("max_sms", value.extract()?)?),
+            "name" => config.name(value.extract::<String>()?),
+            "reproducible" => config.reproducible(value.extract()?),
+            // SAFETY: the manual says what the caller takes on; Python cannot enforce it.
+            "order_streams" => unsafe { config.order_streams(value.extract()?) },
+            _ => return Err(PyTypeError::new_err(format!("unexpected keyword argument {name:?}"))),
+        };
+    }
+    Ok(config)
+}

@@ -1,0 +1,71 @@
+//! Handles of what goes on in the background: a send or receive, and a creation.
+
+use std::time::Duration;
+
+use pyo3::prelude::*;
+
+use crate::array::Held;
+use crate::comm::Comm;
+use crate::error::{invalid, raise};
+
+/// A send or receive that is under way. Leave its array alone until `wait()` has returned.
+#[pyclass(module = "symwin")]
+pub struct Transfer {
+    pub comm: Py<Comm>,
+    pub array: Py<PyAny>,
+    /// `None` once waited for.
+    pub transfer: Option<symwin::Transfer<Held>>,
+    /// How the wait ended, if badly.
+    pub failure: Option<PyErr>,
+}
+
+#[pymethods]
+impl Transfer {
+    /// Makes what progress it can without waiting, and tells whether it has finished.
+    fn test(&self, py: Python<'_>) -> PyResult<bool> {
+        let Some(transfer) = &self.transfer else {
+            return self.failure.as_ref().map_or(Ok(true), |failure| Err(failure.clone_ref(py)));
+        };
+        self.comm.get().turn(py, None)?.run(|comm| comm.test(transfer))
+    }
+
+    /// Waits for it, and returns its array. On a GPU it is the stream that waits.
+    #[pyo3(signature = (*, stream=None))]
+    fn wait<'py>(
+        &mut self,
+        py: Python<'py>,
+        stream: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Py<PyAny>> {
+        let turn = self.comm.get().turn(py, stream)?;
+        if let Some(transfer) = self.transfer.take() {
+            self.failure = turn.run(|comm| comm.wait(transfer)).err();
+        }
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone_ref(py));
+        }
+        Ok(self.array.clone_ref(py))
+    }
+}
+
+/// A communicator that is being made in the background. Dropping it gives up.
+#[pyclass(module = "symwin")]
+pub struct Creation(pub Option<symwin::Creation>);
+
+#[pymethods]
+impl Creation {
+    /// Whether `wait()` would return at once.
+    fn done(&self) -> bool {
+        self.0.as_ref().is_none_or(symwin::Creation::is_done)
+    }
+
+    /// Waits for the communicator, and returns it. It can be called once.
+    fn wait(&mut self, py: Python<'_>) -> PyResult<Comm> {
+        while !self.done() {
+            py.detach(|| std::thread::sleep(Duration::from_millis(1)));
+            py.check_signals()?;
+        }
+        let creation =
+            self.0.take().ok_or_else(|| invalid!("this creation has been waited for"))?;
+        creation.wait().map(Comm::wrap).map_err(raise)
+    }
+}

@@ -1,0 +1,208 @@
+//! Calls that progress together.
+
+use std::time::Duration;
+
+use crate::signature::{Kind, Signature};
+use crate::{Call, Comm, Device, Error, Result, invalid};
+
+/// The most sends and receives that a communicator can have under way.
+pub(crate) const MAX_MESSAGES: usize = 128;
+
+/// Calls that progress together, so that a ring or an exchange cannot deadlock in any order.
+///
+/// A batch may span communicators, and several ranks of one. Each rank's collectives still run in
+/// their order, and must match the other ranks'. No call may use what another of the batch writes,
+/// unless both are collectives of the same communicator.
+///
+/// ```
+/// use symwin::{Batch, Call, Comm, Config, Device};
+///
+/// // One thread drives a ring of three ranks.
+/// let mut ranks = Comm::local(3, &Config::new().device(Device::Cpu))?;
+/// let (sent, mut received) = ([[10], [11], [12]], [[0]; 3]);
+/// let mut batch = Batch::new();
+/// for (r, (comm, inbox)) in ranks.iter_mut().zip(&mut received).enumerate() {
+///     batch.add(comm, [Call::recv(inbox, (r + 2) % 3), Call::send(&sent[r], (r + 1) % 3)])?;
+/// }
+/// batch.run()?;
+/// assert_eq!(received, [[12], [10], [11]]);
+/// # Ok::<(), symwin::Error>(())
+/// ```
+#[derive(Debug, Default)]
+#[must_use = "a batch does nothing until it is run"]
+pub struct Batch<'a> {
+    parts: Vec<Part<'a>>,
+}
+
+#[derive(Debug)]
+struct Part<'a> {
+    comm: &'a mut Comm,
+    calls: Vec<(Call<'a>, Signature)>,
+}
+
+impl Comm {
+    /// Runs calls of this communicator as a [`Batch`].
+    pub fn batch<'a>(&'a mut self, calls: impl IntoIterator<Item = Call<'a>>) -> Result<()> {
+        Part::new(self, calls)?.run()
+    }
+}
+
+impl<'a> Batch<'a> {
+    /// An empty batch.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a communicator's calls. If one has a bad argument, none is added.
+    pub fn add(
+        &mut self,
+        comm: &'a mut Comm,
+        calls: impl IntoIterator<Item = Call<'a>>,
+    ) -> Result<()> {
+        self.parts.push(Part::new(comm, calls)?);
+        Ok(())
+    }
+
+    /// How long the batch is expected to take, from a model of the devices. Nothing is run.
+    pub fn estimate(&self) -> Duration {
+        let job =
+            |id| self.parts.iter().filter(|part| part.comm.job.id == id).map(Part::estimate).max();
+        let mut ids: Vec<_> = self.parts.iter().map(|part| part.comm.job.id).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        ids.into_iter().filter_map(job).sum()
+    }
+
+    /// Makes the calls. On the CPU they have finished when it returns; on a GPU they are queued.
+    pub fn run(mut self) -> Result<()> {
+        if self.parts.len() < 2 {
+            return self.parts.pop().map_or(Ok(()), Part::run);
+        }
+        let (cpu, mut gpu): (Vec<_>, _) =
+            self.parts.into_iter().partition(|part| part.comm.device() == Device::Cpu);
+        // Every process takes the communicators in the same order, since they may share a stream.
+        gpu.sort_by_key(|part| part.comm.job.id);
+        let queued = gpu
+            .chunk_by_mut(|a, b| a.comm.job.id == b.comm.job.id)
+            .try_for_each(run_ranks_of_one_job);
+        queued.and_then(|()| side_by_side(cpu))
+    }
+}
+
+/// Each rank's kernels go on a stream of its own, between a fork from the caller's and a join.
+fn run_ranks_of_one_job(parts: &mut [Part<'_>]) -> Result<()> {
+    let forked = parts.iter_mut().try_for_each(|part| part.comm.engine.fork());
+    let take = |part: &mut Part<'_>| {
+        Part { comm: part.comm, calls: std::mem::take(&mut part.calls) }.run()
+    };
+    // A rank's first use of a kernel waits for its earlier ones, which need the other ranks', so
+    // the ranks take turns call by call.
+    let messages = |part: &mut Part<'_>| {
+        let calls =
+            part.calls.extract_if(.., |(_, signature)| signature.kind == Kind::Message).collect();
+        take(&mut Part { comm: part.comm, calls })
+    };
+    let mut outcome = forked.and_then(|()| parts.iter_mut().try_for_each(messages));
+    while outcome.is_ok() && parts.iter().any(|part| !part.calls.is_empty()) {
+        let mut waiting = parts.iter_mut().filter(|part| !part.calls.is_empty());
+        outcome = waiting.try_for_each(|part| part.comm.call(part.calls.remove(0).0));
+    }
+    parts.iter_mut().map(|part| part.comm.engine.join()).fold(outcome, Result::and)
+}
+
+/// Calls on the CPU wait, so each communicator gets a thread.
+fn side_by_side(parts: Vec<Part<'_>>) -> Result<()> {
+    let jobs: Vec<_> = parts.iter().map(|part| part.comm.job.clone()).collect();
+    let abort = |error: Error| jobs.iter().for_each(|job| drop(job.fail(error.clone())));
+    let (done, results) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        for part in parts {
+            let done = done.clone();
+            if let Err(error) =
+                std::thread::Builder::new().spawn_scoped(scope, move || done.send(part.run()))
+            {
+                abort(Error::os("starting a thread", error));
+            }
+        }
+        drop(done);
+        let mut outcome = Ok(());
+        loop {
+            match results.recv_timeout(crate::job::TICK) {
+                Ok(result) => outcome = outcome.and(result),
+                Err(std::sync::mpsc::RecvTimeoutError::Disconnected) => return outcome,
+                // Signals only reach the caller's thread.
+                Err(_) if jobs.iter().any(|job| job.limits.interrupted()) => {
+                    abort(Error::Aborted("a batch was interrupted".into()))
+                }
+                Err(_) => {}
+            }
+        }
+    })
+}
+
+impl<'a> Part<'a> {
+    fn new(comm: &'a mut Comm, calls: impl IntoIterator<Item = Call<'a>>) -> Result<Self> {
+        let validate =
+            |mut call: Call<'a>| call.validate(comm).map(|(signature, _)| (call, signature));
+        let calls: Vec<_> = calls.into_iter().map(validate).collect::<Result<_>>()?;
+        comm.engine.check_room(
+            calls.iter().filter(|(_, signature)| signature.kind == Kind::Message).count(),
+        )?;
+        comm.check()?;
+        Ok(Self { comm, calls })
+    }
+
+    fn estimate(&self) -> Duration {
+        let topology = self.comm.engine.topology();
+        let bytes = |view: &crate::View<'_>| view.bytes();
+        let (messages, collectives): (Vec<_>, Vec<_>) =
+            self.calls.iter().partition(|(_, s)| s.kind == Kind::Message);
+        let traffic = |calls: &[&(Call<'_>, Signature)]| {
+            let (sent, received) = calls.iter().fold((0, 0), |(s, r), (call, _)| {
+                (s + bytes(&call.input), r + bytes(&call.output))
+            });
+            sent.max(received)
+        };
+        let collective = |call: &(Call<'_>, Signature)| match call.1.kind {
+            Kind::UnevenAllToAll => topology.time(2, traffic(&[call])),
+            _ => topology.estimate(call.1),
+        };
+        let transfers =
+            if messages.is_empty() { Duration::ZERO } else { topology.time(1, traffic(&messages)) };
+        transfers + collectives.into_iter().map(collective).sum()
+    }
+
+    /// Starts the messages, runs the collectives while they progress, and completes the messages.
+    fn run(self) -> Result<()> {
+        let Self { comm, calls } = self;
+        let (mut tickets, mut outcome) = (0..0, Ok(()));
+        for (call, signature) in
+            calls.iter().filter(|(_, signature)| signature.kind == Kind::Message)
+        {
+            // SAFETY: the buffers are borrowed until this returns, and by then every message is
+            // complete or the communicator has failed.
+            match unsafe { comm.post(call, *signature) } {
+                Ok(ticket) => {
+                    tickets = if tickets.is_empty() { ticket } else { tickets.start }..ticket + 1
+                }
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
+        }
+        let mut collectives =
+            calls.into_iter().filter(|(_, signature)| signature.kind != Kind::Message);
+        match outcome.and_then(|()| collectives.try_for_each(|(call, _)| comm.call(call))) {
+            Err(error) if !tickets.is_empty() => Err(comm.fail(error)),
+            outcome => outcome.and_then(|()| tickets.try_for_each(|ticket| comm.complete(ticket))),
+        }
+    }
+}
+
+pub(crate) fn check_room(under_way: usize, more: usize) -> Result<()> {
+    if under_way + more > MAX_MESSAGES {
+        return Err(invalid!(
+            "{} sends and receives would be under way at once, and the limit is {MAX_MESSAGES}",
+            under_way + more
+        ));
+    }
+    Ok(())
+}

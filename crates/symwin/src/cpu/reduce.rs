@@ -1,0 +1,186 @@
+//! All-reduce, reduce and reduce-scatter on the CPU. Every buffer here is contiguous.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+
+use symwin_hal::Operator;
+use symwin_hal::host::{Operands, Reducer};
+use symwin_kernels::abi::PACK_BYTES;
+
+use super::Engine;
+use crate::engine::Request;
+use crate::plan::HOST_STEP_BYTES;
+use crate::signature::Kind;
+use crate::spans::Spans;
+use crate::{MAX_RANKS, Result};
+
+/// One value for each rank, on the stack.
+struct Row<T>([MaybeUninit<T>; MAX_RANKS]);
+
+impl<T: Copy> Row<T> {
+    #[inline]
+    fn new() -> Self {
+        Self([MaybeUninit::uninit(); MAX_RANKS])
+    }
+
+    #[inline]
+    fn fill(&mut self, ranks: usize, of: impl Fn(usize) -> T) -> &[T] {
+        self.0[..ranks].iter_mut().enumerate().for_each(|(rank, slot)| _ = slot.write(of(rank)));
+        // SAFETY: the first `ranks` have just been written.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), ranks) }
+    }
+}
+
+/// The `number`th piece of `span`, which may be empty.
+#[inline]
+pub(super) fn piece(span: Range<usize>, number: usize, bytes: usize) -> Range<usize> {
+    let start = span.start + number * bytes;
+    start.min(span.end)..(start + bytes).min(span.end)
+}
+
+impl Engine {
+    /// Reduces `bytes` from `source(rank)` of every rank into each of `destinations`.
+    ///
+    /// # Safety
+    /// Every pointer is valid for `bytes`, and a destination is a source or overlaps none.
+    #[inline]
+    unsafe fn reduce(
+        &self,
+        request: &Request<'_>,
+        source: impl Fn(usize) -> *const u8,
+        destinations: &[*mut u8],
+        bytes: usize,
+    ) {
+        let (call, size, mut sources, mut scales) =
+            (request.signature, self.job.size, Row::new(), Row::new());
+        let scales = scales.fill(if call.op == Operator::ScaledSum { size } else { 0 }, |rank| {
+            self.channel.scale(rank)
+        });
+        let operands = Operands { sources: sources.fill(size, source), scales, destinations };
+        // SAFETY: the caller vouches for the pointers.
+        unsafe {
+            Reducer::new(call.dtype, call.op, self.isa)
+                .run(&operands, bytes >> call.dtype.size().trailing_zeros())
+        }
+    }
+
+    /// Every rank publishes its input, and reduces what it wants.
+    #[inline]
+    pub(super) fn reduce_at_once(&mut self, request: &Request<'_>) -> Result<()> {
+        let (input, bytes, me) = (request.input.as_ptr(), request.input.bytes(), self.job.rank);
+        // SAFETY: the plan keeps a one-shot within a slot.
+        unsafe { input.copy_to_nonoverlapping(self.channel.outgoing(bytes), bytes) };
+        self.channel.step()?;
+        let wanted = request.output.bytes();
+        let start = if request.signature.kind == Kind::ReduceScatter { me * wanted } else { 0 };
+        let source = |rank| {
+            if rank == me { input.cast_const() } else { self.channel.incoming(rank, bytes) }
+                .wrapping_add(start)
+        };
+        // SAFETY: the peers agreed on the sizes, and the output is that part of the input or apart from it.
+        unsafe { self.reduce(request, source, &[request.output.as_ptr()], wanted) };
+        Ok(())
+    }
+
+    /// Rank r reduces span r. A first step tells whether the buffers that peers would reach are all
+    /// in windows: the inputs and, in an all-reduce, the outputs.
+    pub(super) fn reduce_in_bulk(&mut self, request: &Request<'_>) -> Result<()> {
+        let spans = Spans::pair(request.signature, self.job.rank, self.job.size, true);
+        let reached =
+            if request.signature.kind == Kind::AllReduce { request.output } else { request.input };
+        let own = [request.input, reached].map(|view| request.windows.place(view));
+        self.channel.tell(&own.map(|place| place.word))?;
+        let mut buffers = [[0; 2]; MAX_RANKS];
+        for (rank, buffers) in buffers[..self.job.size].iter_mut().enumerate() {
+            match [0, 1].map(|side| {
+                own[side].locate(rank, self.channel.word(rank, side, 2), request.input.bytes())
+            }) {
+                [Some(input), Some(output)] => *buffers = [input, output],
+                _ => return self.reduce_through_slots(request, &spans),
+            }
+        }
+        self.reduce_in_windows(request, &spans, &buffers[..self.job.size])
+    }
+
+    /// No copy at all. In an all-reduce a rank reads its span of every input and writes it to every
+    /// output; otherwise it reads the spans that it wants.
+    fn reduce_in_windows(
+        &mut self,
+        request: &Request<'_>,
+        (inputs, outputs): &(Spans, Spans),
+        buffers: &[[usize; 2]],
+    ) -> Result<()> {
+        let (me, everyone) = (self.job.rank, request.signature.kind == Kind::AllReduce);
+        for owner in if everyone { me..me + 1 } else { outputs.peers.clone() } {
+            let (span, mut row) = (inputs.of(owner), Row::new());
+            let at = |rank: usize, side: usize| {
+                std::ptr::with_exposed_provenance_mut(buffers[rank][side] + span.start)
+            };
+            let destinations = match everyone {
+                true => row.fill(buffers.len(), |rank| at(rank, 1)),
+                false => {
+                    row.fill(1, |_| request.output.as_ptr().wrapping_add(outputs.of(owner).start))
+                }
+            };
+            // SAFETY: `locate` checked each buffer against its window, the step said that the
+            // inputs are ready, and no other rank touches this span.
+            unsafe {
+                self.reduce(request, |rank| at(rank, 0).cast_const(), destinations, span.len())
+            };
+        }
+        self.channel.step()
+    }
+
+    /// A pipeline. A step publishes the next piece of each span for its owner and, in this rank's
+    /// own position, its result for the piece before.
+    fn reduce_through_slots(
+        &mut self,
+        request: &Request<'_>,
+        (inputs, outputs): &(Spans, Spans),
+    ) -> Result<()> {
+        let (input, output, me) = (request.input.as_ptr(), request.output.as_ptr(), self.job.rank);
+        let slice = self.topology().plan(request.signature).slice * PACK_BYTES;
+        let (pieces, forwards) =
+            (inputs.part.div_ceil(slice), request.signature.kind != Kind::ReduceScatter);
+        // A result goes to this rank's output, to its slot for the others, or to both.
+        let wanted = match request.signature.kind {
+            Kind::AllReduce => 0..2,
+            _ if outputs.peers.is_empty() => 1..2,
+            _ => 0..1,
+        };
+        // SAFETY: pieces stay within the buffers, and the plan keeps one of each span within a slot.
+        unsafe {
+            for number in 0..=pieces {
+                let outgoing = self.channel.outgoing(HOST_STEP_BYTES);
+                if let Some(previous) = number.checked_sub(1) {
+                    let mine = piece(inputs.of(me), previous, slice);
+                    let source = |rank| match rank == me {
+                        true => input.add(mine.start).cast_const(),
+                        false => self.channel.incoming(rank, HOST_STEP_BYTES).add(me * slice),
+                    };
+                    let both = [
+                        output.add(piece(outputs.of(me), previous, slice).start),
+                        outgoing.add(me * slice),
+                    ];
+                    self.reduce(request, source, &both[wanted.clone()], mine.len());
+                }
+                if number == pieces && !forwards {
+                    break;
+                }
+                for owner in self.channel.peers() {
+                    let theirs = piece(inputs.of(owner), number, slice);
+                    input
+                        .add(theirs.start)
+                        .copy_to_nonoverlapping(outgoing.add(owner * slice), theirs.len());
+                }
+                self.channel.step()?;
+                for owner in self.channel.peers().filter(|_| number > 0) {
+                    let theirs = piece(outputs.of(owner), number - 1, slice);
+                    let result = self.channel.incoming(owner, HOST_STEP_BYTES).add(owner * slice);
+                    result.copy_to_nonoverlapping(output.add(theirs.start), theirs.len());
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! How a CPU rank waits: it spins, then yields, then sleeps until a peer rings.
+
+use std::time::Duration;
+
+use crate::Result;
+use crate::blame::Ranks;
+use crate::job::{Job, Patience, Subject};
+
+/// About 20 µs of polling.
+const SPINS: u32 = 500;
+/// Yielding answers faster than a futex, so it goes on this long before the thread sleeps.
+const YIELD_FOR: Duration = Duration::from_millis(2);
+
+/// Something that peers must do.
+pub(super) trait Awaited {
+    /// Does what can be done now, and tells whether the wait is over.
+    fn poll(&mut self) -> Result<bool>;
+    /// The ranks that it still needs.
+    fn missing(&self) -> Ranks;
+    /// The ranks whose next store could let it move.
+    fn watched(&self) -> Ranks;
+    /// Changes whenever it moves.
+    fn progress(&self) -> u64;
+}
+
+/// `crowded` says that ranks outnumber cores, so spinning would only delay a peer.
+#[inline]
+pub(super) fn wait(
+    job: &Job,
+    crowded: bool,
+    subject: Subject,
+    awaited: &mut impl Awaited,
+) -> Result<()> {
+    loop {
+        let before = awaited.progress();
+        for _ in 0..if crowded { 1 } else { SPINS } {
+            if awaited.poll()? {
+                return Ok(());
+            }
+            std::hint::spin_loop();
+        }
+        if awaited.progress() == before && rest(job, subject, awaited)? {
+            return Ok(());
+        }
+    }
+}
+
+/// Returns when there is progress, and tells whether the wait is over.
+#[inline(never)]
+fn rest(job: &Job, subject: Subject, awaited: &mut impl Awaited) -> Result<bool> {
+    let (mut patience, before) = (Patience::new(job, subject), awaited.progress());
+    loop {
+        let mut over = Ok(false);
+        if patience.waited() < YIELD_FOR {
+            std::thread::yield_now();
+        } else {
+            job.board.sleep(job.rank, awaited.watched(), || {
+                over = awaited.poll();
+                over != Ok(false) || awaited.progress() != before
+            });
+        }
+        let over = over? || awaited.poll()?;
+        if over || awaited.progress() != before {
+            return Ok(over);
+        }
+        if patience.waited() >= YIELD_FOR {
+            review(&mut patience, awaited)?;
+        }
+    }
+}
+
+/// Fails if the wait must end.
+pub(super) fn review(patience: &mut Patience<'_>, awaited: &mut impl Awaited) -> Result<()> {
+    let before = awaited.progress();
+    // A peer that has gone is only lost if what it left behind lets nothing move.
+    patience.review(awaited.missing(), || match awaited.poll() {
+        Ok(false) if awaited.progress() == before => awaited.missing(),
+        _ => Ranks(0),
+    })
+}

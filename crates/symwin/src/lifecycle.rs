@@ -1,0 +1,137 @@
+//! New communicators from old ones, creation in the background, and giving memory back.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crate::signature::{Kind, Signature};
+use crate::{Comm, Config, Error, MAX_RANKS, Result, UniqueId, invalid};
+
+/// A communicator that is being made in the background. Dropping it gives up.
+#[derive(Debug)]
+pub struct Creation {
+    thread: JoinHandle<Result<Comm>>,
+    _wanted: Arc<()>,
+}
+
+impl Creation {
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_done(&self) -> bool {
+        self.thread.is_finished()
+    }
+
+    /// Waits for the communicator, at most until its timeout.
+    pub fn wait(self) -> Result<Comm> {
+        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+/// The memory that one rank holds for a communicator, in bytes, on the communicator's device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// The collectives' scratch, which [`Comm::suspend`] gives back.
+    pub scratch: usize,
+    /// The scratch that is given back now.
+    pub suspended: usize,
+    /// The buffers of send and receive, which stay since they may hold messages.
+    pub persistent: usize,
+    /// This rank's parts of the live windows.
+    pub windows: usize,
+}
+
+impl Comm {
+    /// Collective. Like [`new`](Self::new), but returns at once, so that one thread can make
+    /// several ranks, or do other work while the others come.
+    pub fn begin(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Creation> {
+        crate::comm::check_place(rank, size)?;
+        let (id, config, wanted) = (*id, config.clone(), Arc::new(()));
+        let handle = Arc::downgrade(&wanted);
+        let create = move || {
+            // The communicator keeps this check, which does nothing once it has been made.
+            let making = Arc::new(handle);
+            let watch = Arc::downgrade(&making);
+            let abandoned =
+                move || watch.upgrade().is_some_and(|handle| handle.strong_count() == 0);
+            let comm = Self::new(&id, rank, size, &config.clone().also_interrupt(abandoned));
+            comm.map(|comm| Self { config, ..comm })
+        };
+        let thread = std::thread::Builder::new().spawn(create);
+        Ok(Creation {
+            thread: thread.map_err(|error| Error::os("starting a thread", error))?,
+            _wanted: wanted,
+        })
+    }
+
+    /// The settings of a communicator that is made from this one.
+    pub(crate) fn derived_config(&self) -> Config {
+        let timeout = self.job.limits.timeout().max(Duration::from_nanos(1));
+        self.config.clone().device(self.device()).timeout(timeout).calls_made(0)
+    }
+
+    /// Collective. Ranks with the same `color` get a communicator of their own, in the order of
+    /// their keys and then of their ranks. A rank with no color gets none.
+    pub fn split(&mut self, color: Option<i64>, key: i64) -> Result<Option<Self>> {
+        let signature = Signature::of(Kind::Split);
+        self.meet(signature)?;
+        let wishes = self.exchange(signature, (color, key))?;
+        let Some(color) = color else { return Ok(None) };
+        let members = || (0..self.size()).filter(|&rank| wishes[rank].0 == Some(color));
+        let rank = members().filter(|&other| (wishes[other].1, other) < (key, self.rank())).count();
+        let id = UniqueId::derived(&format!("{:?} split {} {color}", self.job.id, self.calls));
+        Self::new(&id, rank, members().count(), &self.derived_config()).map(Some)
+    }
+
+    /// Collective. Makes a communicator of `size` ranks in which these keep their numbers. Each
+    /// newcomer calls [`new`](Self::new) with the same fresh `id` and one of the numbers after them.
+    pub fn grow(&mut self, id: &UniqueId, size: usize) -> Result<Self> {
+        if !(self.size()..=MAX_RANKS).contains(&size) {
+            return Err(invalid!(
+                "{} ranks cannot grow to {size}; the most is {MAX_RANKS}",
+                self.size()
+            ));
+        }
+        let signature = Signature { count: size, ..Signature::of(Kind::Grow) };
+        self.meet(signature)?;
+        self.agree(signature, "the id of the new communicator", format!("{id:?}"))?;
+        Self::new(id, self.rank(), size, &self.derived_config())
+    }
+
+    /// Collective. Gives back the scratch memory. Until [`resume`](Self::resume) every other call is
+    /// refused, and no graph with a call of this communicator may be replayed.
+    pub fn suspend(&mut self) -> Result<()> {
+        let signature = Signature::of(Kind::Suspend);
+        self.meet(signature)?;
+        // Giving memory back can wait for the GPU, so every rank's kernels must have ended.
+        self.exchange(signature, ())?;
+        self.engine.suspend().map_err(|error| self.fail(error))?;
+        self.suspended = true;
+        Ok(())
+    }
+
+    /// Collective. Takes the scratch memory again. Graphs that were captured before still work.
+    pub fn resume(&mut self) -> Result<()> {
+        if !self.suspended {
+            return Err(invalid!("the communicator is not suspended"));
+        }
+        let signature = Signature::of(Kind::Resume);
+        self.meet(signature)?;
+        self.with_peers(signature, |engine, bootstrap, patience| {
+            engine.resume(bootstrap, patience)
+        })??;
+        self.suspended = false;
+        Ok(())
+    }
+
+    /// The memory that this rank holds.
+    pub fn memory_stats(&self) -> MemoryStats {
+        let (scratch, persistent) = self.engine.memory();
+        let suspended = if self.suspended { scratch } else { 0 };
+        MemoryStats {
+            scratch: scratch - suspended,
+            suspended,
+            persistent,
+            windows: self.windows.bytes(),
+        }
+    }
+}

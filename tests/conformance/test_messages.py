@@ -1,0 +1,193 @@
+"""Send and receive, their handles, and batches."""
+
+import itertools
+import time
+
+import numpy as np
+import pytest
+
+import symwin
+from harness.rank import Rank
+from harness.reference import assert_same_bits, bits
+
+# Too large for any buffer between two ranks, so a send must wait for its receive.
+LARGE = 5_000_000
+
+
+def numbers(count, first=0):
+    return np.arange(first, first + count, dtype=np.int32)
+
+
+def test_messages_of_any_size_arrive_in_order(world):
+    @world.ranks(2)
+    def _(r):
+        counts = [0, 1, 3, 10, 11, 1000, 30_001, 1, 700_000, 2, LARGE, *[5] * 30]
+        buffers = [r.array(numbers(n, i) * (1 - r.rank)) for i, n in enumerate(counts)]
+        for x in buffers:
+            r.comm.recv(x, 0) if r.rank else r.comm.send(x, 1)
+        for i, (x, count) in enumerate(zip(buffers, counts, strict=True)):
+            assert_same_bits(x.read(), numbers(count, i))
+
+
+def test_an_exchange_cannot_deadlock_in_any_order(world):
+    @world.ranks(3)
+    def _(r):
+        x, inboxes = (
+            r.array(numbers(LARGE // 4, r.rank)),
+            [r.array(numbers(LARGE // 4)) for _ in range(3)],
+        )
+        total = r.array(numbers(4))
+        calls = [(r.comm.send, x, peer) for peer in range(3)]
+        calls += [(r.comm.recv, inboxes[peer], peer) for peer in range(3)]
+        calls += [(lambda x, _: r.comm.all_reduce(x), total, None)]
+        for turn in range(3):
+            for inbox in inboxes:
+                inbox.write(0)
+            with r.comm.batch():
+                for i in np.random.default_rng((turn, r.rank)).permutation(len(calls)):
+                    with r.comm.batch():
+                        calls[i][0](*calls[i][1:])
+            for peer, inbox in enumerate(inboxes):
+                assert_same_bits(inbox.read(), numbers(LARGE // 4, peer))
+        assert_same_bits(total.read(), 27 * numbers(4))
+
+
+def test_many_messages_in_one_batch_keep_their_order(world):
+    @world.ranks(2)
+    def _(r):
+        counts = [3, 200_000, 1, 9000] * 16
+        sent = [r.array(numbers(n, i + r.rank)) for i, n in enumerate(counts)]
+        received = [r.array(numbers(n)) for n in counts]
+        with r.comm.batch():
+            for x, out in zip(sent, received, strict=True):
+                r.comm.recv(out, 1 - r.rank)
+                r.comm.send(x, 1 - r.rank)
+        for i, out in enumerate(received):
+            assert_same_bits(out.read(), numbers(counts[i], i + 1 - r.rank))
+        with (
+            pytest.raises(symwin.InvalidArgument, match=r"129 .* the limit is 128"),
+            r.comm.batch(),
+        ):
+            for _ in range(129):
+                r.comm.send(sent[0], 0)
+
+
+def test_handles(world):
+    @world.ranks(2)
+    def _(r):
+        x, out = r.array(numbers(LARGE, r.rank)), r.array(numbers(LARGE))
+        if r.rank:
+            time.sleep(0.2)
+        sending, receiving = r.comm.isend(x, 1 - r.rank), r.comm.irecv(out, 1 - r.rank)
+        assert r.rank or not receiving.test()
+        r.barrier()
+        while not sending.test():
+            time.sleep(0.001)
+        assert receiving.wait(stream=r.stream) is out
+        assert_same_bits(out.read(), numbers(LARGE, 1 - r.rank))
+        r.comm.isend(x[:9], r.rank)  # a dropped handle's message still goes
+        assert_same_bits(r.comm.recv(out[:9], r.rank).read(), numbers(9, r.rank))
+
+
+@pytest.mark.parametrize(
+    "wrong", [numbers(10), numbers(400_000), np.zeros(80, np.float32)], ids=len
+)
+def test_a_receive_that_differs_from_its_send(world, wrong):
+    @world.ranks(2)
+    def _(r):
+        x, untouched = r.guarded(wrong if r.rank else numbers(80))
+        with pytest.raises(symwin.Mismatch) as caught:
+            r.comm.recv(x, 0) if r.rank else r.comm.send(x, 1)
+            r.barrier()
+            r.sync()
+        expected = f"rank 0 sent 80 elements of int32 and rank 1 expected {wrong.size} elements of {wrong.dtype}"
+        assert expected in str(caught.value) and caught.value.ranks == [0, 1]
+        assert untouched()
+        assert not (r.rank and r.stream) or (~bits(x.read()) == 0).all()
+
+
+def test_a_receive_names_the_rank_that_never_sent(world):
+    @world.ranks(3)
+    def _(r):
+        x = r.array(numbers(4))
+        if r.rank == 0:
+            r.comm.timeout = 0.3
+        with pytest.raises(symwin.Timeout, match="send/recv timed out") as caught:
+            r.barrier() if r.rank else r.comm.recv(x, 2)
+            r.sync()
+        assert caught.value.ranks == [2]
+
+
+def test_a_batch_that_raises_or_only_estimates_makes_no_call(world):
+    @world.ranks(2)
+    def _(r):
+        x, seconds = r.array(numbers(LARGE)), []
+        for count in [1, LARGE][: 2 - r.rank]:
+            with r.comm.estimate() as estimate:
+                r.comm.all_reduce(x[:count])
+                r.comm.send(x[:count], 1)
+            seconds.append(estimate.seconds)
+        assert r.rank or 0 < 5 * seconds[0] < seconds[1] < 0.1
+        with pytest.raises(symwin.InvalidArgument, match="can hold only"), r.comm.batch():
+            r.comm.all_reduce(x)
+            r.sync()
+        assert r.comm.calls == 0
+        assert_same_bits(x.read(), numbers(LARGE))
+
+
+def test_a_batch_spans_communicators_in_any_order(world):
+    @world.ranks(2)
+    def _(r):
+        with r.comm.split(0) as other:
+            pairs = [(r.comm, r.array(numbers(300_000))), (other, r.array(numbers(7)))]
+            with r.comm.batch():
+                for comm, x in pairs[:: 1 - 2 * r.rank]:
+                    comm.all_reduce(x)
+            for _, x in pairs:
+                assert_same_bits(x.read(), 2 * numbers(x.view.size))
+
+
+@pytest.mark.only("threads")
+def test_one_thread_drives_all_ranks_on_one_stream(world):
+    def drive(device):
+        job = symwin.unique_id()
+        creations = [
+            symwin.Comm.begin(job, rank, 3, device=device, timeout=30.0) for rank in range(3)
+        ]
+        ranks = [Rank(creation.wait()) for creation in creations]
+        buffers = [
+            [r.array(numbers(n, r.rank).astype("u4")) for n in (5, 5, LARGE, LARGE)] for r in ranks
+        ]
+        stream = ranks[0].stream
+        with ranks[0].comm.batch():
+            for r, (a, b, x, out) in zip(ranks, buffers, strict=True):
+                r.comm.all_reduce(a, op="min", stream=stream)
+                r.comm.all_reduce(b, op="max", stream=stream)
+                r.comm.send(x, (r.rank + 1) % 3, stream=stream)
+                r.comm.recv(out, (r.rank - 1) % 3, stream=stream)
+        return [int(x.read()[-1]) for x in itertools.chain(*buffers)]
+
+    expected = [[4, 6, LARGE - 1 + r, LARGE - 1 + (r - 1) % 3] for r in range(3)]
+    assert world.workers.run([lambda device=world.device: drive(device)]) == [
+        list(itertools.chain(*expected))
+    ]
+
+
+@pytest.mark.only("double", "cuda")
+def test_a_captured_batch_replays(world):
+    @world.ranks(3)
+    def _(r):
+        x, out = r.array(numbers(50_000)), r.array(numbers(50_000))
+
+        def shift():
+            with r.comm.batch():
+                r.comm.send(x, (r.rank + 1) % 3)
+                r.comm.recv(out, (r.rank - 1) % 3)
+
+        shift()
+        with r.stream.capture() as replay:
+            shift()
+        for turn in range(6):
+            x.write(10 * turn + r.rank)
+            replay() if (turn + r.rank) % 3 else shift()
+            assert (out.read() == 10 * turn + (r.rank - 1) % 3).all()
