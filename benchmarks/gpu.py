@@ -1,13 +1,14 @@
-"""symwin's all-reduce beside NCCL's and torch's symmetric memory, interleaved, in CUDA graphs.
+"""symwin's collectives beside NCCL's and torch's symmetric memory, interleaved, in CUDA graphs.
 
-    symwin run --mps -n 4 -- python benchmarks/gpu.py
+    symwin run --mps -n 4 -- python benchmarks/gpu.py [OPERATION ...]
 
-It needs torch, nccl4py, and NCCL 2.30 or newer as the NCCL that the process loads. Each figure is
-the slowest rank's median. Every contender's result is checked before it is timed.
+It needs torch, nccl4py, and NCCL 2.30 or newer as the NCCL that the process loads. A size is that
+of the longer buffer. Each figure is the slowest rank's median, and every result is checked first.
 """
 
 import argparse
 import contextlib
+import functools
 import os
 import statistics
 import tempfile
@@ -20,85 +21,121 @@ import nccl.core.interop.torch as nccl_torch
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as torch_symmetric
+from tables import binary, print_table
 
 import symwin
-from tables import binary, print_table
 
 KIB, MIB = 1 << 10, 1 << 20
 REPEATS = 9
+OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "ring"]
+
+# Takes an input and an output, and gives the result where that is neither.
+Operation = Callable[[torch.Tensor, torch.Tensor], object]
 
 
 @dataclass
 class Contender:
     name: str
-    memory: torch.Tensor
-    all_reduce: Callable[[torch.Tensor], torch.Tensor]
+    memory: list[torch.Tensor]
+    operations: dict[str, Operation]
     most_bytes: int = 1 << 62
 
 
-def contenders(comm: symwin.Comm, most: int, sms: int) -> Iterator[Contender]:
-    def empty() -> torch.Tensor:
-        return torch.empty(most, dtype=torch.uint8, device="cuda")
+def plain_memory(most: int) -> list[torch.Tensor]:
+    return [torch.empty(most, dtype=torch.uint8, device="cuda") for _ in range(2)]
 
-    yield Contender(
-        "symwin window", torch.from_dlpack(comm.window(most, "uint8").local), comm.all_reduce
-    )
-    yield Contender("symwin plain", empty(), comm.all_reduce)
 
+def symwin_contenders(comm: symwin.Comm, most: int) -> Iterator[Contender]:
+    def ring(x: torch.Tensor, out: torch.Tensor) -> None:
+        with comm.batch():
+            comm.send(x, (comm.rank + 1) % comm.size)
+            comm.recv(out, (comm.rank - 1) % comm.size)
+
+    operations: dict[str, Operation] = {
+        "all_reduce": lambda x, _: comm.all_reduce(x),
+        "all_gather": comm.all_gather,
+        "reduce_scatter": comm.reduce_scatter,
+        "all_to_all": comm.all_to_all,
+        "broadcast": lambda x, _: comm.broadcast(x, 0),
+        "ring": ring,
+    }
+    windows = [torch.from_dlpack(comm.window(most, "uint8").local) for _ in range(2)]
+    yield Contender("symwin window", windows, operations)
+    yield Contender("symwin plain", plain_memory(most), operations)
+
+
+def nccl_contenders(rank: int, size: int, most: int, sms: int) -> Iterator[Contender]:
     # NCCL refuses to share a GPU unless told to, and all its ranks' blocks must fit on it at once.
     os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS=str(sms), NCCL_IB_DISABLE="1")
     token = [nccl.get_unique_id().as_bytes]
     dist.broadcast_object_list(token)
-    peer = nccl.Communicator.init(comm.size, comm.rank, nccl.UniqueId.from_bytes(token[0]))
-    stream, registered = (
-        torch.cuda.current_stream().cuda_stream,
-        nccl_torch.empty(most, dtype=torch.uint8),
-    )
-    window = peer.register_window(registered, nccl.WindowFlag.COLL_SYMMETRIC)
+    comm = nccl.Communicator.init(size, rank, nccl.UniqueId.from_bytes(token[0]))
+    stream = torch.cuda.current_stream().cuda_stream
 
-    def nccl_all_reduce(x: torch.Tensor, _keep: object = window) -> torch.Tensor:
-        peer.allreduce(x, x, nccl.SUM, stream=stream)
-        return x
+    def ring(x: torch.Tensor, out: torch.Tensor) -> None:
+        with nccl.group():
+            comm.send(x, (rank + 1) % size, stream=stream)
+            comm.recv(out, (rank - 1) % size, stream=stream)
 
-    yield Contender("NCCL window", registered, nccl_all_reduce)
-    yield Contender("NCCL plain", empty(), nccl_all_reduce)
+    operations: dict[str, Operation] = {
+        "all_reduce": lambda x, _: comm.allreduce(x, x, nccl.SUM, stream=stream),
+        "all_gather": lambda x, out: comm.allgather(x, out, stream=stream),
+        "reduce_scatter": lambda x, out: comm.reduce_scatter(x, out, nccl.SUM, stream=stream),
+        "all_to_all": lambda x, out: comm.alltoall(x, out, stream=stream),
+        "broadcast": lambda x, _: comm.broadcast(x, x, 0, stream=stream),
+        "ring": ring,
+    }
+    registered = [nccl_torch.empty(most, dtype=torch.uint8) for _ in range(2)]
+    for memory in registered:
+        comm.register_window(memory, nccl.WindowFlag.COLL_SYMMETRIC)
+    yield Contender("NCCL window", registered, operations)
+    yield Contender("NCCL plain", plain_memory(most), operations)
 
+
+def torch_contenders(size: int, most: int) -> Iterator[Contender]:
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     group, ops = dist.group.WORLD.group_name, torch.ops.symm_mem
-    shared = torch_symmetric.empty(most, dtype=torch.uint8, device=comm.device)
+    shared = torch_symmetric.empty(most, dtype=torch.uint8, device=torch.cuda.current_device())
     torch_symmetric.rendezvous(shared, group)
     # With 8 ranks on one GPU, the grids of torch's larger messages do not fit at once and hang.
-    crowded = comm.size > 4 * torch.cuda.device_count()
-    yield Contender(
-        "torch two-shot",
-        shared,
-        lambda x: ops.two_shot_all_reduce_(x, "sum", group),
-        MIB if crowded else most,
-    )
-    yield Contender(
-        "torch one-shot",
-        shared,
-        lambda x: ops.one_shot_all_reduce(x, "sum", group),
-        128 * KIB if crowded else MIB,
-    )
+    crowded = size > 4 * torch.cuda.device_count()
+    for name, function, limit in [
+        ("torch two-shot", ops.two_shot_all_reduce_, MIB if crowded else most),
+        ("torch one-shot", ops.one_shot_all_reduce, 128 * KIB if crowded else MIB),
+    ]:
+        yield Contender(
+            name, [shared] * 2, {"all_reduce": lambda x, _, f=function: f(x, "sum", group)}, limit
+        )
 
 
-def capture(call: Callable[[], object], calls: int) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
+def example(operation: str, count: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """This rank's input, and the output that it should get."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    pattern = (
+        torch.arange(count // size if operation == "all_gather" else count, device="cuda") % 13
+    ).to(dtype)
+    total = pattern * size + size * (size - 1) // 2
+    expected = {
+        "all_reduce": lambda: total,
+        "all_gather": lambda: torch.cat([pattern + r for r in range(size)]),
+        "reduce_scatter": lambda: total.chunk(size)[rank],
+        "all_to_all": lambda: torch.cat([pattern.chunk(size)[rank] + r for r in range(size)]),
+        "broadcast": lambda: pattern,
+        "ring": lambda: pattern + (rank - 1) % size,
+    }
+    return pattern + rank, expected[operation]()
+
+
+def line_up() -> None:
     torch.cuda.synchronize()
     dist.barrier()
-    graph.capture_begin(capture_error_mode="thread_local")
-    for _ in range(calls):
-        call()
-    graph.capture_end()
-    return graph
 
 
-def replay_us(graph: torch.cuda.CUDAGraph) -> float:
-    """The first replay lines the ranks up, and the second is timed."""
+def second_run_us(run: Callable[[], object]) -> float:
+    """The first run lines the ranks up, and the second is timed."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
     for event in events:
-        graph.replay()
+        run()
         event.record()
     events[1].synchronize()
     return events[0].elapsed_time(events[1]) * 1e3
@@ -108,93 +145,98 @@ def interleave(timers: dict[str, Callable[[], float]]) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(REPEATS):
         for name, timer in timers.items():
-            dist.barrier()
+            line_up()
             samples[name].append(timer())
     medians = torch.tensor([statistics.median(times) for times in samples.values()])
     dist.all_reduce(medians, dist.ReduceOp.MAX)
     return dict(zip(timers, medians.tolist(), strict=True))
 
 
-def device_us(field: list[Contender], nbytes: int, dtype: torch.dtype) -> dict[str, float]:
-    rank, size, calls = dist.get_rank(), dist.get_world_size(), 100 if nbytes <= MIB else 10
-    pattern = (torch.arange(nbytes // dtype.itemsize, device="cuda") % 13).to(dtype)
-    timers = {}
-    for contender in (c for c in field if nbytes <= c.most_bytes):
-        x = contender.memory[:nbytes].view(dtype).copy_(pattern + rank)
-        expected = pattern * size + size * (size - 1) // 2
-        torch.cuda.synchronize()
-        dist.barrier()
-        if not torch.equal(contender.all_reduce(x), expected):
-            raise SystemExit(f"{contender.name} gave a wrong result at {nbytes} bytes")
-        graph = capture(lambda c=contender, x=x: c.all_reduce(x), calls)
+def device_timer(
+    contender: Contender, operation: str, nbytes: int, dtype: torch.dtype
+) -> Callable[[], float]:
+    own, expected = example(operation, nbytes // dtype.itemsize, dtype)
+    x, out = (
+        m[: t.nbytes].view(dtype) for m, t in zip(contender.memory, (own, expected), strict=True)
+    )
+    call = functools.partial(contender.operations[operation], x.copy_(own), out)
+    line_up()
+    result = call()
+    if not isinstance(result, torch.Tensor):
+        result = x if operation in ("all_reduce", "broadcast") else out
+    if not torch.equal(result, expected):
+        raise SystemExit(f"{contender.name} gave a wrong {operation} of {nbytes} bytes")
+    graph, calls = torch.cuda.CUDAGraph(), 100 if nbytes <= MIB else 10 if nbytes <= 16 * MIB else 3
+    line_up()
+    graph.capture_begin(capture_error_mode="thread_local")
+    for _ in range(calls):
+        call()
+    graph.capture_end()
 
-        def timer(graph: torch.cuda.CUDAGraph = graph, x: torch.Tensor = x) -> float:
-            x.normal_()
-            return replay_us(graph) / calls
+    def timer() -> float:
+        x.normal_()
+        return second_run_us(graph.replay) / calls
 
-        timers[contender.name] = timer
-    return interleave(timers)
+    return timer
 
 
-def host_us(field: list[Contender]) -> dict[str, float]:
-    def timer(contender: Contender) -> float:
-        x, call = contender.memory[:KIB].view(torch.float32), contender.all_reduce
-        start = time.perf_counter()
-        for _ in range(200):
-            call(x)
-        elapsed = time.perf_counter() - start
-        torch.cuda.synchronize()
-        return elapsed / 200 * 1e6
-
-    return interleave({c.name: lambda c=c: timer(c) for c in field if c.name.endswith("plain")})
+def host_us(contender: Contender) -> float:
+    x, call = contender.memory[0][:KIB].view(torch.float32), contender.operations["all_reduce"]
+    start = time.perf_counter()
+    for _ in range(200):
+        call(x, x)
+    return (time.perf_counter() - start) / 200 * 1e6
 
 
 def copy_rate() -> float:
     """Bytes read and written in a microsecond by the fastest copy, with the GPU to itself."""
     source, target = torch.empty(2, 256 * MIB, device="cuda").normal_()
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-
-    def timer(copy: Callable[[], object]) -> float:
-        if dist.get_rank() > 0:
-            return 0.0
-        for event in (start, end):
-            copy()
-            event.record()
-        end.synchronize()
-        return start.elapsed_time(end) * 1e3
-
     copies = {
         "memcpy": lambda: target.copy_(source),
         "kernel": lambda: torch.neg(source, out=target),
     }
-    torch.cuda.synchronize()
-    times = interleave({name: lambda copy=copy: timer(copy) for name, copy in copies.items()})
+    alone = dist.get_rank() == 0
+    times = interleave(
+        {name: lambda c=copy: second_run_us(c) if alone else 0.0 for name, copy in copies.items()}
+    )
     return 2 * source.nbytes / min(times.values())
 
 
-def row(nbytes: int, us: dict[str, float], copy_us: float) -> list[str]:
-    torch_best = min((t for name, t in us.items() if name.startswith("torch")), default=None)
-    window, plain = us["symwin window"], us["symwin plain"]
-    best = min(us["NCCL window"], torch_best or us["NCCL window"])
-    return [
-        binary(nbytes),
-        *(f"{t:.2f}" if t else "hangs" for t in (window, us["NCCL window"], torch_best)),
-        f"{best / window:.2f}x",
-        f"{copy_us / window:.0%}",
-        *(f"{t:.2f}" for t in (plain, us["NCCL plain"])),
-        f"{us['NCCL plain'] / plain:.2f}x",
+def report(operation: str, times: dict[int, dict[str, float]], rate: float) -> None:
+    """Only an all-reduce has torch among its peers, and reads and writes as a copy does."""
+    extra = operation == "all_reduce"
+    sharing, rows = -(-dist.get_world_size() // torch.cuda.device_count()), []
+    for nbytes, us in times.items():
+        torch_best = min((t for name, t in us.items() if name.startswith("torch")), default=None)
+        window, plain = us["symwin window"], us["symwin plain"]
+        best = min(us["NCCL window"], torch_best or us["NCCL window"])
+        row = [binary(nbytes), f"{window:.2f}", f"{us['NCCL window']:.2f}"]
+        row += [f"{torch_best:.2f}" if torch_best else "hangs"] * extra + [f"{best / window:.2f}x"]
+        row += [f"{2 * sharing * nbytes / rate / window:.0%}"] * extra
+        rows.append(
+            [*row, f"{plain:.2f}", f"{us['NCCL plain']:.2f}", f"{us['NCCL plain'] / plain:.2f}x"]
+        )
+    header = [
+        "size",
+        "symwin window",
+        "NCCL window",
+        *["torch"] * extra,
+        "ratio",
+        *["of copy"] * extra,
     ]
+    print_table([*header, "symwin plain", "NCCL plain", "ratio"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = [KIB, 16 * KIB, 128 * KIB, MIB, 16 * MIB, 256 * MIB]
+    parser.add_argument("operations", nargs="*", default=["all_reduce"], help=", ".join(OPERATIONS))
     parser.add_argument("--sizes", type=int, nargs="+", default=sizes, help="in bytes")
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
+    parser.add_argument("--dtypes", nargs="+", default=["float32"])
     parser.add_argument("--sms", type=int, help="for each rank of NCCL and symwin")
     options = parser.parse_args()
 
-    size = int(os.environ["SYMWIN_SIZE"])
+    size, most = int(os.environ["SYMWIN_SIZE"]), max(options.sizes)
     sms = options.sms or min(64, 128 // size)
     comm = symwin.init(device="cuda", timeout=60.0, max_sms=sms)
     torch.cuda.set_device(comm.device)
@@ -203,22 +245,29 @@ def main() -> None:
     store = os.path.join(tempfile.gettempdir(), f"symwin-benchmark-{os.getppid()}")
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=comm.rank, world_size=size)
 
-    rate, field = copy_rate(), list(contenders(comm, max(options.sizes), sms))
-    sharing = -(-size // torch.cuda.device_count())
-    header = ["size", "symwin window", "NCCL window", "torch", "ratio", "of copy"]
-    header += ["symwin plain", "NCCL plain", "ratio"]
-    for dtype in options.dtypes:
-        times = {
-            nbytes: device_us(field, nbytes, getattr(torch, dtype)) for nbytes in options.sizes
-        }
-        if comm.rank == 0:
-            print(f"{size} ranks, {torch.cuda.get_device_name()}, {dtype}, {sms} SMs a rank; µs")
-            print_table(header, [row(n, us, 2 * sharing * n / rate) for n, us in times.items()])
-    ours, theirs = host_us(field).values()
+    rate = copy_rate()
+    field = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, size, most, sms)]
+    field += torch_contenders(size, most)
+    for operation in options.operations:
+        for dtype in options.dtypes:
+            times = {}
+            for nbytes in options.sizes:
+                able = [c for c in field if operation in c.operations and nbytes <= c.most_bytes]
+                times[nbytes] = interleave(
+                    {
+                        c.name: device_timer(c, operation, nbytes, getattr(torch, dtype))
+                        for c in able
+                    }
+                )
+            if comm.rank == 0:
+                print(
+                    f"{operation}, {dtype}, {size} ranks, {sms} SMs a rank, {torch.cuda.get_device_name()}; µs"
+                )
+                report(operation, times, rate)
+    eager = {c.name: functools.partial(host_us, c) for c in field if c.name.endswith("plain")}
+    ours, theirs = interleave(eager).values()
     if comm.rank == 0:
-        print(
-            f"Host time of an eager call: {ours:.1f} µs, nccl4py {theirs:.1f} µs ({theirs / ours:.2f}x)"
-        )
+        print(f"Host time of an eager all-reduce: {ours:.1f} µs; nccl4py {theirs:.1f} µs")
         print(f"Copy rate: {rate / 1e6:.2f} TB/s", flush=True)
     comm.close()
     with contextlib.suppress(FileNotFoundError):

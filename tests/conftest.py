@@ -67,10 +67,17 @@ def workers():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Drops the worlds that a test's `only` mark rules out, such as `only("cuda", "double")`."""
+    """Drops the worlds that a test's `only` marks rule out, such as `only("cuda", "double")`.
+
+    The double is slow, and its kernels are the same in threads and processes. So in processes it
+    runs only what is about them, and the tests of windows.
+    """
 
     def applies(item):
         world = getattr(item, "callspec", None) and item.callspec.params.get("world")
-        return all(set(mark.args) & set(world) for mark in item.iter_markers("only"))
+        marks = [set(mark.args) for mark in item.iter_markers("only")]
+        if world == ("double", "processes") and {"processes"} not in marks:
+            return item.path.name == "test_windows.py"
+        return all(mark & set(world) for mark in marks)
 
     items[:] = filter(applies, items)

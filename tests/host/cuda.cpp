@@ -105,7 +105,9 @@ static int reserve(u64* address, size_t bytes, int access) {
 extern "C" {
 
 int cuInit(unsigned) { return kOk; }
-int cuDriverGetVersion(int* version) { return *version = 13000, kOk; }
+int cuDriverGetVersion(int* version) {
+  return *version = atoi(getenv("DOUBLE_DRIVER_VERSION") ?: "13000"), kOk;
+}
 int cuGetErrorName(int, const char** name) { return *name = "CUDA_ERROR_DOUBLE", kOk; }
 int cuGetErrorString(int, const char** text) { return *text = "refused by the test double", kOk; }
 int cuDeviceGetCount(int* count) { return *count = kGpus, kOk; }

@@ -1,0 +1,68 @@
+// Times an MPI collective on floats exactly as `symwin bench` times its own on the CPU.
+// Usage: mpi OPERATION BYTES...   Prints the microseconds of a call for each size.
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { kRepeats = 9 };
+enum Operation { kAllReduce, kReduce, kReduceScatter, kBroadcast, kAllGather, kGather, kScatter, kAllToAll, kRing };
+static const char* const kNames[] = {"all_reduce", "reduce",  "reduce_scatter", "broadcast", "all_gather",
+                                     "gather",     "scatter", "all_to_all",     "ring"};
+static int rank, size;
+
+static void call(enum Operation operation, float* x, float* out, int count, int root) {
+  MPI_Comm all = MPI_COMM_WORLD;
+  int part = (count + size - 1) / size;
+  switch (operation) {
+    case kAllReduce: MPI_Allreduce(MPI_IN_PLACE, x, count, MPI_FLOAT, MPI_SUM, all); break;
+    case kReduce: MPI_Reduce(x, out, count, MPI_FLOAT, MPI_SUM, root, all); break;
+    case kReduceScatter: MPI_Reduce_scatter_block(x, out, part, MPI_FLOAT, MPI_SUM, all); break;
+    case kBroadcast: MPI_Bcast(x, count, MPI_FLOAT, root, all); break;
+    case kAllGather: MPI_Allgather(x, part, MPI_FLOAT, out, part, MPI_FLOAT, all); break;
+    case kGather: MPI_Gather(x, part, MPI_FLOAT, out, part, MPI_FLOAT, root, all); break;
+    case kScatter: MPI_Scatter(x, part, MPI_FLOAT, out, part, MPI_FLOAT, root, all); break;
+    case kAllToAll: MPI_Alltoall(x, part, MPI_FLOAT, out, part, MPI_FLOAT, all); break;
+    case kRing:
+      MPI_Sendrecv(x, count, MPI_FLOAT, (rank + 1) % size, 0, out, count, MPI_FLOAT,
+                   (rank + size - 1) % size, 0, all, MPI_STATUS_IGNORE);
+  }
+}
+
+static int ascending(const void* a, const void* b) {
+  return (*(const double*)a > *(const double*)b) - (*(const double*)a < *(const double*)b);
+}
+
+static float* zeros(long bytes) {
+  bytes = (bytes + 2 * 4096) / 4096 * 4096;
+  return memset(aligned_alloc(4096, bytes), 0, bytes);
+}
+
+int main(int argc, char** argv) {
+  MPI_Init(&argc, &argv);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  enum Operation operation = kAllReduce;
+  while (strcmp(kNames[operation], argv[1]) != 0) {
+    if (++operation > kRing) MPI_Abort(MPI_COMM_WORLD, 2);
+  }
+  for (int i = 2; i < argc; ++i) {
+    long bytes = atol(argv[i]), calls = (32 << 20) / (bytes + 4096) / size;
+    if (calls < 2) calls = 2;
+    float *x = zeros(bytes), *out = zeros(bytes);
+    double times[kRepeats];
+    int root = 0;
+    call(operation, x, out, bytes / 4, root);
+    for (int repeat = 0; repeat < kRepeats; ++repeat) {
+      MPI_Barrier(MPI_COMM_WORLD);
+      double start = MPI_Wtime();
+      for (long k = 0; k < calls; ++k) call(operation, x, out, bytes / 4, root = root + 1 == size ? 0 : root + 1);
+      times[repeat] = (MPI_Wtime() - start) / calls * 1e6;
+    }
+    qsort(times, kRepeats, sizeof *times, ascending);
+    MPI_Allreduce(MPI_IN_PLACE, &times[kRepeats / 2], 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    if (rank == 0) printf("%f\n", times[kRepeats / 2]);
+    free(x), free(out);
+  }
+  return MPI_Finalize();
+}

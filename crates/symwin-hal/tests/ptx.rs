@@ -1,0 +1,63 @@
+//! Every kernel compiles for every architecture, and orders memory at system scope. A missing `.sys`
+//! would pass every test on one GPU, so the assembly itself is checked.
+
+use symwin_hal::gpu::jit::{Compiler, Program};
+use symwin_hal::{DType, Operator};
+
+const ARCHITECTURES: [&str; 3] = ["sm_80", "sm_90a", "sm_100a"];
+
+fn flaws(ptx: &str) -> Vec<&str> {
+    let is_flawed = |op: &&str| {
+        let parts: Vec<_> = op.trim_end_matches(';').split('.').collect();
+        let has = |any: &[&str]| parts.iter().any(|part| any.contains(part));
+        let ordered =
+            has(&["relaxed", "acquire", "release", "acq_rel", "atom", "red", "fence", "membar"]);
+        (ordered && parts[0] != "bar" && !has(&["sys"]))
+            || has(&["nc", "volatile", "trap", "ftz", "fma"])
+    };
+    let instructions =
+        ptx.lines().filter_map(|line| line.split_whitespace().find(|word| !word.starts_with('@')));
+    instructions.filter(is_flawed).collect()
+}
+
+fn check(program: Program, architecture: &str) {
+    let compiler = Compiler::get().expect("scripts/test installs NVRTC");
+    let compiled =
+        compiler.compile(&program.source(), architecture).unwrap_or_else(|e| panic!("{e}"));
+    let what = format!("{program:?} for {architecture}");
+    assert_eq!(compiled.log, "", "{what}");
+    assert_eq!(flaws(&compiled.ptx), [""; 0], "{what}");
+    assert!(!compiled.cubin.is_empty(), "{what}");
+    for needed in program.kernels().iter().chain(&["st.release.sys", "ld.acquire.sys"]) {
+        assert!(compiled.ptx.contains(needed), "{what} has no {needed}");
+    }
+}
+
+#[test]
+fn the_check_finds_a_weaker_scope_and_the_read_only_cache() {
+    let ptx = "@%p1 st.release.gpu.global.u64 [a], b;\nld.global.nc.u32 a, [b];\nfence.sc.sys;";
+    assert_eq!(flaws(ptx), ["st.release.gpu.global.u64", "ld.global.nc.u32"]);
+}
+
+#[test]
+fn programs_without_parameters() {
+    for architecture in ARCHITECTURES {
+        Program::FIXED.into_iter().for_each(|program| check(program, architecture));
+    }
+}
+
+/// Each architecture gets every operator and every narrow float, which have instructions of their
+/// own. The other types and the rank counts are shared out.
+#[test]
+fn reductions() {
+    let (wide, narrow): (Vec<DType>, Vec<_>) =
+        DType::ALL.iter().partition(|d| d.size() > 2 || d.name().contains("int"));
+    let (mut wide, mut ranks) = (wide.into_iter().cycle(), [1, 2, 3, 8, 64].into_iter().cycle());
+    for (turn, architecture) in ARCHITECTURES.into_iter().enumerate() {
+        let dtypes = narrow.iter().copied().chain(wide.by_ref().take(3));
+        for (dtype, op) in dtypes.zip(Operator::all().cycle().skip(2 * turn)) {
+            let (element, ranks) = (dtype.device_name(), ranks.next().unwrap());
+            check(Program::Reduce { element, op: op.name(), ranks }, architecture);
+        }
+    }
+}

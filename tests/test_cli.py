@@ -1,0 +1,151 @@
+"""`symwin run`, `info`, `bench` and `warm`, the kernel cache, and missing libraries."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import symwin
+
+SYMWIN = [sys.executable, "-m", "symwin"]
+OPERATIONS = ["all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "gather"]
+OPERATIONS += ["scatter", "all_to_all", "ring"]
+
+
+def cli(*arguments, **environment):
+    environment = {**os.environ, **environment}
+    return subprocess.run([*SYMWIN, *arguments], capture_output=True, text=True, env=environment)
+
+
+def test_run_passes_arguments_as_text():
+    run = cli(
+        "run", "-n", "2", "--", "sh", "-c", 'echo "$SYMWIN_RANK/$SYMWIN_SIZE $1"', "sh", "$(id); *"
+    )
+    assert (run.returncode, sorted(run.stdout.splitlines())) == (
+        0,
+        ["0/2 $(id); *", "1/2 $(id); *"],
+    )
+
+
+def test_run_names_the_rank_that_failed_and_ends_the_rest():
+    run = cli(
+        "run", "-n", "3", "--", "sh", "-c", '[ "$SYMWIN_RANK" = 1 ] && exit 7; exec sleep 600'
+    )
+    assert run.returncode == 7 and "rank 1 failed" in run.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_ranks_end_with_their_launcher(number):
+    command = [*SYMWIN, "run", "-n", "1", "--", "sh", "-c", "echo up; exec sleep 600"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
+        launcher.stdout.readline()
+        launcher.send_signal(number)
+        assert launcher.stdout.read() == b""
+
+
+def test_run_starts_and_stops_a_private_mps_daemon(tmp_path):
+    control = tmp_path / "nvidia-cuda-mps-control"
+    control.write_text(f'#!/bin/sh\necho "$1$(cat) $CUDA_MPS_PIPE_DIRECTORY" >> {tmp_path}/log\n')
+    control.chmod(0o755)
+    run = cli(
+        "run",
+        "-n",
+        "1",
+        "--mps",
+        "--",
+        "printenv",
+        "CUDA_MPS_PIPE_DIRECTORY",
+        PATH=f"{tmp_path}:{os.environ['PATH']}",
+    )
+    assert (tmp_path / "log").read_text() == f"-d {run.stdout}quit {run.stdout}"
+    assert not os.path.exists(run.stdout.strip())
+
+
+@pytest.mark.parametrize(
+    ("words", "arguments"),
+    [
+        ("1..=64", "run -n 65 -- true"),
+        ("unknown device", "run -n 1 --device tpu -- true"),
+        ("starting no-such-program", "run -n 1 -- no-such-program"),
+        ("a size is", "bench --sizes 1X"),
+        ("whole number of float32", "bench --sizes 6"),
+        ("not an architecture", "warm --arch hopper"),
+    ],
+)
+def test_bad_arguments(words, arguments):
+    run = cli(*arguments.split())
+    assert run.returncode != 0 and words in run.stderr and "panic" not in run.stderr
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_bench_checks_and_times(operation):
+    rows = json.loads(
+        cli("bench", operation, "-n", "3", "--device", "cpu", "--sizes", "768K", "--json").stdout
+    )
+    assert [(r["op"], r["bytes"], r["ranks"], r["device"], r["memory"]) for r in rows] == [
+        (operation, 768 << 10, 3, "cpu", memory) for memory in ("plain", "window")
+    ]
+    assert all(row["us"] > 0 for row in rows)
+
+
+def test_bench_prints_a_table_and_a_plot(tmp_path):
+    run = cli("bench", "--device", "cpu", "--sizes", "1K,1M", "--plot", tmp_path / "plot.svg")
+    assert "of copy" in run.stdout and "1 MiB" in run.stdout
+    assert "window" in "".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+
+
+def test_info(double):
+    info = json.loads(cli("info", "--json", **double).stdout)
+    assert (info["version"], len(info["devices"])) == (symwin.__version__, 4)
+    assert info["peer_access"][0] == [True, True, True, False]
+    assert (Path(cli("info", "--include", **double).stdout.strip()) / "symwin/reduce.cuh").is_file()
+
+
+def test_versions(capsys):
+    nvrtc = symwin.version_info().libraries["NVRTC"]
+    assert nvrtc.cuda_variant == int(nvrtc.version.split(".")[0]) and os.path.exists(nvrtc.path)
+    symwin.show_versions()
+    assert nvrtc.path in capsys.readouterr().out
+
+
+def on_gpu(environment, ranks="1"):
+    program = "import symwin\nwith symwin.init(device='cuda:0') as comm: comm.barrier()"
+    return cli("run", "-n", ranks, "--", sys.executable, "-c", program, **environment)
+
+
+def test_a_missing_library_is_never_a_quiet_move_to_the_cpu(double):
+    for variable, remedy in [
+        ("SYMWIN_CUDA_LIBRARY", "driver"),
+        ("SYMWIN_NVRTC_LIBRARY", "pip install"),
+    ]:
+        errors = on_gpu({**double, variable: "/no/such.so"}).stderr
+        assert "MissingLibrary" in errors and "/no/such.so" in errors and remedy in errors
+
+
+def test_a_compiler_that_is_too_new_for_the_driver(double):
+    compiler = symwin.version_info().libraries["NVRTC"].path
+    errors = on_gpu(
+        {**double, "SYMWIN_NVRTC_LIBRARY": compiler, "DOUBLE_DRIVER_VERSION": "12040"}
+    ).stderr
+    assert "supports only CUDA 12" in errors and "symwin[cu12]" in errors
+
+
+def test_the_cache_is_used_and_may_be_damaged_or_unwritable(double, tmp_path):
+    def compilations(cache):
+        run = on_gpu({**double, "SYMWIN_CACHE": str(cache), "SYMWIN_LOG": "info"})
+        assert run.returncode == 0, run.stderr
+        return run.stderr.count("compiled"), "cannot write the kernel cache" in run.stderr
+
+    assert [compilations(tmp_path), compilations(tmp_path)] == [(1, False), (0, False)]
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert [compilations(tmp_path), compilations(entry / "below a file")] == [(1, False), (1, True)]
+
+
+def test_processes_that_share_a_gpu_without_mps_get_one_warning(double):
+    assert on_gpu(double, "3").stderr.count("without MPS") == 1
