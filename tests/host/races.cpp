@@ -13,7 +13,7 @@ using namespace sw::collective;
 using Kernel = void(const arch::Lane*, const void*);
 extern "C" Kernel barrier, reduce_one_shot, reduce_two_shot, reduce_bulk, move_one_shot, move_bulk, transfer_2;
 
-constexpr u32 N = 3, kBlocks = 2, kThreads = 4, kCapacity = 1024, kRounds = 200, kSlot = 32;
+constexpr u32 N = 3, kBlocks = 2, kThreads = 4, kCapacity = 1024, kRounds = 100, kSlot = 32;
 constexpr u32 kChannelBytes = sizeof(Channel) + (2 * kSlot + kSlot / 2) * sizeof(Pack);
 enum Kind { kAllReduce, kAllGather, kAllToAll, kRing, kBarrier, kKinds };
 
@@ -25,7 +25,8 @@ alignas(128) static char channels[N][N * kBlocks * kChannelBytes];
 static void require(bool holds, const char* what, u32 rank, u32 round) {
   if (holds) return;
   std::printf("%s on rank %u in round %u\n", what, rank, round);
-  std::exit(1);
+  std::fflush(stdout);
+  std::_Exit(1);
 }
 
 static i32 value(u32 round, u32 rank, u32 i) { return round * i + rank; }

@@ -136,10 +136,13 @@ struct Run {
   u32 packs;
 };
 
+// Scratch is used again and should stay in the cache, where the caller's buffer only passes through.
+enum Way { kToScratch, kFromScratch };
+
 // Copies `describe(row)` for each of `rows` rows, none longer than `width`, a power of two. All
 // are in flight together, so short ones cost one trip to memory and not one each. `table` is
 // shared memory that no thread has used since the block's last sync.
-template <class Describe>
+template <Way kWay, class Describe>
 SW_FN void copy_runs(Block block, Run* table, u32 rows, u32 width, Describe describe) {
   SW_NO_UNROLL for (u32 row = block.index(); row < rows; row += block.size()) table[row] = describe(row);
   block.sync();
@@ -148,11 +151,15 @@ SW_FN void copy_runs(Block block, Run* table, u32 rows, u32 width, Describe desc
       block.index(), block.size(), rows * width,
       [&](u32 i) {
         const Run& run = table[i >> shift];
-        return (i & (width - 1)) < run.packs ? arch::load(run.from + (i & (width - 1))) : Pack{};
+        u32 column = i & (width - 1);
+        if (column >= run.packs) return Pack{};
+        return kWay == kToScratch ? arch::load_once(run.from + column) : arch::load(run.from + column);
       },
       [&](u32 i, Pack pack) {
         const Run& run = table[i >> shift];
-        if ((i & (width - 1)) < run.packs) arch::store(run.to + (i & (width - 1)), pack);
+        u32 column = i & (width - 1);
+        if (column >= run.packs) return;
+        kWay == kToScratch ? arch::store(run.to + column, pack) : arch::store_once(run.to + column, pack);
       });
 }
 

@@ -91,7 +91,7 @@ struct Place {
 enum Flag : u32 {
   // Every receiver gets the same data, as in an all-reduce, all-gather or broadcast.
   kCommon = 1,
-  // Results go to other ranks than the one that reduces them.
+  // A rank passes on what it has reduced, or in a broadcast on windows, what it has read.
   kForwards = 2,
   // On windows the sender writes, where otherwise the receiver reads.
   kPushes = 4,

@@ -32,6 +32,9 @@ struct Peers {
   Run sends[kMaxRanks], receives[kMaxRanks];
 };
 
+// A span with this many packs for each block keeps the memory busy by itself.
+constexpr u64 kStreamPacks = 4096;
+
 // A chunk is the same `launch.slice` packs of every span, and blocks take chunks in turn.
 template <class Spans>
 class Bulk {
@@ -44,7 +47,9 @@ class Bulk {
     // A rank that offers no window knows that the call is staged, and need not wait to begin.
     bool met = place().word;
     direct_ = met && meet();
-    for (u32 round = 0; call_.settle(block_); ++round) {
+    bool streams = direct_ && (fans_out() || longest() >= arch::block_count() * (kStreamPacks * sizeof(Pack)));
+    if (streams) stream();
+    for (u32 round = 0; !streams && call_.settle(block_); ++round) {
       if (!direct_ || pushes()) send(round);
       if (round == 0 && !met) meet();
       // Rows alternate. One is filled again after the next barrier, which its reader has passed.
@@ -59,6 +64,7 @@ class Bulk {
  private:
   SW_FN bool pushes() const { return launch_.flags & kPushes; }
   SW_FN bool common() const { return launch_.flags & kCommon; }
+  SW_FN bool fans_out() const { return common() && (pushes() || launch_.flags & kForwards); }
   SW_FN const Place& place() const { return pushes() ? launch_.output_place : launch_.input_place; }
   SW_FN u64 signature_of(Span span) const {
     return launch_.signature | span.bytes >> arch::log2(launch_.input_layout.element_bytes);
@@ -118,23 +124,40 @@ class Bulk {
     return !direct_ && !common() && is_plain(launch_.input, round) && is_plain(launch_.output, round);
   }
 
+  // Long spans on windows, one after another. What many ranks want is read once and written to
+  // all of them: an all-gather's input by its owner, and a slice of a broadcast by each rank.
+  SW_FN void stream() const {
+    const Buffer& buffer = pushes() ? launch_.input : launch_.output;
+    u32 me = launch_.rank, size = launch_.size, root = launch_.output.peers ? launch_.output.first_peer : me;
+    bool forwards = launch_.flags & kForwards, fans = fans_out();
+    SW_NO_UNROLL for (u32 row = 0; row < (fans ? 1 : buffer.peers); ++row) {
+      u32 other = forwards ? root : peer(buffer, row);
+      Packs own = pushes() ? input(other) : output(other);
+      const Pack* from = pushes() ? own.at(0) : peers_.span[other];
+      Pack* to = pushes() ? peers_.span[other] : own.at(0);
+      u64 packs = forwards ? launch_.input.part / sizeof(Pack) : own.count();
+      u64 share = forwards ? ceil_div(packs, size * 32) * 32 : packs, first = forwards ? me * share : 0;
+      sweep<kCopyDepth, u64>(
+          first + arch::block_index() * block_.size() + block_.index(), arch::block_count() * block_.size(),
+          least(first + share, packs), [&](u64 i) { return arch::load(from + i); },
+          [&](u64 i, Pack pack) {
+            if (!fans) return arch::store(to + i, pack);
+            SW_NO_UNROLL for (u32 hop = 0; hop < size; ++hop) {
+              u32 receiver = after(me, hop, size);
+              if (!forwards || receiver != root) arch::store(peers_.span[receiver] + i, pack);
+            }
+          });
+    }
+  }
+
   // From the input to this rank's rows or, directly, to the peers' outputs. A rank only offers a
   // window if all its spans are plain.
   SW_FN void send(u32 round) const {
     const Buffer& buffer = launch_.input;
     u32 me = launch_.rank, slice = launch_.slice, rows = common() ? least<u32>(buffer.peers, 1) : buffer.peers;
     u64 first = start(round);
-    if (direct_ && common()) {
-      sweep<kCopyDepth, u32>(
-          block_.index(), block_.size(), input(me).count(first, slice),
-          [&](u32 i) { return arch::load(input(me).at(first) + i); },
-          [&](u32 i, Pack pack) {
-            SW_NO_UNROLL for (u32 hop = 0; hop < launch_.size; ++hop) {
-              arch::store(peers_.span[after(me, hop, launch_.size)] + first + i, pack);
-            }
-          });
-    } else if (is_plain(buffer, round)) {
-      copy_runs(block_, peers_.sends, rows, slice, [&](u32 row) {
+    if (is_plain(buffer, round)) {
+      copy_runs<kToScratch>(block_, peers_.sends, rows, slice, [&](u32 row) {
         u32 to = peer(buffer, row), packs = to == me && skips_own(round) ? 0 : input(to).count(first, slice);
         return Run{input(to).at(first), direct_ ? peers_.span[to] + first : staged(me, to, round), packs};
       });
@@ -152,7 +175,7 @@ class Bulk {
     u32 me = launch_.rank, slice = launch_.slice;
     u64 first = start(round);
     if (is_plain(buffer, round)) {
-      copy_runs(block_, peers_.receives, buffer.peers, slice, [&](u32 row) {
+      copy_runs<kFromScratch>(block_, peers_.receives, buffer.peers, slice, [&](u32 row) {
         u32 from = peer(buffer, row);
         Pack* source = direct_ ? peers_.span[from] + first : staged(from, me, round);
         if (from == me && skips_own(round)) source = input(me).at(first);

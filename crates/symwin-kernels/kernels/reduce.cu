@@ -147,7 +147,7 @@ class Chunk {
   SW_FN void push(Block block, Run* table) const {
     auto row = [&](u32 owner, u32 i) { return staged(owner, launch_.rank) + i; };
     if (is_plain(launch_.input)) {
-      copy_runs(block, table, N - 1, slice_, [&](u32 hop) {
+      copy_runs<kToScratch>(block, table, N - 1, slice_, [&](u32 hop) {
         u32 owner = after(launch_.rank, hop + 1, N);
         Packs input = input_for(launch_, owner);
         return Run{input.at(start_), row(owner, 0), input.count(start_, slice_)};
@@ -168,10 +168,10 @@ class Chunk {
     bool keeps = !output || launch_.flags & kForwards;
     reduce_sweep<kReduceDepth, u32>(
         block.index(), block.size(), input_for(launch_, me).count(start_, slice_), scales,
-        [&](u32 rank, u32 i) { return arch::load((rank == me ? own : rows + rank * slice_) + i); },
+        [&](u32 rank, u32 i) { return rank == me ? arch::load_once(own + i) : arch::load(rows + rank * slice_ + i); },
         [&](u32 i, Pack pack) {
           if (keeps) arch::store(rows + N * slice_ + i, pack);
-          if (output) arch::store(output + i, pack);
+          if (output) arch::store_once(output + i, pack);
         });
   }
 
@@ -183,7 +183,7 @@ class Chunk {
         if (start_ + i < output.count()) output.store(start_ + i, arch::load(row(owner, i)));
       });
     } else if (launch_.output.peers == N) {
-      copy_runs(block, table, N - 1, slice_, [&](u32 hop) {
+      copy_runs<kFromScratch>(block, table, N - 1, slice_, [&](u32 hop) {
         u32 owner = after(launch_.rank, hop + 1, N);
         Packs output = output_for(launch_, owner);
         return Run{row(owner, 0), output.at(start_), output.count(start_, slice_)};

@@ -27,34 +27,7 @@ class Transfer {
       : all_(all), launch_(all.launch), call_(launch_), progress_(arch::block_shared<Shared>().of) {}
 
   SW_FN void run() {
-    for_own([&](u32 m) { progress_[m].chunk = arch::block_index(); });
-    Vigil vigil{};
-    u32 polls = 0;
-    for (bool done = false; call_.settle(block_) && !done;) {
-      u32 awaited = kMaxRanks;
-      bool idle = true;
-      for_own([&](u32 m) {
-        bool active = is_active(m);
-        idle &= !(progress_[m].ready = active && poll(m));
-        if (active && awaited == kMaxRanks) awaited = all_.messages[m].peer;
-      });
-      if (!idle) polls = 0, vigil = {};
-      else if (awaited != kMaxRanks) call_.idle(awaited, ++polls, vigil);
-      if (block_.all(idle) || !call_.settle(block_)) continue;
-
-      // Sends come first, since a peer is waiting for them.
-      SW_NO_UNROLL for (u32 i = 0; i < 2 * all_.count; ++i) {
-        u32 m = least<u32>(i, i - all_.count);
-        if (progress_[m].ready && all_.messages[m].sends == (i == m)) move(m);
-      }
-      if (!call_.settle(block_)) break;
-      done = true;
-      for_own([&](u32 m) {
-        if (progress_[m].ready) post(m);
-        done &= is_done(m);
-      });
-      done = block_.all(done);
-    }
+    if (!try_at_once()) keep_turning();
     if (!call_.finish(block_)) return;
     SW_NO_UNROLL for (u32 m = 0; m < all_.count; ++m) {
       if (!all_.messages[m].sends) packs(all_.messages[m]).poison(block_);
@@ -62,6 +35,55 @@ class Transfer {
   }
 
  private:
+  // Short messages, each with a channel to itself, need one turn. Once every send has a free slot,
+  // nothing waits for this block, so it can poll the packets without first polling their headers.
+  SW_FN bool try_at_once() {
+    bool able = true;
+    for_own([&](u32 m) {
+      const Message& message = all_.messages[m];
+      progress_[m].chunk = arch::block_index();
+      progress_[m].ready = !is_done(m);
+      able &= message.in_packets && !message.after && (poll(m, false) || is_done(m));
+      able &= packs(message).count() <= u64(message.chunk) * launch_.tile;
+    });
+    if (!block_.all(able && call_.ok())) return false;
+    take_turn();
+    return true;
+  }
+
+  SW_FN void keep_turning() {
+    Vigil vigil{};
+    u32 polls = 0;
+    for (bool done = false; call_.settle(block_) && !done;) {
+      u32 awaited = kMaxRanks;
+      bool idle = true;
+      for_own([&](u32 m) {
+        bool active = is_active(m);
+        idle &= !(progress_[m].ready = active && poll(m, true));
+        if (active && awaited == kMaxRanks) awaited = all_.messages[m].peer;
+      });
+      if (!idle) polls = 0, vigil = {};
+      else if (awaited != kMaxRanks) call_.idle(awaited, ++polls, vigil);
+      if (block_.all(idle) || !call_.settle(block_)) continue;
+      take_turn();
+      done = true;
+      for_own([&](u32 m) { done &= is_done(m); });
+      done = block_.all(done);
+    }
+  }
+
+  // Moves a chunk of every message that is ready. Sends come first, since a peer waits for them.
+  SW_FN void take_turn() {
+    SW_NO_UNROLL for (u32 i = 0; i < 2 * all_.count; ++i) {
+      u32 m = least<u32>(i, i - all_.count);
+      if (progress_[m].ready && all_.messages[m].sends == (i == m)) move(m);
+    }
+    if (!call_.settle(block_)) return;
+    for_own([&](u32 m) {
+      if (progress_[m].ready) post(m);
+    });
+  }
+
   template <class Visit>
   SW_FN void for_own(Visit visit) {
     SW_NO_UNROLL for (u32 m = block_.index(); m < all_.count; m += block_.size()) visit(m);
@@ -103,8 +125,8 @@ class Transfer {
     return (Pack*)(&channel + 1) + 4 * packet_gap() + number % 2 * launch_.slice;
   }
 
-  // Whether the message's next chunk has a free slot, or has arrived.
-  SW_FN bool poll(u32 m) {
+  // Whether the message's next chunk has a free slot, or has arrived if `arrival` is asked for.
+  SW_FN bool poll(u32 m, bool arrival) {
     const Message& message = all_.messages[m];
     const Channel& own = channel(launch_.rank, message.peer);
     u64 number = arch::load_relaxed(message.sends ? &own.sent : &own.received) + 1;
@@ -112,12 +134,14 @@ class Transfer {
       u64 taken = arch::load_acquire(&own.taken);
       return (progress_[m].number = number) - taken <= 2;
     }
+    progress_[m].number = number;
+    if (!arrival) return true;
     Pair even = arch::load_relaxed(&own.arrived[0]), odd = arch::load_relaxed(&own.arrived[1]);
     Pair header = number % 2 ? odd : even;
     if (!has_tag(header, tag_of(number))) return false;
     if (!message.in_packets) arch::load_acquire(&own.arrived[number % 2]);
     call_.expect(message.peer, joined(header), message.signature);
-    return progress_[m].number = number, true;
+    return true;
   }
 
   SW_FN void move(u32 m) {
@@ -129,8 +153,11 @@ class Transfer {
     Channel& far = message.sends ? channel(peer, me) : channel(me, peer);
     Pair* packets = packet_slot(far, number);
     Pack* slot = data_slot(far, number);
-    if (message.in_packets && message.sends && block_.index() == 0) {
-      arch::store_relaxed(&far.arrived[number % 2], split(tag, message.signature));
+    if (message.in_packets && block_.index() == block_.size() - 1) {
+      Pair *at = &far.arrived[number % 2], header = split(tag, message.signature);
+      if (message.sends) arch::store_relaxed(at, header);
+      else call_.wait(peer, [&] { return has_tag(header = arch::load_relaxed(at), tag); });
+      call_.expect(peer, joined(header), message.signature);
     }
     if (!message.in_packets && count && buffer.is_whole(first + count - 1)) {
       Pack *from = message.sends ? buffer.at(first) : slot, *to = message.sends ? slot : buffer.at(first);

@@ -76,7 +76,7 @@ impl Topology {
             (Link::Host, ..) => ((32 * K) >> n.ilog2(), 0),
             (Link::OneGpu, Kind::AllReduce, 3..=4) => (128 * K, 512 * K),
             (Link::BetweenGpus, Kind::AllReduce, 3..=4) => (64 * K, 512 * K),
-            (_, Kind::AllReduce, 5..) => (64 * K / n, 256 * K),
+            (_, Kind::AllReduce, 5..) => (128 * K / n, 256 * K),
             (_, Kind::Broadcast, _) => (1024 * K / n, 0),
             (Link::OneGpu, ..) => (2048 * K / (n * n), 0),
             (Link::BetweenGpus, ..) => (512 * K / n, 0),
@@ -121,9 +121,9 @@ impl Topology {
 
     /// A thread for each rank and column of the mailbox, on as many SMs as there are.
     fn with_packets(self, algorithm: Algorithm, columns: usize) -> Plan {
+        let narrowest = if self.ranks > 4 { self.lanes } else { 2 * self.lanes };
         let widest = 1 << (PACKET_THREADS / self.ranks).ilog2();
-        let tile =
-            columns.div_ceil(self.blocks).next_power_of_two().max(2 * self.lanes).min(widest);
+        let tile = columns.div_ceil(self.blocks).next_power_of_two().max(narrowest).min(widest);
         let blocks = columns.div_ceil(tile).min(self.blocks);
         let threads = (self.ranks * tile).next_multiple_of(self.lanes).min(self.threads);
         Plan { algorithm, blocks, threads, slice: columns.next_multiple_of(8), tile }
@@ -141,7 +141,16 @@ impl Topology {
         let rows = if call.kind.moves() && call.kind.is_common() { 1 } else { ranks };
         let room = match self.link {
             Link::Host => HOST_STEP_BYTES / 2 / rows,
-            _ => (STAGING_BYTES / (2 * blocks * (rows + 1))).min((256 << 10) / rows).min(64 << 10),
+            _ => {
+                // A longer round spreads the cost of its fence, until the rows no longer fit the L2.
+                let round_bytes = match call.kind {
+                    Kind::AllReduce | Kind::AllGather => 64 << 10,
+                    Kind::Broadcast => 256 << 10,
+                    _ => 128 << 10,
+                };
+                let kept = rows + usize::from(call.kind.reduces());
+                (STAGING_BYTES / (2 * blocks * kept)).min(round_bytes / rows)
+            }
         };
         let slice =
             packs.div_ceil(blocks).next_power_of_two().min(1 << (room / PACK_BYTES).ilog2());
@@ -234,7 +243,7 @@ mod tests {
             let call = Signature { count, ..Signature::of(kind) };
             let plan = topology.plan(call);
             let slice_bytes = plan.slice * PACK_BYTES;
-            let rows = if kind.moves() && kind.is_common() { 1 } else { ranks + 1 };
+            let rows = if kind.moves() && kind.is_common() { 1 } else { ranks + usize::from(kind.reduces()) };
             prop_assert!((1..=topology.blocks).contains(&plan.blocks) && plan.threads <= topology.threads);
             prop_assert!(ranks * plan.tile <= PACKET_THREADS);
             prop_assert!(match (link, plan.algorithm) {

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use symwin_hal::gpu::{Current, Gpu, Kernel};
 use symwin_kernels::Program;
-use symwin_kernels::abi::{self, BULK_THREADS, Launch, MAX_BLOCKS, SCRATCH_BYTES};
+use symwin_kernels::abi::{self, Launch, MAX_BLOCKS, SCRATCH_BYTES};
 
 use self::kernels::Kernels;
 use self::memory::Allocator;
@@ -293,22 +293,14 @@ impl Engine {
 
     fn transfer<const CAPACITY: usize>(&mut self, current: &Current, index: usize) -> Result<()> {
         let kernel = self.kernel(current, (Program::Transfer, index), None)?;
-        let (all, blocks) = parameters::transfer::<CAPACITY>(
+        let (all, shape) = parameters::transfer::<CAPACITY>(
             &self.base,
             &self.watched.channels,
             self.topology,
             &self.posted.0,
         );
         // SAFETY: this is the kernel for `CAPACITY`, and the messages' posters vouch for the buffers.
-        unsafe {
-            self.launch(
-                current,
-                kernel,
-                (blocks, self.topology.threads.min(BULK_THREADS)),
-                &all,
-                None,
-            )
-        }
+        unsafe { self.launch(current, kernel, shape, &all, None) }
     }
 
     pub fn complete(&mut self, _ticket: u64) -> Result<()> {

@@ -51,7 +51,7 @@ pub(super) fn collective(base: &Launch, request: &Request<'_>, plan: Plan) -> La
     };
     let flags = [
         (kind.is_common(), abi::COMMON),
-        (matches!(kind, Kind::AllReduce | Kind::Reduce), abi::FORWARDS),
+        (matches!(kind, Kind::AllReduce | Kind::Reduce | Kind::Broadcast), abi::FORWARDS),
         (kind.pushes(), abi::PUSHES),
         (on_device, abi::SCALE_ON_DEVICE),
     ];
@@ -95,7 +95,8 @@ fn offer_windows(launch: &mut Launch, request: &Request<'_>) {
         }
     };
     launch.input_place = place(request.input, !kind.pushes());
-    launch.output_place = place(request.output, kind.pushes() || kind == Kind::AllReduce);
+    launch.output_place =
+        place(request.output, kind.pushes() || matches!(kind, Kind::AllReduce | Kind::Broadcast));
 }
 
 pub(super) fn uneven(
@@ -122,13 +123,13 @@ pub(super) fn uneven(
     UnevenLaunch { launch, sends, receives }
 }
 
-/// The parameter for at most `CAPACITY` messages, and the blocks that they need.
+/// The parameter for at most `CAPACITY` messages, and the blocks and threads that they need.
 pub(super) fn transfer<const CAPACITY: usize>(
     base: &Launch,
     channels: &Symmetric,
     topology: Topology,
     messages: &[Message],
-) -> (TransferLaunch<CAPACITY>, usize) {
+) -> (TransferLaunch<CAPACITY>, (usize, usize)) {
     let (slice, tile) = (topology.message_slot() as u32, topology.blocks as u32);
     let mut all = TransferLaunch {
         launch: Launch {
@@ -142,10 +143,11 @@ pub(super) fn transfer<const CAPACITY: usize>(
         count: messages.len() as u64,
         messages: [abi::Message::default(); CAPACITY],
     };
-    let mut chunks = 1;
+    let (mut chunks, mut widest) = (1, 0);
     for (index, Message { view, signature, peer, sends }) in messages.iter().enumerate() {
         let (chunk, in_packets) = topology.message_chunk(view.bytes());
         chunks = chunks.max(view.bytes().div_ceil(chunk * PACK_BYTES));
+        widest = widest.max(chunk.min(view.bytes().div_ceil(PACK_BYTES)));
         let before = messages[..index]
             .iter()
             .rposition(|other| (other.peer, other.sends) == (*peer, *sends));
@@ -162,5 +164,10 @@ pub(super) fn transfer<const CAPACITY: usize>(
             layout: layout(view),
         };
     }
-    (all, chunks.min(topology.blocks))
+    // One more warp looks after the headers.
+    let threads = (widest + topology.lanes)
+        .next_multiple_of(topology.lanes)
+        .min(topology.threads)
+        .min(abi::BULK_THREADS);
+    (all, (chunks.min(topology.blocks), threads))
 }

@@ -148,6 +148,22 @@ SW_FN void store(Pack* at, Pack p) {
                : "memory");
 }
 
+// The same for data that is used once, which should be the first to leave the cache.
+
+SW_FN Pack load_once(const Pack* at) {
+  Pack p;
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(p.word[0]), "=r"(p.word[1]), "=r"(p.word[2]), "=r"(p.word[3])
+               : "l"(at) : "memory");
+  return p;
+}
+
+SW_FN void store_once(Pack* at, Pack p) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
+               ::"l"(at), "r"(p.word[0]), "r"(p.word[1]), "r"(p.word[2]), "r"(p.word[3])
+               : "memory");
+}
+
 // Conversions that the hardware has. symwin/float.cuh holds the portable forms, with the same bits.
 
 SW_FN f32 widen(f16 x) {

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <pthread.h>
-#include <sched.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include <symwin/types.cuh>
 
@@ -75,7 +75,8 @@ inline u64 clock_ns() {
 inline u32 log2(u32 value) { return 31 - __builtin_clz(value); }
 inline void await_earlier_kernels() {}
 inline void admit_next_kernel() {}
-inline void relax() { sched_yield(); }
+// Lanes far outnumber cores, and a yield would hand a whole time slice to any busy process.
+inline void relax() { usleep(30); }
 
 inline u64 load_relaxed(const u64* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
 inline u64 load_acquire(const u64* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
@@ -109,5 +110,7 @@ inline void store_if_zero(u64* at, u64 value) {
 
 inline Pack load(const Pack* at) { return *at; }
 inline void store(Pack* at, Pack pack) { *at = pack; }
+inline Pack load_once(const Pack* at) { return *at; }
+inline void store_once(Pack* at, Pack pack) { *at = pack; }
 
 }  // namespace sw::arch
