@@ -59,6 +59,8 @@ pub use lifecycle::{Creation, MemoryStats};
 pub use shrink::Shrunk;
 pub use symwin_hal::gpu::Stream;
 pub use symwin_hal::{DType, Error, Op, Result};
+#[doc(inline)]
+pub use symwin_msg as msg;
 pub use transfer::{Refused, Transfer};
 pub use view::{View, ViewMut};
 pub use window::{RawWindow, Window};

@@ -1,0 +1,141 @@
+//! The two steps of every receive: taking a message out of the inbox, and reading it.
+
+use symwin_hal::{Error, Result};
+
+use crate::buffer::Blank;
+use crate::engine::{Engine, Taken, Target};
+use crate::inbox::{Entry, Filter};
+use crate::loan::Loan;
+use crate::progress::Shared;
+use crate::{BufferMut, Memory, Span, device};
+
+/// A message that has been taken out of the inbox. It goes back unless it is read.
+pub(crate) struct Claim<'a> {
+    pub shared: &'a Shared,
+    pub entry: Entry,
+    pub nbytes: usize,
+    /// Otherwise a drop discards it.
+    pub goes_back: bool,
+}
+
+/// A receive's place in the queue.
+struct Ticket<'a> {
+    shared: &'a Shared,
+    number: u64,
+    filter: Filter,
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        if let Ok(mut engine) = self.shared.lock() {
+            engine.cancel_claim(self.number, self.filter);
+        }
+    }
+}
+
+/// Waits for a message. A letter must be given to a [`Claim`] at once.
+async fn take(shared: &Shared, filter: Filter, bare_below: usize) -> Result<Taken> {
+    let number = match shared.lock()?.claim(filter)? {
+        Ok(taken) => return Ok(taken),
+        Err(number) => number,
+    };
+    let ticket = Ticket { shared, number, filter };
+    let taken =
+        shared.until(filter.link, number, |e| e.poll_claim(number, filter, bare_below)).await;
+    std::mem::forget(ticket);
+    taken
+}
+
+pub(crate) async fn recv(shared: &Shared, filter: Filter) -> Result<Vec<u8>> {
+    match take(shared, filter, usize::MAX).await? {
+        Taken::Bytes(bytes) => Ok(bytes),
+        Taken::Letter(entry, nbytes) => Claim::of(shared, entry, nbytes).read().await,
+    }
+}
+
+pub(crate) async fn recv_into<B: BufferMut>(
+    shared: &Shared,
+    filter: Filter,
+    mut buffer: B,
+) -> Result<(B, usize)> {
+    let span = buffer.span_mut();
+    let bare_below = if span.memory == Memory::Host { span.len + 1 } else { 0 };
+    match take(shared, filter, bare_below).await? {
+        Taken::Bytes(bytes) => {
+            // SAFETY: the buffer keeps its span writable, and the bytes fit it.
+            unsafe { device::copy(Span::of(&bytes), span.slice(0, bytes.len())) }?;
+            Ok((buffer, bytes.len()))
+        }
+        Taken::Letter(entry, nbytes) => Claim::of(shared, entry, nbytes).read_into(buffer).await,
+    }
+}
+
+impl<'a> Claim<'a> {
+    fn of(shared: &'a Shared, entry: Entry, nbytes: usize) -> Self {
+        Self { shared, entry, nbytes, goes_back: true }
+    }
+
+    pub async fn new(shared: &'a Shared, filter: Filter) -> Result<Self> {
+        match take(shared, filter, 0).await? {
+            Taken::Letter(entry, nbytes) => Ok(Self::of(shared, entry, nbytes)),
+            Taken::Bytes(_) => unreachable!("no message is shorter than nothing"),
+        }
+    }
+
+    /// Gives up the duty to put the message back.
+    pub fn into_entry(self) -> Entry {
+        std::mem::ManuallyDrop::new(self).entry
+    }
+
+    /// Refuses a buffer that is too short. That consumes the message, or it would block the rest.
+    pub fn fit(mut self, message_bytes: usize, buffer: Span) -> Result<Self> {
+        if message_bytes <= buffer.len {
+            return Ok(self);
+        }
+        self.goes_back = false;
+        Err(Error::Truncated { message_bytes, buffer_bytes: buffer.len })
+    }
+
+    /// # Safety
+    /// `buffers` must keep the target writable, and the message must fit it.
+    pub async unsafe fn read_to<B: Send + Sync + 'static>(
+        self,
+        target: Target<'_>,
+        buffers: B,
+    ) -> Result<B> {
+        self.shared.prepare(target.spans())?;
+        let (shared, nbytes) = (self.shared, self.nbytes);
+        let Entry { id, link, .. } = self.into_entry();
+        let loan = Loan::new(shared, buffers, |engine, buffers| engine.abandon_read(id, buffers));
+        // SAFETY: the loan keeps the buffers until the read ends, or gives them to the engine.
+        let read = shared.until(link, id, |engine| unsafe { engine.poll_read(id, target) });
+        let read = read.moving(nbytes).await;
+        let buffers = loan.end();
+        read.map(|()| buffers)
+    }
+
+    pub async fn read(self) -> Result<Vec<u8>> {
+        let whole = self.shared.lock()?.take_bytes(self.entry.id);
+        if let Some(bytes) = whole {
+            self.into_entry();
+            return Ok(bytes);
+        }
+        let mut blank = Blank::new(self.nbytes)?;
+        // SAFETY: the blank owns its span, which has the message's length; so a read fills it.
+        unsafe { Ok(self.read_to(Target::Whole(blank.span()), blank).await?.filled()) }
+    }
+
+    pub async fn read_into<B: BufferMut>(self, mut buffer: B) -> Result<(B, usize)> {
+        let (span, nbytes) = (buffer.span_mut(), self.nbytes);
+        let claim = self.fit(nbytes, span)?;
+        // SAFETY: the buffer keeps its span writable, and the message fits.
+        Ok((unsafe { claim.read_to(Target::Whole(span), buffer) }.await?, nbytes))
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        let end = if self.goes_back { Engine::put_back } else { Engine::discard };
+        self.shared.hand_over(|engine| end(engine, self.entry.id));
+    }
+}

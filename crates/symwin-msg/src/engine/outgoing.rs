@@ -1,0 +1,117 @@
+//! Sending messages.
+
+use symwin_hal::{Error, Result};
+
+use super::flight::{Body, Purpose};
+use super::link::cost;
+use super::{Engine, Keep};
+use crate::ucx::Delivery;
+use crate::wire::{Channel, Frame, Header, Kind, Layout, PART_BYTES, Sequence};
+use crate::{Memory, Span};
+
+/// A host frame up to this size is copied into its envelope, while that stays under the next.
+const INLINE_FRAME_BYTES: usize = 64 << 10;
+const INLINE_TOTAL_BYTES: usize = 256 << 10;
+
+/// Everything of a message but its frames.
+#[derive(Clone, Copy)]
+pub(crate) struct Address<'a> {
+    pub channel: Channel,
+    pub tag: u64,
+    pub header: &'a [u8],
+}
+
+/// A send that has begun.
+#[derive(Clone, Copy)]
+pub(crate) struct Sent {
+    pub link: u32,
+    pub transfer: u64,
+    pub nbytes: usize,
+    pub(super) sequence: Sequence,
+    /// How much the peer must have read before the send may end, if it has not yet.
+    due: Option<u64>,
+}
+
+impl Engine {
+    /// Checks a send, and gives it a transfer and a place on the link.
+    pub(super) fn begin_send(
+        &mut self,
+        id: u32,
+        frames: &[Span],
+        cost: impl FnOnce(usize) -> u64,
+    ) -> Result<Sent> {
+        let nbytes = frames.iter().fold(0_usize, |sum, frame| sum.saturating_add(frame.len));
+        let transfer = self.new_id();
+        let link = self.link(id)?;
+        let limits = link.open()?.limits;
+        limits.admit(frames.len(), nbytes).map_err(Error::InvalidArgument)?;
+        link.credit.sent += cost(nbytes);
+        let due = link.credit.sent.saturating_sub(limits.max_unread_bytes as u64);
+        let due = (due > link.credit.read_by_peer).then_some(due);
+        Ok(Sent { link: id, transfer, nbytes, sequence: link.next_out, due })
+    }
+
+    /// # Safety
+    /// The frames must stay as they are until `poll_transfer` is `Some`, or go to `abandon_send`.
+    pub unsafe fn send(&mut self, id: u32, to: Address<'_>, frames: &[Span]) -> Result<Sent> {
+        Layout::check_header(to.header.len()).map_err(Error::InvalidArgument)?;
+        let sent = self.begin_send(id, frames, |nbytes| cost(nbytes + to.header.len()))?;
+        let purpose = Purpose::Send { transfer: sent.transfer };
+        let header = |kind| Header { channel: to.channel, ..Header::new(kind, to.tag) };
+        if let ([], &[frame]) = (to.header, frames)
+            && (1..=PART_BYTES).contains(&frame.len)
+        {
+            let header = Header { memory: frame.memory, ..header(Kind::Single) };
+            self.post(id, header, Body::Lent(frame), Delivery::Any, purpose);
+            return Ok(sent);
+        }
+
+        let mut room = INLINE_TOTAL_BYTES;
+        let describe = |&Span { address, len, memory, .. }| {
+            let small = memory == Memory::Host && (1..=INLINE_FRAME_BYTES.min(room)).contains(&len);
+            room -= if small { len } else { 0 };
+            // SAFETY: the caller vouches for this host memory, and the layout ends with the call.
+            let inline = small.then(|| unsafe { std::slice::from_raw_parts(address, len) });
+            (Frame { len, memory }, inline)
+        };
+        let layout = Layout { header: to.header, frames: frames.iter().map(describe).collect() };
+        self.post(
+            id,
+            header(Kind::Envelope),
+            Body::Owned(layout.encode()),
+            Delivery::Eager,
+            purpose,
+        );
+        for (frame, _) in
+            frames.iter().zip(&layout.frames).filter(|(_, (_, inline))| inline.is_none())
+        {
+            for offset in (0..frame.len).step_by(PART_BYTES) {
+                let part = Body::Lent(frame.slice(offset, PART_BYTES.min(frame.len - offset)));
+                self.post(id, Header::new(Kind::Part, 0), part, Delivery::Any, purpose);
+            }
+        }
+        Ok(sent)
+    }
+
+    /// Whether a send that has just begun has nothing to wait for.
+    pub fn left_at_once(&self, sent: Sent) -> bool {
+        sent.due.is_none() && !self.transfers.contains_key(&sent.transfer)
+    }
+
+    /// `Some` once the peer is no further behind this send than it allows.
+    pub fn poll_credit(&mut self, sent: Sent) -> Option<Result<()>> {
+        let Ok(link) = self.link(sent.link) else { return Some(Ok(())) };
+        if sent.due.is_none_or(|due| due <= link.credit.read_by_peer) || link.parting.asked_here {
+            return Some(Ok(()));
+        }
+        link.ended.clone().map(Err)
+    }
+
+    /// UCX cannot withdraw a send, so the peer is asked to take it in without waiting for a receive.
+    pub fn abandon_send(&mut self, sent: Sent, buffers: Keep) {
+        if self.in_flight(sent.transfer) {
+            self.tell(sent.link, Kind::Hurry, sent.sequence.0.into());
+        }
+        self.abandon(sent.transfer, buffers);
+    }
+}

@@ -1,0 +1,180 @@
+//! The one UCX endpoint to a peer's worker, which all links to that worker share.
+//!
+//! UCX pairs the nth endpoint that A makes to B with the nth that B makes to A, and an endpoint
+//! whose partner has been closed loses packets. So both sides must use the same n. Each `Hello`
+//! states the sender's, and the higher one wins.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use symwin_hal::Error;
+
+use super::flight::{Flight, Purpose};
+use super::{Engine, Exposed};
+use crate::process::Watch;
+use crate::ucx;
+use crate::wire::{Parsed, WorkerAddress};
+
+/// The most endpoints that are made only to catch up with a peer's count.
+const MOST_SKIPPED: u32 = 1024;
+
+pub(super) struct Path {
+    pub endpoint: ucx::Endpoint,
+    pub number: u32,
+    pub label: u32,
+    /// Why it is about to be dropped.
+    pub failure: Option<String>,
+    pub watch: Option<Watch>,
+    /// The peer fell silent, so it may still come back and go on sending.
+    pub silenced: bool,
+    /// Regions of links that ended badly, to which puts may still be on their way.
+    pub pins: Vec<Arc<Exposed>>,
+    pub silent_for: Duration,
+    pub since_ping: Duration,
+    pub unused_for: Duration,
+}
+
+/// A path that has been dropped, while it has requests in flight.
+///
+/// UCX ends them at once, except when the peer's shared-memory queue is full: then it waits for
+/// room, which a dead peer never makes.
+pub(super) struct Wreck {
+    label: u32,
+    watch: Option<Watch>,
+    silenced: bool,
+    age: Duration,
+}
+
+/// How long UCX is given to end the requests of a dropped path.
+const WRECK_TIME: Duration = Duration::from_millis(400);
+
+impl Engine {
+    pub(super) fn clear_wrecks(&mut self, elapsed: Duration) {
+        let mut wrecks = std::mem::take(&mut self.wrecks);
+        wrecks.retain_mut(|wreck| {
+            wreck.age += elapsed;
+            if wreck.age >= WRECK_TIME {
+                // A closed endpoint reads no buffer. But it still takes in what a peer sends, so a
+                // receive must wait until a peer that is only stopped has gone on or died.
+                let mute = !wreck.silenced || wreck.watch.as_ref().and_then(Watch::ended).is_some();
+                self.give_up(wreck.label, |purpose| mute || !purpose.writes_here());
+            }
+            let awaited =
+                |f: &Flight| f.path == wreck.label && !matches!(f.purpose, Purpose::Nothing);
+            self.flights.values().any(awaited)
+        });
+        self.wrecks.append(&mut wrecks);
+    }
+
+    pub(super) fn path_of(&self, link: u32) -> Option<&Path> {
+        self.paths.get(&self.links.get(&link)?.path?)
+    }
+
+    pub(super) fn path_is_used(&self, worker: u64) -> bool {
+        self.links.values().any(|link| link.path == Some(worker) && !link.has_parted())
+    }
+
+    /// Puts a link on the path to `peer`. `theirs` is the peer's number, if it has stated one.
+    pub(super) fn join_path(
+        &mut self,
+        id: u32,
+        peer: &WorkerAddress,
+        theirs: Option<u32>,
+    ) -> Parsed<()> {
+        let worker = peer.worker;
+        let sound = self.paths.get(&worker).filter(|path| path.failure.is_none());
+        // The peer may be about to drop a path that no link uses.
+        let keep = sound.is_some_and(|path| match theirs {
+            Some(theirs) => {
+                theirs == path.number || theirs < path.number && self.path_is_used(worker)
+            }
+            None => self.path_is_used(worker),
+        });
+        if !keep {
+            self.links.entry(id).and_modify(|link| link.path = None);
+            self.replace_path(peer, theirs.unwrap_or(0))?;
+        }
+        self.links.entry(id).and_modify(|link| link.path = Some(worker));
+        Ok(())
+    }
+
+    fn replace_path(&mut self, peer: &WorkerAddress, least: u32) -> Parsed<()> {
+        let worker = peer.worker;
+        for id in self.links_where(|link| link.path == Some(worker) && link.peer.is_none()) {
+            self.end(id, Error::Aborted("the peer was connecting at the same time".into()));
+        }
+        self.drop_path(worker, "it has given up the connection");
+        let label = self.new_label();
+        let made = self.endpoints_made.entry(worker).or_default();
+        let ucx = self.ucx.as_mut().ok_or("the worker is closed")?;
+        if least > made.saturating_add(MOST_SKIPPED) {
+            return Err(format!("it claims to have connected {least} times"));
+        }
+        let (number, endpoint) = loop {
+            let number = std::mem::replace(made, made.saturating_add(1));
+            let endpoint = ucx.connect(&peer.ucx, label);
+            let endpoint =
+                endpoint.map_err(|failure| format!("UCX finds no way there: {failure}"))?;
+            if number >= least {
+                break (number, endpoint);
+            }
+        };
+        let [silent_for, since_ping, unused_for] = [Duration::ZERO; 3];
+        let (failure, watch, silenced, pins) = Default::default();
+        let path = Path {
+            endpoint,
+            number,
+            label,
+            failure,
+            watch,
+            silenced,
+            pins,
+            silent_for,
+            since_ping,
+            unused_for,
+        };
+        self.paths.insert(worker, path);
+        Ok(())
+    }
+
+    /// Drops the path, and loses its links, at the next progress.
+    pub(super) fn fail_path(&mut self, worker: u64, why: impl Display) {
+        if let Some(path) = self.paths.get_mut(&worker) {
+            path.failure.get_or_insert_with(|| why.to_string());
+            self.failing = true;
+        }
+    }
+
+    pub(super) fn fail_path_of(&mut self, link: u32, why: impl Display) {
+        if let Some(worker) = self.links.get(&link).and_then(|link| link.path) {
+            self.fail_path(worker, why);
+        }
+    }
+
+    pub(super) fn broken(&mut self, label: u32, why: impl Display) {
+        if let Some((&worker, _)) = self.paths.iter().find(|(_, path)| path.label == label) {
+            self.fail_path(worker, why);
+        }
+    }
+
+    /// Closes UCX's endpoint, which fails whatever is in flight.
+    pub(super) fn drop_path(&mut self, worker: u64, why: impl Display) {
+        let Some(Path { endpoint, mut pins, label, watch, silenced, .. }) =
+            self.paths.remove(&worker)
+        else {
+            return;
+        };
+        // Offers are declined after this, so that their senders cannot take that for success.
+        drop(endpoint);
+        self.wrecks.push(Wreck { label, watch, silenced, age: Duration::ZERO });
+        for id in self.links_where(|link| link.path == Some(worker)) {
+            self.links
+                .entry(id)
+                .and_modify(|link| pins.extend(link.pins.drain(..).map(|pin| pin.1)));
+            self.end(id, self.loss(id, &why));
+            self.tear_down(id);
+        }
+        self.sleepers.drop_later(Box::new(pins));
+    }
+}

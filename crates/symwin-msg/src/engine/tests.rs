@@ -1,0 +1,99 @@
+//! A peer that misbehaves, played by sending packets of the test's own over a real link.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use symwin_hal::Error;
+
+use super::flight::{Body, Purpose};
+use crate::ucx::Delivery;
+use crate::wire::{Frame, Header, Kind, Layout, Sequence};
+use crate::{Context, Endpoint, Listener, Match, Memory, Options, Wait, Worker};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+fn server() -> (Worker, Listener) {
+    let options = Options { max_message_bytes: 1 << 20, max_frames: 4, ..Default::default() };
+    let worker = Context::new(&options).unwrap().worker().unwrap();
+    let listener = worker.listen("127.0.0.1:0").unwrap();
+    (worker, listener)
+}
+
+fn pair(client: &Worker, listener: &Listener) -> (Endpoint, Endpoint) {
+    let client = client.connect(listener.local_address()).wait().unwrap();
+    (client, listener.accept().wait().unwrap())
+}
+
+fn inject(from: &Endpoint, kind: Kind, word: u64, body: Vec<u8>) {
+    let (header, body) = (Header::new(kind, word), Body::Owned(body));
+    from.shared().hand_over(|e| e.post(from.link(), header, body, Delivery::Any, Purpose::Nothing));
+}
+
+fn layout(lens: &[usize]) -> Vec<u8> {
+    let frames = lens.iter().map(|&len| (Frame { len, memory: Memory::Host }, None)).collect();
+    Layout { header: &[], frames }.encode()
+}
+
+#[test]
+fn a_claim_past_a_limit_ends_that_link_alone() {
+    let ((_worker, listener), client) = (server(), Worker::new().unwrap());
+    let (good, good_server) = pair(&client, &listener);
+    for (kind, body, limit) in [
+        (Kind::Envelope, layout(&[1 << 50]), "max_message_bytes"),
+        (Kind::Envelope, layout(&[0; 5]), "max_frames"),
+        (Kind::Single, vec![0; (1 << 20) + 1], "max_message_bytes"),
+    ] {
+        let (bad, server) = pair(&client, &listener);
+        inject(&bad, kind, 0, body);
+        let error = server.recv(0).wait_timeout(PATIENCE).unwrap_err();
+        assert!(matches!(error, Error::PeerLost { .. }), "{error}");
+        assert!(error.to_string().contains(limit), "{error}");
+    }
+    good.send("still here", 0).wait().unwrap();
+    assert_eq!(good_server.recv(0).wait().unwrap(), b"still here");
+}
+
+#[test]
+fn packets_that_overtake_each_other_are_put_back_in_order() {
+    let ((_worker, listener), client) = (server(), Worker::new().unwrap());
+    let (client, server) = pair(&client, &listener);
+    let mut engine = client.shared().lock().unwrap();
+    let first = engine.link(client.link()).unwrap().next_out.0;
+    for (place, byte) in [(2, 2), (0, 0), (1, 1)] {
+        engine.link(client.link()).unwrap().next_out = Sequence(first + place);
+        let (header, body) = (Header::new(Kind::Single, 0), Body::Owned(vec![byte]));
+        engine.post(client.link(), header, body, Delivery::Any, Purpose::Nothing);
+    }
+    engine.link(client.link()).unwrap().next_out = Sequence(first + 3);
+    drop(engine);
+    assert_eq!([(); 3].map(|()| server.recv(0).wait().unwrap()[0]), [0, 1, 2]);
+}
+
+#[test]
+fn any_run_of_packets_ends_the_link_cleanly() {
+    let ((_worker, listener), client) = (server(), Worker::new().unwrap());
+    let len = || select(vec![0_usize, 1, 8, 20_000]);
+    let packet = prop_oneof![
+        1 => (select(Kind::ALL.to_vec()), len()).prop_map(|(kind, len)| (kind, vec![1; len])),
+        2 => len().prop_map(|len| (Kind::Single, vec![1; len])),
+        1 => prop::collection::vec(len(), 0..3).prop_map(|lens| (Kind::Envelope, layout(&lens))),
+        1 => len().prop_map(|len| (Kind::Part, vec![1; len])),
+    ];
+    let config = Config { cases: 200, rng_seed: RngSeed::Fixed(1), ..Default::default() };
+    let runs = prop::collection::vec((packet, 0..4_u64), 1..8);
+    let outcome = TestRunner::new(config).run(&runs, |packets| {
+        let (client, server) = pair(&client, &listener);
+        packets.into_iter().for_each(|((kind, body), word)| inject(&client, kind, word, body));
+        client.shutdown();
+        loop {
+            match server.recv(Match::ANY).wait_timeout(PATIENCE) {
+                Ok(bytes) => prop_assert!(bytes.iter().all(|&byte| byte == 1)),
+                Err(Error::Closed(_) | Error::PeerLost { .. }) => return Ok(()),
+                Err(error) => prop_assert!(false, "{error}"),
+            }
+        }
+    });
+    outcome.unwrap();
+}

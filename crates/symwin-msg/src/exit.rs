@@ -1,0 +1,49 @@
+//! Stopping the workers as the process exits: what was sent still arrives, and no thread is inside
+//! UCX while the library's own destructors run.
+
+use std::sync::{Arc, Once, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use symwin_hal::fork::Origin;
+
+use crate::engine::Engine;
+use crate::progress::Shared;
+
+/// How long an exit waits for peers to confirm that they have everything.
+const GRACE: Duration = Duration::from_secs(2);
+
+static WORKERS: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+static ORIGIN: std::sync::OnceLock<Origin> = std::sync::OnceLock::new();
+
+/// Whether this process is a fork of one that had a worker. UCX's threads are missing in it.
+pub(crate) fn forked_after_use() -> bool {
+    ORIGIN.get().is_some_and(|origin| origin.forked())
+}
+
+pub(crate) fn stop_at_exit(worker: &Arc<Shared>) {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        ORIGIN.get_or_init(Origin::here);
+        // SAFETY: the hook does not unwind. UCX is loaded by now, so its destructors run later.
+        unsafe { libc::atexit(stop_all) };
+    });
+    let mut workers = WORKERS.lock();
+    workers.retain(|worker| worker.strong_count() > 0);
+    workers.push(Arc::downgrade(worker));
+}
+
+extern "C" fn stop_all() {
+    if forked_after_use() {
+        return;
+    }
+    let workers: Vec<_> = WORKERS.lock().iter().filter_map(Weak::upgrade).collect();
+    let finished = |worker: &Arc<Shared>| worker.lock().map_or(true, |e| e.has_finished());
+    for stop in [Engine::stop, Engine::stop_now] {
+        workers.iter().for_each(|worker| worker.hand_over(stop));
+        let deadline = Instant::now() + GRACE;
+        while !workers.iter().all(finished) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    }
+}

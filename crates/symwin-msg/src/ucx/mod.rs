@@ -1,0 +1,17 @@
+//! A thin layer over UCP that turns its callbacks into a queue of events.
+//!
+//! It owns handles but no policy. Calls that hand UCX a buffer are `unsafe`: the buffer must stay
+//! as it is until the request's [`Event::Completed`].
+
+mod context;
+mod endpoint;
+mod event;
+pub(crate) mod library;
+mod sys;
+mod worker;
+
+pub(crate) use context::{Context, Registration};
+pub(crate) use endpoint::{Delivery, Endpoint, RemoteKey};
+pub(crate) use event::{Event, Offer, Payload, Request, Started};
+pub(crate) use library::Failure;
+pub(crate) use worker::Worker;
