@@ -6,6 +6,7 @@ mod call;
 mod comm;
 mod error;
 mod logging;
+mod msg;
 mod options;
 mod pending;
 mod stream;
@@ -43,6 +44,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     logging::forward(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<batch::Batch>()?;
+    msg::register(module)?;
     module.add_class::<comm::Comm>()?;
     module.add_class::<pending::Creation>()?;
     module.add_class::<pending::Transfer>()?;

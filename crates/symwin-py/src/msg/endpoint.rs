@@ -1,0 +1,219 @@
+//! An endpoint's calls. Each gives its result, or an `Operation` that will.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::task::{Poll, Wake};
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use symwin::msg::{self, Match, RemoteKey};
+
+use super::loan::{Loan, Use};
+use super::message::{Described, Message, Reading, describe};
+use super::operation::{Alarm, start};
+use super::region::RemoteRegion;
+use super::{lock, unsigned};
+use crate::error::raise;
+
+pub type Object<'a, 'py> = &'a Bound<'py, PyAny>;
+
+pub fn tags(tag: Object, mask: Object) -> PyResult<Match> {
+    Ok(Match { tag: unsigned("tag", tag)?, mask: unsigned("mask", mask)? })
+}
+
+pub fn host_and_port(address: SocketAddr) -> (String, u16) {
+    (address.ip().to_canonical().to_string(), address.port())
+}
+
+#[pyclass(frozen, eq, hash, module = "symwin._msg")]
+#[derive(PartialEq, Hash)]
+pub struct Endpoint(Arc<msg::Endpoint>);
+
+impl From<msg::Endpoint> for Endpoint {
+    fn from(endpoint: msg::Endpoint) -> Self {
+        Self(Arc::new(endpoint))
+    }
+}
+
+/// Starts a send. It is fair only afterwards, so sends begin in the order of their calls.
+fn sending<T>(
+    py: Python<'_>,
+    alarm: Arc<Alarm>,
+    send: impl Future<Output = symwin::Result<T>> + Send + 'static,
+) -> PyResult<Py<PyAny>> {
+    start(py, alarm.clone(), async move {
+        send.await.map(drop).map_err(raise)?;
+        alarm.be_fair().await;
+        Ok(None::<()>)
+    })
+}
+
+/// Starts a receive. It is fair once it has its message, so receives match in the same order.
+fn receiving(
+    py: Python<'_>,
+    alarm: Arc<Alarm>,
+    claim: impl Future<Output = symwin::Result<msg::Message>> + Send + 'static,
+    reading: Reading,
+) -> PyResult<Py<PyAny>> {
+    start(py, alarm.clone(), async move {
+        let message = claim.await.map_err(raise)?;
+        alarm.be_fair().await;
+        reading.read(message, &alarm).await
+    })
+}
+
+pub fn claiming(
+    py: Python<'_>,
+    claim: impl Future<Output = symwin::Result<msg::Message>> + Send + 'static,
+) -> PyResult<Py<PyAny>> {
+    let alarm = Arc::<Alarm>::default();
+    start(py, alarm.clone(), async move {
+        let message = claim.await.map_err(raise)?;
+        alarm.be_fair().await;
+        Ok(Message::from(message))
+    })
+}
+
+#[pymethods]
+impl Endpoint {
+    fn send(&self, buffer: Object, tag: Object) -> PyResult<Py<PyAny>> {
+        let (endpoint, alarm, tag) = (self.0.clone(), Arc::default(), unsigned("tag", tag)?);
+        let loan = Loan::new(buffer, Use::Read, &alarm)?;
+        sending(buffer.py(), alarm, async move { endpoint.send(loan, tag).await })
+    }
+
+    /// Unless it is `fair`, it gives an `Operation` only if there is something to wait for.
+    fn send_frames(&self, frames: Object, tag: Object, fair: bool) -> PyResult<Py<PyAny>> {
+        let (endpoint, alarm, tag) = (self.0.clone(), Arc::default(), unsigned("tag", tag)?);
+        let loans = frames.try_iter()?.map(|frame| Loan::new(&frame?, Use::Read, &alarm));
+        let loans = loans.collect::<PyResult<_>>()?;
+        let send = async move { endpoint.send_frames(loans, tag).await.map(|_| None::<()>) };
+        match fair {
+            true => sending(frames.py(), alarm, send),
+            false => start(frames.py(), alarm, async { send.await.map_err(raise) }),
+        }
+    }
+
+    fn am_send(&self, buffer: Object, id: Object, header: Vec<u8>) -> PyResult<Py<PyAny>> {
+        let (endpoint, alarm, id) = (self.0.clone(), Arc::default(), unsigned("id", id)?);
+        let loan = Loan::new(buffer, Use::Read, &alarm)?;
+        sending(buffer.py(), alarm, async move { endpoint.am_send(loan, id, &header).await })
+    }
+
+    fn write(&self, buffer: Object) -> PyResult<Py<PyAny>> {
+        let (endpoint, alarm) = (self.0.clone(), Arc::default());
+        let loan = Loan::new(buffer, Use::Read, &alarm)?;
+        sending(buffer.py(), alarm, async move { endpoint.write(loan).await })
+    }
+
+    fn recv(&self, tag: Object, mask: Object, allocators: Py<PyDict>) -> PyResult<Py<PyAny>> {
+        let (endpoint, tags) = (self.0.clone(), tags(tag, mask)?);
+        let claim = async move { endpoint.claim(tags).await };
+        receiving(tag.py(), Arc::default(), claim, Reading::Whole(allocators))
+    }
+
+    fn recv_frames(
+        &self,
+        tag: Object,
+        mask: Object,
+        allocators: Py<PyDict>,
+    ) -> PyResult<Py<PyAny>> {
+        let (endpoint, tags) = (self.0.clone(), tags(tag, mask)?);
+        let claim = async move { endpoint.claim(tags).await };
+        receiving(tag.py(), Arc::default(), claim, Reading::Frames(allocators))
+    }
+
+    fn recv_into(&self, buffer: Object, tag: Object, mask: Object) -> PyResult<Py<PyAny>> {
+        let (endpoint, alarm, tags) = (self.0.clone(), Arc::default(), tags(tag, mask)?);
+        let reading = Reading::Into(Loan::new(buffer, Use::Write, &alarm)?);
+        receiving(tag.py(), alarm, async move { endpoint.claim(tags).await }, reading)
+    }
+
+    fn am_recv(&self, id: Object, allocators: Py<PyDict>) -> PyResult<Py<PyAny>> {
+        let (endpoint, number) = (self.0.clone(), unsigned("id", id)?);
+        let claim = async move { endpoint.am_claim(number).await };
+        receiving(id.py(), Arc::default(), claim, Reading::Whole(allocators))
+    }
+
+    fn claim(&self, tag: Object, mask: Object) -> PyResult<Py<PyAny>> {
+        let (endpoint, tags) = (self.0.clone(), tags(tag, mask)?);
+        claiming(tag.py(), async move { endpoint.claim(tags).await })
+    }
+
+    fn am_claim(&self, id: Object) -> PyResult<Py<PyAny>> {
+        let (endpoint, number) = (self.0.clone(), unsigned("id", id)?);
+        claiming(id.py(), async move { endpoint.am_claim(number).await })
+    }
+
+    fn probe<'py>(&self, tag: Object<'_, 'py>, mask: Object) -> PyResult<Option<Described<'py>>> {
+        let envelope = self.0.probe(tags(tag, mask)?).map_err(raise)?;
+        Ok(envelope.map(|envelope| describe(tag.py(), &envelope)))
+    }
+
+    fn read_into(&self, buffer: Object, exact: bool) -> PyResult<Py<PyAny>> {
+        let (endpoint, alarm) = (self.0.clone(), Arc::default());
+        let loan = Loan::new(buffer, Use::Write, &alarm)?;
+        start(buffer.py(), alarm.clone(), async move {
+            alarm.be_fair().await;
+            let whole = loan.len;
+            let read = match exact {
+                true => endpoint.read_exact(loan).await.map(|loan| (loan, whole)),
+                false => endpoint.read(loan).await,
+            };
+            let (loan, len) = read.map_err(raise)?;
+            loan.write_back().map(|()| len)
+        })
+    }
+
+    fn attach(&self, py: Python<'_>, key: &[u8]) -> PyResult<Py<PyAny>> {
+        let (endpoint, key) = (self.0.clone(), RemoteKey::from_bytes(key).map_err(raise)?);
+        let attach =
+            async move { endpoint.attach(key).await.map(RemoteRegion::from).map_err(raise) };
+        start(py, Arc::default(), attach)
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let endpoint = self.0.clone();
+        sending(py, Arc::default(), async move { endpoint.flush().await })
+    }
+
+    fn shutdown(&self) {
+        self.0.shutdown();
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let endpoint = self.0.clone();
+        start(py, Arc::default(), async move { endpoint.close().await.map_err(raise) })
+    }
+
+    /// The exception that tells why the endpoint is no longer open.
+    fn ending(&self) -> Option<PyErr> {
+        self.0.status().err().map(raise)
+    }
+
+    /// Waits for [`ending`](Self::ending) to be something, without keeping the endpoint open.
+    fn ended(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        let (alarm, reason) = (Arc::<Alarm>::default(), Arc::new(Mutex::new(None)));
+        let (woken, slot) = (alarm.clone(), reason.clone());
+        let tell = move |error| {
+            *lock(&slot) = Some(error);
+            woken.wake();
+        };
+        self.0.on_close(tell).map_err(raise)?;
+        let told =
+            std::future::poll_fn(move |_| lock(&reason).take().map_or(Poll::Pending, Poll::Ready));
+        start(py, alarm, async { Ok(raise(told.await)) })
+    }
+
+    fn local_address(&self) -> Option<(String, u16)> {
+        self.0.local_address().map(host_and_port)
+    }
+
+    fn peer_address(&self) -> Option<(String, u16)> {
+        self.0.peer_address().map(host_and_port)
+    }
+
+    fn transports(&self) -> Vec<String> {
+        self.0.transports()
+    }
+}

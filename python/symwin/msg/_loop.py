@@ -1,0 +1,92 @@
+"""Awaiting native operations on any asyncio loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import weakref
+from collections.abc import Coroutine
+from typing import Any, TypeVar, overload
+
+from symwin import _msg
+from symwin._msg import Operation
+
+_T = TypeVar("_T")
+
+logger = logging.getLogger("symwin")
+
+
+class _Sleepers:
+    """The operations that sleep on one loop. The loop's reader keeps this alive."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = weakref.ref(loop)
+        self.bell = _msg.Bell()
+        self.futures: dict[int, asyncio.Future[None]] = {}
+        self.tasks: set[asyncio.Task[None]] = set()
+        loop.add_reader(self.bell.fileno(), self._wake)
+
+    def _wake(self) -> None:
+        for token in self.bell.drain():
+            future = self.futures.get(token)
+            if future is not None and not future.done():
+                future.set_result(None)
+
+
+_by_loop: weakref.WeakValueDictionary[int, _Sleepers] = weakref.WeakValueDictionary()
+_tokens = itertools.count()
+
+
+def _sleepers(loop: asyncio.AbstractEventLoop) -> _Sleepers:
+    sleepers = _by_loop.get(id(loop))
+    # A loop's id may be reused while the sleepers of the last one wait to be collected.
+    if sleepers is None or sleepers.loop() is not loop:
+        sleepers = _by_loop[id(loop)] = _Sleepers(loop)
+    return sleepers
+
+
+async def _pause(operation: Operation[Any]) -> None:
+    """Lets other tasks run, until the operation is worth another look."""
+    loop = asyncio.get_running_loop()
+    sleepers, token = _sleepers(loop), next(_tokens)
+    if not operation.ring(sleepers.bell, token):
+        return await asyncio.sleep(0)
+    future = sleepers.futures[token] = loop.create_future()
+    try:
+        await future
+    finally:
+        del sleepers.futures[token]
+
+
+@overload
+async def finish(call: Operation[_T]) -> _T: ...
+@overload
+async def finish(call: _T | Operation[_T]) -> _T: ...
+async def finish(call: _T | Operation[_T]) -> _T:
+    """A native call's result. If cancelled, it ends only when UCX has let go of its buffers."""
+    while isinstance(call, Operation):
+        try:
+            await _pause(call)
+        except asyncio.CancelledError:
+            while not call.cancel():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await _pause(call)
+            raise
+        except BaseException:
+            call.cancel()
+            raise
+        call = call.poll()
+    return call
+
+
+def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Runs `work` for as long as the running loop does. It must deal with its own exceptions."""
+    loop = asyncio.get_running_loop()
+    tasks, task = _sleepers(loop).tasks, loop.create_task(work)
+    # The program did not make this task, so a loop that is closed under it is no mistake.
+    task._log_destroy_pending = False  # type: ignore[attr-defined]
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+    return task

@@ -1,0 +1,76 @@
+"""Two hosts, made of network namespaces with a cable between them."""
+
+import asyncio
+import os
+import subprocess
+import time
+
+import pytest
+import symwin
+from symwin import msg
+
+from .peers import MIB, pattern, process, same
+
+TIMEOUT = 2
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+
+@pytest.fixture(params=["10.77.0.{}/24", "fd77::{}/64"], ids=["IPv4", "IPv6"])
+def hosts(request):
+    """The names of two namespaces, and the first one's address."""
+    names = [f"symwin-{os.getpid()}-{number}" for number in (1, 2)]
+    try:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+            ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+            for number, name in enumerate(names, 1):
+                flags = "nodad" * (":" in request.param)
+                ip(f"-n {name} address add {request.param.format(number)} dev cable {flags}")
+                ip(f"-n {name} link set cable up")
+                ip(f"-n {name} link set lo up")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"cannot make network namespaces: {getattr(error, 'stderr', error)}")
+        yield names, request.param.format(1).split("/")[0]
+    finally:
+        for name in names:
+            subprocess.run(f"ip netns delete {name}", shell=True, capture_output=True)
+
+
+async def host(address, port, timeout):
+    """Moves a first message whole, and then as many as the cable lets through."""
+    worker, clients = msg.Worker(peer_timeout=timeout, ucx={"TLS": "tcp"}), asyncio.Queue()
+    if port:
+        endpoint, buffer = await worker.connect(address, port), pattern(64 * MIB)
+        move = endpoint.send
+    else:
+        print((await worker.listen(clients.put_nowait, address)).port)
+        endpoint, buffer = await clients.get(), bytearray(64 * MIB)
+        move = endpoint.recv_into
+    await move(buffer)
+    print(same(buffer, pattern(64 * MIB)), *endpoint.transports)
+    try:
+        while True:
+            await move(buffer)
+    except symwin.PeerLost as error:
+        print(time.monotonic(), error)
+
+
+async def test_a_cable_cut_in_mid_transfer_is_noticed_on_both_sides(hosts):
+    (first, second), address = hosts
+    inside = lambda name: {"prefix": ("ip", "netns", "exec", name)}  # noqa: E731
+    async with (
+        process(host, address, 0, TIMEOUT, **inside(first)) as receiver,
+        process(host, address, int(await receiver.line()), TIMEOUT, **inside(second)) as sender,
+    ):
+        for peer in receiver, sender:
+            assert await peer.line() == "True tcp/cable"
+        await asyncio.sleep(0.2)
+        ip(f"-n {first} link set cable down")
+        cut = time.monotonic()
+        for peer, other in (receiver, address[:-1] + "2"), (sender, address):
+            noticed, error = (await peer.output()).splitlines()[-1].split(" ", 1)
+            assert other in error and float(noticed) - cut < TIMEOUT + 0.5, error
