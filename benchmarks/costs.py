@@ -87,9 +87,8 @@ def main() -> None:
     print(f"A rank that waits for a second uses {busy:.1%} of a core")
     (died, _), *survivors = sorted(run(lose, 4, options.device))
     noticed, shrunk = (max(times) for times in zip(*survivors, strict=True))
-    print(
-        f"All survivors know of a death after {noticed - died:.3f} s, and have shrunk {shrunk - noticed:.3f} s later"
-    )
+    print(f"All survivors know of a death after {noticed - died:.3f} s")
+    print(f"They have shrunk {shrunk - noticed:.3f} s later")
 
 
 if __name__ == "__main__":

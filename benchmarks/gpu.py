@@ -21,9 +21,9 @@ import nccl.core.interop.torch as nccl_torch
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as torch_symmetric
-from tables import binary, print_table
 
 import symwin
+from tables import binary, print_table
 
 KIB, MIB = 1 << 10, 1 << 20
 REPEATS = 9
@@ -245,7 +245,7 @@ def main() -> None:
     store = os.path.join(tempfile.gettempdir(), f"symwin-benchmark-{os.getppid()}")
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=comm.rank, world_size=size)
 
-    rate = copy_rate()
+    rate, card = copy_rate(), torch.cuda.get_device_name()
     field = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, size, most, sms)]
     field += torch_contenders(size, most)
     for operation in options.operations:
@@ -260,9 +260,7 @@ def main() -> None:
                     }
                 )
             if comm.rank == 0:
-                print(
-                    f"{operation}, {dtype}, {size} ranks, {sms} SMs a rank, {torch.cuda.get_device_name()}; µs"
-                )
+                print(f"{operation}, {dtype}, {size} ranks, {sms} SMs a rank, {card}; µs")
                 report(operation, times, rate)
     eager = {c.name: functools.partial(host_us, c) for c in field if c.name.endswith("plain")}
     ours, theirs = interleave(eager).values()

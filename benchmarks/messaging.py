@@ -20,6 +20,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+
 from tables import binary, print_table
 
 ROOT = Path(__file__).resolve().parents[1]

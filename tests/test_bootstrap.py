@@ -38,7 +38,7 @@ def join(job, places):
         "RANK={} WORLD_SIZE=3 LOCAL_RANK={} MASTER_ADDR=[::1] MASTER_PORT={job}",
         "OMPI_COMM_WORLD_RANK={} OMPI_COMM_WORLD_SIZE=3 PMIX_NAMESPACE={job}",
         "PMI_RANK={} PMI_SIZE=3 MPI_LOCALNRANKS=3",
-        "SLURM_PROCID={} SLURM_STEP_NUM_TASKS=3 SLURM_LOCALID={} SLURM_JOB_ID={job} SLURM_STEP_ID=0",
+        "SLURM_PROCID={} SLURM_STEP_NUM_TASKS=3 SLURM_JOB_ID={job} SLURM_STEP_ID=0",
     ],
     ids=["torchrun", "openmpi", "mpich", "slurm"],
 )

@@ -100,7 +100,8 @@ def test_a_receive_that_differs_from_its_send(world, wrong):
             r.comm.recv(x, 0) if r.rank else r.comm.send(x, 1)
             r.barrier()
             r.sync()
-        expected = f"rank 0 sent 80 elements of int32 and rank 1 expected {wrong.size} elements of {wrong.dtype}"
+        expected = f"rank 1 expected {wrong.size} elements of {wrong.dtype}"
+        assert "rank 0 sent 80 elements of int32" in str(caught.value)
         assert expected in str(caught.value) and caught.value.ranks == [0, 1]
         assert untouched()
         assert not (r.rank and r.stream) or (~bits(x.read()) == 0).all()

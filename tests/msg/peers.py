@@ -10,6 +10,7 @@ import sys
 import textwrap
 
 import numpy as np
+
 from symwin import msg
 
 MIB = 1 << 20

@@ -8,6 +8,7 @@ import os
 
 import numpy as np
 import pytest
+
 import symwin
 from symwin import msg
 

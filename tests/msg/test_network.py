@@ -6,6 +6,7 @@ import subprocess
 import time
 
 import pytest
+
 import symwin
 from symwin import msg
 

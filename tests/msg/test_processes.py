@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import pytest
+
 import symwin
 from symwin import msg
 

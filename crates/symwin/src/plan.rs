@@ -259,7 +259,8 @@ mod tests {
                 prop_assert!(topology.cost(call).1 <= 2 * (ranks - 1) * (count / ranks + 128));
             }
             let (chunk, in_packets) = topology.message_chunk(count);
-            prop_assert!(chunk > 0 && chunk * if in_packets { PACKET_SLOT_DIVISOR } else { 1 } <= topology.message_slot());
+            let room = topology.message_slot() / if in_packets { PACKET_SLOT_DIVISOR } else { 1 };
+            prop_assert!((1..=room).contains(&chunk));
         }
     }
 }

@@ -55,8 +55,8 @@ impl<'a> From<&'a Held> for View<'a> {
 impl<'a> From<&'a mut Held> for ViewMut<'a> {
     /// A read-only array gives no elements, so check it first.
     fn from(held: &'a mut Held) -> Self {
-        // SAFETY: the array says that it is writable.
         if held.writable {
+            // SAFETY: the array says that it is writable.
             unsafe { held.view.clone().assume_writable() }
         } else {
             <&mut [u8]>::default().into()

@@ -72,8 +72,8 @@ impl Kernels {
         let mut loaded = lock(&build.kernels);
         let kernels = match *loaded {
             Some(kernels) => kernels,
-            // SAFETY: the cubin is the compiler's, or passed the cache's checksum.
             None => {
+                // SAFETY: the cubin is the compiler's, or passed the cache's checksum.
                 unsafe { self.gpu.enter_beside_captures()?.load(cubin, program.kernels()) }?.leak()
             }
         };
