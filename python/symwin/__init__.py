@@ -17,11 +17,14 @@ from symwin._native import (
     Batch,
     Comm,
     Creation,
+    Kernel,
     Transfer,
     Window,
     WindowPart,
     __version__,
     init,
+    rms_norm,
+    softmax,
     unique_id,
 )
 from symwin._versions import LibraryInfo, VersionInfo, show_versions, version_info
@@ -34,6 +37,7 @@ __all__ = [
     "Creation",
     "Error",
     "InvalidArgument",
+    "Kernel",
     "LibraryInfo",
     "Mismatch",
     "MissingLibrary",
@@ -48,7 +52,9 @@ __all__ = [
     "WindowPart",
     "__version__",
     "init",
+    "rms_norm",
     "show_versions",
+    "softmax",
     "unique_id",
     "version_info",
 ]

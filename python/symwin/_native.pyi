@@ -53,6 +53,30 @@ class Comm:
     timeout: float
     def barrier(self, *, stream: object = None) -> None: ...
     @overload
+    def all_reduce_rms_norm(
+        self,
+        x: _Array,
+        residual: object,
+        weight: object,
+        *,
+        eps: float = 1e-6,
+        out: None = None,
+        scale: float = 1.0,
+        stream: object = None,
+    ) -> _Array: ...
+    @overload
+    def all_reduce_rms_norm(
+        self,
+        x: object,
+        residual: object,
+        weight: object,
+        *,
+        eps: float = 1e-6,
+        out: _Array,
+        scale: float = 1.0,
+        stream: object = None,
+    ) -> _Array: ...
+    @overload
     def all_reduce(
         self,
         x: _Array,
@@ -164,6 +188,32 @@ class Transfer:
 class Creation:
     def done(self) -> bool: ...
     def wait(self) -> Comm: ...
+
+@final
+class Kernel:
+    def __new__(cls, code: str | bytes, name: str, *, device: object = None) -> Self: ...
+    def launch(
+        self,
+        *arguments: object,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        cluster: int | Sequence[int] | None = None,
+        shared_bytes: int = 0,
+        stream: object = None,
+    ) -> None: ...
+
+@overload
+def softmax(x: _Array, *, out: None = None, stream: object = None) -> _Array: ...
+@overload
+def softmax(x: object, *, out: _Array, stream: object = None) -> _Array: ...
+@overload
+def rms_norm(
+    x: _Array, weight: object, *, eps: float = 1e-6, out: None = None, stream: object = None
+) -> _Array: ...
+@overload
+def rms_norm(
+    x: object, weight: object, *, eps: float = 1e-6, out: _Array, stream: object = None
+) -> _Array: ...
 
 @final
 class Window:

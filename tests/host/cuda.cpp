@@ -1,7 +1,8 @@
 // A test double of the CUDA driver, with four small GPUs that run kernels on host threads.
 //
 // It is strict where one real card is lenient: streams, events and kernels only work with their
-// own GPU current; GPU 3 has no peer access; and loading or freeing waits for the GPU to go idle
+// own GPU current; GPU 3 has no peer access and no clusters;
+// and loading or freeing waits for the GPU to go idle
 // while it holds up every launch, as the real driver may.
 #include <dlfcn.h>
 #include <sys/mman.h>
@@ -23,7 +24,8 @@ using Graph = std::vector<Work>;
 using Lock = std::unique_lock<std::mutex>;
 using sw::u64;
 
-enum Code { kOk, kInvalid, kNoMemory, kNoContext = 201, kNoPeer = 217, kWrongGpu = 400, kBusy = 600 };
+enum Code { kOk, kInvalid, kNoMemory, kNoContext = 201, kNoPeer = 217, kWrongGpu = 400, kNotFound = 500,
+            kBusy = 600 };
 constexpr int kGpus = 4;
 constexpr size_t kMemory = 16ull << 30, kGranule = 1 << 16;
 
@@ -66,7 +68,15 @@ struct Event {
 
 struct Function { int gpu; HostKernel kernel; unsigned parameter_bytes; };
 struct Physical { int fd, gpu; };
-struct Config { unsigned grid[3], block[3], shared; Stream* stream; };
+struct Attribute { int id; alignas(8) unsigned value[16]; };
+struct Config {
+  unsigned grid[3], block[3], shared;
+  Stream* stream;
+  Attribute* attributes;
+  unsigned attribute_count;
+  unsigned cluster() const { return attribute_count && attributes->id == 4 ? attributes->value[0] : 1; }
+};
+constexpr unsigned kDynamicBytes = sizeof sw::arch::Multiprocessor::dynamic, kLargestCluster = 4;
 
 // Never destroyed, since streams may still run at exit.
 static struct State {
@@ -116,8 +126,9 @@ int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Test double"), 
 int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu, 16), kOk; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = kMemory, kOk; }
 int cuDeviceCanAccessPeer(int* can, int from, int to) { return *can = from != 3 && to != 3, kOk; }
-int cuDeviceGetAttribute(int* value, int id, int) {
+int cuDeviceGetAttribute(int* value, int id, int gpu) {
   std::map<int, int> values{{1, 4}, {10, sw::arch::kLanes}, {16, 10}, {75, 9}, {76, 0}, {133, 0}};
+  values.insert({{97, kDynamicBytes}, {120, gpu != 3}});
   return values.count(id) ? *value = values[id], kOk : kInvalid;
 }
 
@@ -184,15 +195,25 @@ int cuModuleLoadData(void** module, const size_t* image) {
 }
 int cuModuleGetFunction(Function** function, void* module, const char* name) {
   auto bytes = (unsigned*)dlsym(module, (std::string(name) + "_parameter_bytes").c_str());
-  if (!bytes) return kInvalid;
+  if (!bytes) return kNotFound;
   return *function = new Function{current, (HostKernel)dlsym(module, name), *bytes}, kOk;
+}
+int cuFuncGetAttribute(int* value, int id, Function*) { return *value = id == 0 ? 4 : 0, kOk; }
+int cuFuncSetAttribute(Function*, int, int) { return kOk; }
+int cuFuncGetParamInfo(Function* function, size_t index, size_t*, size_t* bytes) {
+  return *bytes = function->parameter_bytes, index ? kInvalid : kOk;
+}
+int cuOccupancyMaxPotentialClusterSize(int* blocks, Function* function, Config*) {
+  return *blocks = kLargestCluster, function->gpu == 3 ? kInvalid : kOk;
 }
 int cuLaunchKernelEx(Config* launch, Function* function, char** parameters, void*) {
   Lock lock(state.driver);
   if (function->gpu != current) return kWrongGpu;
+  unsigned cluster = launch->cluster(), largest = current == 3 ? 1 : kLargestCluster;
+  if (cluster > largest || launch->grid[0] % cluster || launch->shared > kDynamicBytes) return kInvalid;
   std::string parameter(*parameters, function->parameter_bytes);
   return resolve(launch->stream)->push([=, config = *launch] {
-    run_kernel(function->kernel, config.grid[0], config.block[0], parameter.data());
+    run_kernel(function->kernel, config.grid[0], config.block[0], parameter.data(), cluster);
   });
 }
 

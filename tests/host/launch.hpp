@@ -7,13 +7,14 @@
 
 using HostKernel = void (*)(const sw::arch::Lane*, const void*);
 
-inline void run_kernel(HostKernel kernel, unsigned blocks, unsigned threads, const void* parameter) {
+inline void run_kernel(HostKernel kernel, unsigned blocks, unsigned threads, const void* parameter,
+                       unsigned cluster_size = 1) {
   std::vector<sw::arch::Multiprocessor> multiprocessors(blocks);
   std::vector<std::thread> lanes;
   for (unsigned block = 0; block < blocks; ++block) {
     pthread_barrier_init(&multiprocessors[block].barrier, nullptr, threads);
     for (unsigned thread = 0; thread < threads; ++thread) {
-      sw::arch::Lane lane{thread, threads, block, blocks, &multiprocessors[block]};
+      sw::arch::Lane lane{thread, threads, block, blocks, &multiprocessors[block], cluster_size};
       lanes.emplace_back([=] { kernel(&lane, parameter); });
     }
   }

@@ -3,6 +3,7 @@
 //! `include/symwin` is the device API. `kernels` holds the collectives, which are written with it.
 
 pub mod abi;
+pub mod rows;
 
 macro_rules! files {
     ($folder:literal: $($name:literal),* $(,)?) => {
@@ -14,7 +15,12 @@ macro_rules! files {
 pub const HEADERS: &[(&str, &str)] = files!("include":
     "symwin/arch.cuh",
     "symwin/arch/cuda.cuh",
+    "symwin/arch/cuda_cluster.cuh",
+    "symwin/arch/cuda_rows.cuh",
     "symwin/arch/host.cuh",
+    "symwin/arch/host_cluster.cuh",
+    "symwin/arch/host_rows.cuh",
+    "symwin/cluster.cuh",
     "symwin/float.cuh",
     "symwin/reduce.cuh",
     "symwin/team.cuh",
@@ -27,9 +33,12 @@ const SOURCES: &[(&str, &str)] = files!("kernels":
     "call.cuh",
     "fault.cuh",
     "layout.cuh",
+    "matrix.cuh",
     "move.cu",
     "packet.cuh",
     "reduce.cu",
+    "reduce_norm.cu",
+    "rows.cu",
     "transfer.cu",
 );
 
@@ -49,6 +58,18 @@ pub enum Program {
     UnevenMove,
     /// Sends and receives.
     Transfer,
+    /// All-reduce, residual add and RMSNorm in one.
+    ReduceNorm {
+        /// A type of `symwin/types.cuh`.
+        element: &'static str,
+        /// The number of ranks.
+        ranks: usize,
+    },
+    /// Softmax and RMSNorm.
+    Rows {
+        /// A type of `symwin/types.cuh`.
+        element: &'static str,
+    },
     /// All-reduce, reduce and reduce-scatter.
     Reduce {
         /// A type of `symwin/types.cuh`.
@@ -68,6 +89,8 @@ impl Program {
     pub fn kernels(self) -> &'static [&'static str] {
         match self {
             Self::Barrier => &["barrier", "announce"],
+            Self::ReduceNorm { .. } => rows::NORM_KERNELS,
+            Self::Rows { .. } => rows::KERNELS,
             Self::Move => &["move_one_shot", "move_bulk"],
             Self::UnevenMove => &["move_uneven"],
             Self::Transfer => &["transfer_2", "transfer_16", "transfer_128"],
@@ -79,6 +102,8 @@ impl Program {
     pub fn source(self) -> String {
         let body = match self {
             Self::Barrier => "#include \"barrier.cu\"\n".into(),
+            Self::ReduceNorm { element, ranks } => rows::norm_source(element, ranks),
+            Self::Rows { element } => rows::source(element),
             Self::Move => "#include \"move.cu\"\n".into(),
             Self::UnevenMove => "#define SW_UNEVEN\n#include \"move.cu\"\n".into(),
             Self::Transfer => "#include \"transfer.cu\"\n".into(),

@@ -5,10 +5,12 @@ mod batch;
 mod call;
 mod comm;
 mod error;
+mod kernel;
 mod logging;
 mod msg;
 mod options;
 mod pending;
+mod rows;
 mod stream;
 mod window;
 
@@ -48,10 +50,13 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<comm::Comm>()?;
     module.add_class::<pending::Creation>()?;
     module.add_class::<pending::Transfer>()?;
+    module.add_class::<kernel::Kernel>()?;
     module.add_class::<window::Window>()?;
     module.add_class::<window::WindowPart>()?;
     module.add_function(wrap_pyfunction!(comm::init, module)?)?;
     module.add_function(wrap_pyfunction!(info, module)?)?;
+    module.add_function(wrap_pyfunction!(rows::rms_norm, module)?)?;
+    module.add_function(wrap_pyfunction!(rows::softmax, module)?)?;
     module.add_function(wrap_pyfunction!(unique_id, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

@@ -36,6 +36,7 @@ kinds! {
     AllToAll = "all_to_all",
     UnevenAllToAll = "uneven all_to_all",
     Message = "send/recv",
+    AllReduceRmsNorm = "all_reduce_rms_norm",
 }
 
 impl Kind {
@@ -66,6 +67,11 @@ impl Signature {
     #[inline]
     pub fn of(kind: Kind) -> Self {
         Self { kind, count: 0, dtype: DType::U8, op: Operator::Plain(Op::Sum), root: 0 }
+    }
+
+    /// Its count holds the tokens above 16 bits of their length.
+    pub fn of_rms_norm((tokens, hidden): (usize, usize), dtype: DType) -> Self {
+        Self { count: tokens << 16 | hidden, dtype, ..Self::of(Kind::AllReduceRmsNorm) }
     }
 
     pub fn name(self) -> &'static str {
@@ -113,6 +119,9 @@ impl fmt::Display for Signature {
         match kind {
             Barrier | Close | Split | Suspend | Resume => {}
             Grow => write!(f, "size={count}")?,
+            AllReduceRmsNorm => {
+                write!(f, "tokens={}, hidden={}, dtype={dtype}", count >> 16, count & 0xffff)?
+            }
             UnevenAllToAll => write!(f, "dtype={dtype}")?,
             _ => write!(f, "count={count}, dtype={dtype}")?,
         }

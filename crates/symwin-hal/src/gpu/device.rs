@@ -24,6 +24,8 @@ pub struct Properties {
     pub lanes: usize,
     /// The most threads of a block.
     pub max_threads: usize,
+    /// Whether blocks can form clusters.
+    pub clusters: bool,
     /// All of its memory.
     pub memory_bytes: usize,
     /// Whether this process reaches it through MPS. Older drivers do not tell.
@@ -67,6 +69,7 @@ impl Driver {
             sms: attribute(16)?,
             lanes: attribute(10)?,
             max_threads: attribute(1)?,
+            clusters: attribute(120)? != 0,
             memory_bytes,
             mps: attribute(133).ok().map(|enabled| enabled != 0),
         })

@@ -106,6 +106,9 @@ entry_points! {
         fn cuMemcpyAsync(u64, u64, usize, Handle) -> Code;
         fn cuModuleLoadData(*mut Handle, *const u8) -> Code;
         fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> Code;
+        fn cuFuncGetAttribute(*mut c_int, c_int, Handle) -> Code;
+        fn cuFuncSetAttribute(Handle, c_int, c_int) -> Code;
+        fn cuOccupancyMaxPotentialClusterSize(*mut c_int, Handle, *const LaunchConfig) -> Code;
         fn cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, *const c_void) -> Code;
         fn cuStreamCreate(*mut Handle, c_uint) -> Code;
         fn cuStreamDestroy_v2(Handle) -> Code;
@@ -144,7 +147,7 @@ pub(super) use call;
 pub struct Driver {
     pub(super) api: Api,
     pub(super) origin: Origin,
-    library: Library,
+    pub(super) library: Library,
 }
 
 impl Driver {

@@ -1,6 +1,7 @@
 //! The GPU driver, loaded at run time.
 
 mod cache;
+mod cluster;
 mod device;
 mod driver;
 pub mod jit;
@@ -8,6 +9,7 @@ mod memory;
 mod module;
 mod stream;
 
+pub use cluster::{Geometry, Limits};
 pub use device::{Current, Gpu, Properties};
 pub use driver::Driver;
 pub use memory::{AddressRange, Allocation, Physical, Pinned};

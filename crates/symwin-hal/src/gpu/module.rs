@@ -9,7 +9,7 @@ use crate::Result;
 
 /// A kernel that is loaded on one GPU, for the life of the process: a graph may still launch it.
 #[derive(Clone, Copy, Debug)]
-pub struct Kernel(Handle);
+pub struct Kernel(pub(super) Handle);
 
 impl Current {
     /// Loads the named kernels of a cubin. The driver may first wait for the GPU to go idle.

@@ -3,7 +3,9 @@
 mod float;
 pub mod futex;
 pub mod memory;
+mod norm;
 mod reduce;
 mod reduction;
 
+pub use norm::AddAndNormalize;
 pub use reduce::{Isa, Operands, Reducer, encode_scale};

@@ -4,8 +4,12 @@
 
 #if defined(__CUDACC__)
 #include <symwin/arch/cuda.cuh>
+#include <symwin/arch/cuda_cluster.cuh>
+#include <symwin/arch/cuda_rows.cuh>
 #else
 #include <symwin/arch/host.cuh>
+#include <symwin/arch/host_cluster.cuh>
+#include <symwin/arch/host_rows.cuh>
 #endif
 
 namespace sw {

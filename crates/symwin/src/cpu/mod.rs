@@ -13,7 +13,7 @@ use std::sync::Arc;
 use symwin_hal::host::Isa;
 
 use self::channel::Channel;
-use self::strided::Packed;
+pub(crate) use self::strided::Packed;
 use crate::bootstrap::Bootstrap;
 use crate::engine::{Message, Request};
 use crate::job::{Job, Patience};

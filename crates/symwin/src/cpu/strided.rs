@@ -3,7 +3,7 @@
 use crate::{Result, View, invalid};
 
 /// A view itself if it is contiguous, else a buffer that holds its elements in logical order.
-pub(super) struct Packed<'a> {
+pub(crate) struct Packed<'a> {
     pub view: View<'a>,
     original: View<'a>,
     _buffer: Vec<u8>,

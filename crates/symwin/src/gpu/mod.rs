@@ -5,6 +5,8 @@ mod memory;
 mod monitor;
 mod parameters;
 mod queue;
+mod reduce_norm;
+pub(crate) mod rows;
 mod topology;
 mod traffic;
 
@@ -36,6 +38,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
 pub(crate) struct Engine {
     gpu: &'static Gpu,
     topology: Topology,
+    /// Whether every rank's GPU has clusters.
+    clustered: bool,
     kernels: Kernels,
     queue: Queue,
     watched: Arc<Watched>,
@@ -89,9 +93,11 @@ impl Engine {
         let watched = Arc::new(Watched::new(gpu, current, job, (scratch, channels), queue.lane())?);
         base.status = watched.status_address();
         let (monitor, posted) = (Monitor::start(&watched)?, Default::default());
+        let clustered = gpus.iter().all(|profile| profile.gpu.clusters);
         let mut engine = Self {
             gpu,
             topology,
+            clustered,
             kernels,
             queue,
             watched,

@@ -26,14 +26,19 @@ impl Profile {
         if config.max_sms == Some(0) {
             return Err(invalid!("max_sms must be at least 1"));
         }
-        if gpu.architecture < 80 {
-            return Err(Error::Unsupported(format!(
-                "cuda:{ordinal} ({}) is sm_{}, and symwin needs sm_80 or newer",
-                gpu.name, gpu.architecture
-            )));
-        }
+        check_architecture(Gpu::open(ordinal)?)?;
         Ok(Self { gpu, max_sms: config.max_sms })
     }
+}
+
+pub(super) fn check_architecture(Gpu { ordinal, properties: gpu, .. }: &Gpu) -> Result<()> {
+    if gpu.architecture < 80 {
+        return Err(Error::Unsupported(format!(
+            "cuda:{ordinal} ({}) is sm_{}, and symwin needs sm_80 or newer",
+            gpu.name, gpu.architecture
+        )));
+    }
+    Ok(())
 }
 
 /// The ranks on the same GPU as `rank`, with itself.

@@ -31,13 +31,16 @@ constexpr u32 kPollsPerCheck = 16;
 // What the threads of one block share.
 struct Multiprocessor {
   pthread_barrier_t barrier;
-  u32 dissent;
+  u32 dissent, arrivals;
   alignas(16) char memory[20 << 10];
+  alignas(16) char library[2 << 10];
+  Pack dynamic[256];
 };
 
 struct Lane {
   u32 thread, threads, block, blocks;
   Multiprocessor* multiprocessor;
+  u32 cluster_size;
 };
 
 inline thread_local const Lane* current;

@@ -1,0 +1,269 @@
+// All-reduce of SW_TYPE over SW_RANKS ranks, residual add and RMSNorm, in one kernel.
+//
+// A cluster takes some rows in each round, and each of its blocks a share of their columns. A block
+// all-reduces its packs with the same block of every rank, adds the residual, and tells its cluster
+// the squares of each warp's packs. Squares add up in one tree over the row, neighbours first, so
+// the bits depend neither on the geometry nor on the batch.
+#include <symwin/cluster.cuh>
+#include <symwin/reduce.cuh>
+
+#include "matrix.cuh"
+#include "packet.cuh"
+
+using namespace sw;
+using namespace sw::collective;
+
+// src/rows.rs mirrors these.
+constexpr u32 kMaxHidden = 32768, kSegments = 4096;
+
+struct NormLaunch {
+  Launch launch;
+  u32 tokens, hidden;
+  // The packs of a row and of a block's share of it, and a cluster's rows in a round.
+  u32 packs, share, batch;
+  // Whether the output is fp8, and what it is multiplied by.
+  u32 quantizes;
+  f32 factor, eps;
+  rows::Matrix input, residual, weight, output;
+};
+
+namespace {
+
+using T = SW_TYPE;
+constexpr u32 N = SW_RANKS, kWidth = sizeof(Pack) / sizeof(T);
+using Reduce = Reducer<T, Op::sum, N>;
+using Piece = rows::Piece<T>;
+using Wide = rows::Piece<f32, kWidth>;
+template <class Element>
+using Row = rows::Row<Element, rows::Fit::seldom_unaligned, kWidth>;
+
+SW_FN Wide widen(Piece piece) { return rows::unpack<T>(bit_cast<Pack>(piece)); }
+
+// The tree over the first `count` of Most values, a power of two.
+template <u32 Most>
+SW_FN f32 tree(const f32* values, u32 count) {
+  if constexpr (Most == 1) return count ? *values : 0;
+  else if (count <= Most / 2) return tree<Most / 2>(values, count);
+  else return tree<Most / 2>(values, Most / 2) + tree<Most / 2>(values + Most / 2, count - Most / 2);
+}
+
+SW_FN f32 add_lanes(f32 value, u32 count) {
+  return detail::fold_lanes(value, count, [](f32 a, f32 b) { return a + b; });
+}
+
+// One pack of a block's work in a round. A warp's items are in one row.
+struct Spot {
+  u32 token, column;
+  // The row's number in the round.
+  u32 line;
+  bool exists;
+};
+
+// A block's items in a round, and their all-reduce. Every rank sends each item to the ranks that
+// reduce it: to all in a one-shot, and to its owner in a two-shot, who then publishes the sum.
+// Packets take one round. Plain data waits for barriers, and alternates between two areas.
+template <bool kPackets, bool kTwoShot>
+class Round {
+ public:
+  SW_FN Round(Call& call, const NormLaunch& norm, u32 number)
+      : call_(call), norm_(norm), number_(number), items_(norm.batch * norm.share),
+        slice_(call.launch.slice), me_(call.launch.rank) {
+    u32 area = kPackets ? arch::block_index() : 2 * arch::block_index() + number % 2;
+    start_ = area * (kTwoShot ? 2 : 1) * N * slice_;
+  }
+
+  SW_FN Spot place(u32 item) const {
+    Cluster cluster;
+    u32 line = item / norm_.share, column = cluster.rank() * norm_.share + item % norm_.share;
+    u32 token = cluster.index() + (number_ * norm_.batch + line) * cluster.count();
+    return {token, column, line, item < items_ && token < norm_.tokens && column < norm_.packs};
+  }
+
+  SW_FN Piece load(const rows::Matrix& matrix, Spot at) const {
+    if (!at.exists) return {};
+    return bit_cast<Piece>(Row<T>(matrix, at.token, norm_.hidden).load(at.column));
+  }
+
+  // Calls use(item, fetch(item)) with every thread, whether its item exists or not.
+  template <class Fetch, class Use>
+  SW_FN void sweep_items(Fetch fetch, Use use) const {
+    Block block;
+    u32 end = (items_ + block.size() - 1) / block.size() * block.size();
+    sweep<(kPackets || (!kTwoShot && N > 2) ? 1 : kDepth)>(block.index(), block.size(), end, fetch, use);
+  }
+
+  SW_FN void exchange(Block block) {
+    sweep_items([&](u32 item) { return input(item); }, [&](u32 item, Pack pack) {
+      if (!place(item).exists) return;
+      if (kTwoShot && item / slice_ != me_) send(item / slice_, me_ * slice_ + item % slice_, pack);
+      SW_UNROLL_8 for (u32 hop = 1; hop < N && !kTwoShot; ++hop) {
+        send(after(me_, hop, N), me_ * slice_ + item, pack);
+      }
+    });
+    if (number_ == 0) call_.check_headers(block);
+    if (!kPackets) call_.barrier(block, 2 * number_ + 1);
+    if constexpr (kTwoShot) {
+      u32 first = me_ * slice_;
+      sweep<(kPackets || N > 4 ? 1 : 2)>(
+          first + block.index(), block.size(), first + slice_,
+          [&](u32 item) { return place(item).exists ? reduce(item, item - first) : Pack{}; },
+          [&](u32 item, Pack pack) {
+            if (!place(item).exists) return;
+            SW_UNROLL_8 for (u32 hop = 0; hop < (kPackets ? N : 1); ++hop) {
+              send(after(me_, hop, N), N * slice_ + item, pack);
+            }
+          });
+      if (!kPackets) call_.barrier(block, 2 * number_ + 2);
+    }
+  }
+
+  // The sum over the ranks of an item that exists.
+  SW_FN Pack sum(u32 item) {
+    if constexpr (!kTwoShot) return reduce(item, item);
+    else if constexpr (!kPackets) return arch::load(staged(item / slice_, N * slice_ + item));
+    else return receive(item / slice_, N * slice_ + item);
+  }
+
+ private:
+  SW_FN Pack input(u32 item) const { return bit_cast<Pack>(load(norm_.input, place(item))); }
+
+  SW_FN Pack* staged(u32 rank, u32 slot) const { return call_.half(rank).staging + (start_ + slot); }
+
+  // The two halves of a packet are a warp apart.
+  SW_FN Pair* packet(u32 rank, u32 slot) const {
+    return call_.half(rank).packets + (2 * (start_ + slot) - slot % arch::kLanes);
+  }
+
+  SW_FN void send(u32 rank, u32 slot, Pack pack) const {
+    if (!call_.ok()) return;
+    if constexpr (kPackets) send_packet(packet(rank, slot), arch::kLanes, call_.tag(), pack);
+    else arch::store(staged(rank, slot), pack);
+  }
+
+  SW_FN Pack receive(u32 sender, u32 slot) {
+    return receive_packet(call_, sender, packet(me_, slot), arch::kLanes, call_.tag());
+  }
+
+  // All packets are polled together, and those that have not come are then awaited.
+  SW_FN Pack reduce(u32 item, u32 offset) {
+    Pack own = input(item);
+    auto fetch = [&](u32 first) {
+      Reduce::Group group;
+      for (u32 polls = 1;; ++polls) {
+        u32 late = N;
+        SW_UNROLL for (u32 k = 0; k < Reduce::kGroup; ++k) {
+          u32 rank = first + k, slot = rank * slice_ + offset;
+          if constexpr (kPackets) {
+            Pair low = arch::load_relaxed(packet(me_, slot));
+            Pair high = arch::load_relaxed(packet(me_, slot) + arch::kLanes);
+            if (rank != me_ && !(has_tag(low, call_.tag()) & has_tag(high, call_.tag()))) late = rank;
+            group.of[k] = rank == me_ ? own : bit_cast<Pack>(Pair{joined(low), joined(high)});
+          } else {
+            group.of[k] = rank == me_ ? own : arch::load(staged(me_, slot));
+          }
+        }
+        if (late == N || !call_.ok()) return group;
+        if (polls > kEagerPolls) receive(late, late * slice_ + offset);
+      }
+    };
+    return Reduce::reduce(fetch(0), fetch);
+  }
+
+  static constexpr u32 kDepth = 4, kEagerPolls = 16;
+
+  Call& call_;
+  const NormLaunch& norm_;
+  u32 number_, items_, slice_, me_, start_;
+};
+
+// For each row of a round, the sum of the squares of each warp's packs.
+struct Squares { f32 of_segment[kSegments]; };
+
+template <class Round>
+SW_FN void add_and_normalize(Round& round, const NormLaunch& norm) {
+  Cluster cluster;
+  f32* squares = arch::block_shared<Squares>().of_segment;
+  u32 lane = arch::thread_index() % arch::kLanes, segments = cluster.size() * norm.share / arch::kLanes;
+  struct Two { Piece first, second; };
+
+  round.sweep_items(
+      [&](u32 item) {
+        Spot at = round.place(item);
+        return Two{round.load(norm.residual, at), at.exists ? bit_cast<Piece>(round.sum(item)) : Piece{}};
+      },
+      [&](u32 item, const Two& two) {
+        Spot at = round.place(item);
+        Wide wide = widen(two.first), sum = widen(two.second);
+        SW_UNROLL for (u32 k = 0; k < kWidth; ++k) wide.at[k] += sum.at[k];
+        Piece added = rows::narrow<T>(wide);
+        if (at.exists) Row<T>(norm.residual, at.token, norm.hidden).store(at.column, added);
+        wide = widen(added);
+        SW_UNROLL for (f32& value : wide.at) value *= value;
+        f32 total = add_lanes(tree<kWidth>(wide.at, kWidth), arch::kLanes);
+        SW_NO_UNROLL for (u32 peer = lane; peer < cluster.size() && at.line < norm.batch; peer += arch::kLanes) {
+          cluster.store(peer, &squares[at.line * segments + at.column / arch::kLanes], total);
+        }
+      });
+  cluster.sync();
+
+  constexpr u32 kEach = kMaxHidden / kWidth / arch::kLanes / arch::kLanes;
+  round.sweep_items(
+      [&](u32 item) {
+        Spot at = round.place(item);
+        return Two{round.load(norm.residual, at), round.load(norm.weight, {0, at.column, 0, at.exists})};
+      },
+      [&](u32 item, const Two& two) {
+        Spot at = round.place(item);
+        u32 first = least(lane * kEach, segments), line = least(at.line, norm.batch - 1);
+        f32 total = tree<kEach>(squares + line * segments + first, least(kEach, segments - first));
+        total = add_lanes(total, least(arch::kLanes, (segments + kEach - 1) / kEach));
+        if (!at.exists) return;
+        f32 scale = 1 / arch::sqrt(total / f32(norm.hidden) + norm.eps);
+        Wide wide = widen(two.first), weight = widen(two.second);
+        SW_UNROLL for (u32 k = 0; k < kWidth; ++k) wide.at[k] = wide.at[k] * scale * weight.at[k] * norm.factor;
+        if (norm.quantizes) {
+          Row<f8e4m3>(norm.output, at.token, norm.hidden).store(at.column, rows::narrow<f8e4m3>(wide));
+        } else {
+          Row<T>(norm.output, at.token, norm.hidden).store(at.column, rows::narrow<T>(wide));
+        }
+      });
+}
+
+template <class Element>
+SW_COLD void poison(const NormLaunch& norm, const rows::Matrix& matrix) {
+  rows::Piece<Element, kWidth> ones;
+  memset(&ones, 0xff, sizeof ones);
+  SW_NO_UNROLL for (u64 i = arch::thread_index(); i < u64(norm.tokens) * norm.packs; i += arch::thread_count()) {
+    Row<Element>(matrix, i / norm.packs, norm.hidden).store(i % norm.packs, ones);
+  }
+}
+
+// After a fault no wait waits, and the rounds go on, since the cluster's barriers need every block.
+template <bool kPackets, bool kTwoShot>
+SW_FN void run(const NormLaunch& norm) {
+  Cluster cluster;
+  Block block;
+  cluster.arrive_relaxed();
+  Call call(norm.launch);
+  call.send_headers(block);
+  u32 step = norm.batch * cluster.count();
+  SW_NO_UNROLL for (u32 number = 0; cluster.index() + number * step < norm.tokens; ++number) {
+    // The wait says that the peers have started, or are done with the squares of the round before.
+    if (number) cluster.arrive();
+    Round<kPackets, kTwoShot> round(call, norm, number);
+    round.exchange(block);
+    cluster.wait();
+    add_and_normalize(round, norm);
+  }
+  if (!call.finish(block)) return;
+  poison<T>(norm, norm.residual);
+  if (norm.quantizes) poison<f8e4m3>(norm, norm.output);
+  else poison<T>(norm, norm.output);
+}
+
+}  // namespace
+
+SW_KERNEL(norm_staged_one_shot, kBulkThreads, NormLaunch, norm) { run<false, false>(norm); }
+SW_KERNEL(norm_staged_two_shot, kBulkThreads, NormLaunch, norm) { run<false, true>(norm); }
+SW_KERNEL(norm_packets_one_shot, kBulkThreads, NormLaunch, norm) { run<true, false>(norm); }
+SW_KERNEL(norm_packets_two_shot, kBulkThreads, NormLaunch, norm) { run<true, true>(norm); }

@@ -1,0 +1,115 @@
+//! `symwin.Kernel`.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyFloat, PyInt, PyMemoryView, PyString, PyTuple};
+use symwin::{Device, Geometry};
+
+use crate::error::{detached, invalid};
+use crate::rows::Streams;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// A kernel of your own, to launch in clusters of blocks.
+///
+/// `code` is CUDA C++, which may include symwin's headers, or the bytes of a cubin. `name` is an
+/// `extern "C"` kernel in it, and `device` is "cuda:N".
+#[pyclass(frozen, module = "symwin")]
+pub struct Kernel(symwin::Kernel);
+
+/// A number, or up to three.
+fn triple(name: &str, object: &Object<'_>) -> PyResult<[u32; 3]> {
+    match object.extract().map(|x| vec![x]).or_else(|_| object.extract::<Vec<u32>>()).as_deref() {
+        Ok(&[x]) => Ok([x, 1, 1]),
+        Ok(&[x, y]) => Ok([x, y, 1]),
+        Ok(&[x, y, z]) => Ok([x, y, z]),
+        _ => Err(invalid!("{name} is {object:?}, not one to three positive 32-bit integers")),
+    }
+}
+
+/// The driver is not told an image's length, so check that its tables of contents are inside it.
+fn is_whole_elf(image: &[u8]) -> bool {
+    let Some(header) = image.first_chunk::<64>() else { return false };
+    let field = |at: usize, bytes: usize| {
+        header[at..at + bytes].iter().rev().fold(0, |value, &byte| value << 8 | u128::from(byte))
+    };
+    let fits = |offset, entry| {
+        field(offset, 8) + field(entry, 2) * field(entry + 2, 2) <= image.len() as u128
+    };
+    header.starts_with(b"\x7fELF") && fits(32, 54) && fits(40, 58)
+}
+
+impl Kernel {
+    fn argument(&self, object: &Object<'_>, streams: &mut Streams) -> PyResult<Vec<u8>> {
+        if let Ok(memory) = PyMemoryView::from(object) {
+            return memory.call_method0("tobytes")?.extract();
+        }
+        if object.is_instance_of::<PyInt>() || object.is_instance_of::<PyFloat>() {
+            return Err(invalid!(
+                "the argument {object} has no size; use a NumPy or ctypes scalar"
+            ));
+        }
+        let array = streams.borrow(object)?;
+        let (view, device) = (array.view(), self.0.device());
+        if view.device() != device && !view.is_empty() {
+            return Err(invalid!("an array is on {}, and the kernel on {device}", view.device()));
+        }
+        Ok(view.as_ptr().addr().to_ne_bytes().into())
+    }
+}
+
+#[pymethods]
+impl Kernel {
+    #[new]
+    #[pyo3(signature = (code, name, *, device=None))]
+    fn new(code: Object<'_>, name: &str, device: Option<Object<'_>>) -> PyResult<Self> {
+        let device = device.map_or_else(|| "cuda:0".into(), |device| device.to_string());
+        let ordinal = device.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
+        let device = Device::Cuda(
+            ordinal.ok_or_else(|| invalid!("a kernel's device is cuda:N, not {device:?}"))?,
+        );
+        if let Ok(source) = code.cast::<PyString>() {
+            let source = source.to_cow()?;
+            return detached(code.py(), || symwin::Kernel::compile(device, &source, name))
+                .map(Self);
+        }
+        let cubin = code.cast::<PyBytes>().ok().map(PyBytesMethods::as_bytes);
+        let cubin = (cubin.filter(|cubin| is_whole_elf(cubin)))
+            .ok_or_else(|| invalid!("the code is neither a str nor the bytes of a whole cubin"))?;
+        // SAFETY: it is not cut short, and the caller says that a compiler made it.
+        detached(code.py(), || unsafe { symwin::Kernel::load(device, cubin, name) }).map(Self)
+    }
+
+    /// Queues the kernel on the current stream. `grid` counts blocks, as `cluster` does.
+    ///
+    /// A GPU array is passed as the address of its first element. A NumPy or ctypes value, or
+    /// `bytes`, is passed by value. A launch that breaks a limit is refused, with that limit.
+    #[pyo3(signature = (*arguments, grid, block, cluster=None, shared_bytes=0, stream=None))]
+    fn launch<'py>(
+        &self,
+        arguments: Bound<'py, PyTuple>,
+        grid: Object<'py>,
+        block: Object<'py>,
+        cluster: Option<Object<'py>>,
+        shared_bytes: i64,
+        stream: Option<Object<'py>>,
+    ) -> PyResult<()> {
+        let geometry = Geometry {
+            grid: triple("grid", &grid)?,
+            block: triple("block", &block)?,
+            cluster: cluster.map_or(Ok([1; 3]), |cluster| triple("cluster", &cluster))?,
+            shared_bytes: (shared_bytes.try_into())
+                .map_err(|_| invalid!("shared_bytes is {shared_bytes}, which no GPU has"))?,
+        };
+        let (py, mut streams) = (arguments.py(), Streams::new(stream)?);
+        let values = arguments.iter().map(|argument| self.argument(&argument, &mut streams));
+        let values = values.collect::<PyResult<Vec<_>>>()?;
+        let values: Vec<_> = values.iter().map(Vec::as_slice).collect();
+        let stream = streams.on(py, self.0.device())?;
+        // SAFETY: the caller vouches for the kernel, as with any CUDA binding for Python.
+        detached(py, || unsafe { self.0.launch(&geometry, &values, stream) })
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}

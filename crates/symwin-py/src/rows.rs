@@ -1,0 +1,100 @@
+//! `symwin.softmax` and `symwin.rms_norm`.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyMemoryView;
+use symwin::{Device, Stream, View};
+
+use crate::array::Array;
+use crate::error::{detached, invalid};
+use crate::stream::{self, Owner};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// The stream of a call that has no communicator: the one given, else that of its first GPU array.
+pub struct Streams {
+    given: Option<Stream>,
+    owner: Owner,
+}
+
+impl Streams {
+    pub fn new(given: Option<Object<'_>>) -> PyResult<Self> {
+        Ok(Self { given: given.as_ref().map(stream::explicit).transpose()?, owner: Owner::Unknown })
+    }
+
+    pub fn on(&self, py: Python<'_>, device: Device) -> PyResult<Stream> {
+        match (self.given, device) {
+            (None, Device::Cuda(ordinal)) => self.owner.stream(py, ordinal),
+            (given, _) => Ok(given.unwrap_or(Stream::DEFAULT)),
+        }
+    }
+
+    pub fn borrow<'py>(&mut self, object: &Object<'py>) -> PyResult<Array<'py>> {
+        let array = Array::borrow(object, &|ordinal| self.on(object.py(), Device::Cuda(ordinal)))?;
+        if self.owner == Owner::Unknown && array.view().device() != Device::Cpu {
+            self.owner = array.owner;
+        }
+        Ok(array)
+    }
+}
+
+/// The length of an array's last dimension.
+fn row_length(array: &Object<'_>) -> PyResult<usize> {
+    let from_interface = |name| array.getattr(name)?.get_item("shape");
+    let shape = (array.getattr(intern!(array.py(), "shape")))
+        .or_else(|_| from_interface("__cuda_array_interface__"))
+        .or_else(|_| from_interface("__array_interface__"))
+        .or_else(|_| PyMemoryView::from(array)?.getattr("shape"));
+    (shape.and_then(|shape| shape.get_item(-1)?.extract()))
+        .map_err(|_| invalid!("the input needs a shape with at least one dimension"))
+}
+
+/// Refuses a weight that is not one row of `x`.
+pub fn check_weight(x: &Object<'_>, weight: &View<'_>) -> PyResult<()> {
+    let (length, weights) = (row_length(x)?, weight.len());
+    if length != weights {
+        return Err(invalid!("a row has {length} elements, and the weight {weights}"));
+    }
+    Ok(())
+}
+
+/// The softmax of `x` along its last dimension, in place or into `out`. Returns the result.
+///
+/// The arrays are float32, bfloat16 or float16, on one GPU. It is queued on the current stream.
+#[pyfunction]
+#[pyo3(signature = (x, *, out=None, stream=None))]
+pub fn softmax<'py>(
+    x: Object<'py>,
+    out: Option<Object<'py>>,
+    stream: Option<Object<'py>>,
+) -> PyResult<Object<'py>> {
+    let mut streams = Streams::new(stream)?;
+    let (input, output) =
+        (streams.borrow(&x)?, out.as_ref().map(|out| streams.borrow(out)).transpose()?);
+    let (from, to) = (input.view(), output.as_ref().unwrap_or(&input).view_mut()?);
+    let (length, stream) = (row_length(&x)?, streams.on(x.py(), from.device())?);
+    detached(x.py(), || symwin::softmax(from, to, length, stream))?;
+    Ok(out.unwrap_or(x))
+}
+
+/// `x / sqrt(mean(x ** 2) + eps) * weight` along the last dimension, in place or into `out`.
+///
+/// `weight` is one row, of the dtype of `x`. The rest is as for `softmax`.
+#[pyfunction]
+#[pyo3(signature = (x, weight, *, eps=1e-6, out=None, stream=None))]
+pub fn rms_norm<'py>(
+    x: Object<'py>,
+    weight: Object<'py>,
+    eps: f32,
+    out: Option<Object<'py>>,
+    stream: Option<Object<'py>>,
+) -> PyResult<Object<'py>> {
+    let mut streams = Streams::new(stream)?;
+    let (input, weights) = (streams.borrow(&x)?, streams.borrow(&weight)?);
+    let output = out.as_ref().map(|out| streams.borrow(out)).transpose()?;
+    check_weight(&x, &weights.view())?;
+    let (from, to) = (input.view(), output.as_ref().unwrap_or(&input).view_mut()?);
+    let (weight, stream) = (weights.view(), streams.on(x.py(), from.device())?);
+    detached(x.py(), || symwin::rms_norm(from, weight, to, eps, stream))?;
+    Ok(out.unwrap_or(x))
+}

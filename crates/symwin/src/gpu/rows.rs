@@ -1,0 +1,165 @@
+//! Planning and launching the kernels of softmax and RMSNorm.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use symwin_hal::gpu::jit::{self, Compiler};
+use symwin_hal::gpu::{Gpu, Kernel};
+use symwin_kernels::Program;
+use symwin_kernels::abi::PACK_BYTES;
+use symwin_kernels::rows::{Access, Matrix, RowLaunch};
+
+use crate::layout::Dim;
+use crate::rows::Norm;
+use crate::{DType, Geometry, Result, Stream, View, lock};
+
+/// A block's share is at most this many packs while the cluster can grow, so that several blocks
+/// fit on an SM, and some load while others store.
+const SHARE: usize = 4096;
+const PACKS_PER_THREAD: usize = 16;
+
+/// What a GPU offers one row.
+#[derive(Clone, Copy, Debug)]
+struct Room {
+    blocks: usize,
+    threads: usize,
+    lanes: usize,
+    /// The packs that a block's shared memory holds.
+    packs: usize,
+}
+
+/// How a row is spread. It follows from the row's length alone, and so do the result's bits.
+#[derive(Clone, Copy, Debug)]
+struct Spread {
+    blocks: usize,
+    threads: usize,
+    share: usize,
+    held: usize,
+}
+
+impl Room {
+    fn spread(self, packs: usize) -> Spread {
+        let blocks = packs.div_ceil(SHARE.min(self.packs)).next_power_of_two().min(self.blocks);
+        let share = packs.div_ceil(blocks).next_multiple_of(self.lanes);
+        let threads = share.div_ceil(PACKS_PER_THREAD).next_multiple_of(self.lanes);
+        Spread { blocks, threads: threads.min(self.threads), share, held: share.min(self.packs) }
+    }
+}
+
+/// The kernels for a dtype, in the order of [`Program::kernels`].
+fn load(gpu: &'static Gpu, dtype: DType) -> Result<(&'static [Kernel], Room)> {
+    type Loaded = BTreeMap<(usize, Program), (&'static [Kernel], Room)>;
+    static LOADED: Mutex<Loaded> = Mutex::new(BTreeMap::new());
+    let (program, mut loaded) = (Program::Rows { element: dtype.device_name() }, lock(&LOADED));
+    if let Some(&found) = loaded.get(&(gpu.ordinal, program)) {
+        return Ok(found);
+    }
+    super::topology::check_architecture(gpu)?;
+    let cubin = Compiler::get()?.cubin(program, &jit::target(gpu.properties.architecture))?;
+    let current = gpu.enter_beside_captures()?;
+    // SAFETY: the cubin is the compiler's, or passed the cache's checksum.
+    let kernels = unsafe { current.load(&cubin, program.kernels()) }?;
+    let (mut blocks, mut threads, mut shared_bytes) = (u32::MAX, u32::MAX, u32::MAX);
+    for &kernel in &kernels {
+        let limits = current.lift_limits(kernel)?;
+        (threads, shared_bytes) =
+            (threads.min(limits.threads), shared_bytes.min(limits.shared_bytes));
+        let fullest = Geometry { shared_bytes, ..Geometry::new(16, threads) };
+        let most = if limits.clusters { current.largest_cluster(kernel, &fullest)? } else { 1 };
+        blocks = blocks.min(most.max(1));
+    }
+    let room = Room {
+        blocks: blocks as usize,
+        threads: threads as usize,
+        lanes: gpu.properties.lanes,
+        packs: shared_bytes as usize / PACK_BYTES,
+    };
+    Ok(*loaded.entry((gpu.ordinal, program)).or_insert((kernels.leak(), room)))
+}
+
+/// Describes `view` as rows of `length` elements, which threads take `run` at a time.
+pub(super) fn matrix(view: &View<'_>, length: usize, run: usize) -> Matrix {
+    let element = view.dtype().size();
+    let whole = [Dim { length: view.len(), stride: element as isize }];
+    let dims = if view.layout.is_contiguous() { &whole[..] } else { &view.layout.dims };
+    let pitch = match dims {
+        _ if view.layout.is_contiguous() => Some((length * element) as isize),
+        [rows, row] if *row == (Dim { length, stride: element as isize }) => Some(rows.stride),
+        _ => None,
+    };
+    let aligned_to = |bytes: usize| {
+        pitch.is_some_and(|pitch| (view.address | pitch.unsigned_abs()).is_multiple_of(bytes))
+    };
+    let access = if length.is_multiple_of(run) && aligned_to(run * element) {
+        Access::Packs
+    } else if aligned_to(element) {
+        Access::Elements
+    } else {
+        Access::Bytes
+    };
+    let (data, pitch) = (view.address as u64, pitch.unwrap_or(0) as i64);
+    let mut matrix = Matrix { data, pitch, access, dims: dims.len() as u32, ..Matrix::default() };
+    for (d, dim) in dims.iter().enumerate() {
+        (matrix.shape[d], matrix.strides[d]) = (dim.length as u64, dim.stride as i64);
+    }
+    matrix
+}
+
+/// The arguments have been checked, and there is at least one row.
+pub(crate) fn normalize(
+    ordinal: usize,
+    (x, out): (&View<'_>, &View<'_>),
+    length: usize,
+    norm: Norm<'_>,
+    stream: Stream,
+) -> Result<()> {
+    let (gpu, run) = (Gpu::open(ordinal)?, PACK_BYTES / x.dtype().size());
+    let (kernels, room) = load(gpu, x.dtype())?;
+    let (rows, packs) = (x.len() / length, length.div_ceil(run));
+    let Spread { blocks, threads, share, held } = room.spread(packs);
+    let (first_kernel, weight, eps) = match norm {
+        Norm::Softmax => (0, Matrix::default(), 0.0),
+        Norm::Rms { weight, eps } => (2, matrix(weight, length, run), eps),
+    };
+    let launch = RowLaunch {
+        rows: rows as u64,
+        length: length as u64,
+        packs: packs as u32,
+        share: share as u32,
+        held: held as u32,
+        eps,
+        input: matrix(x, length, run),
+        output: matrix(out, length, run),
+        weight,
+    };
+    let aligned =
+        [&launch.input, &launch.output, &weight].iter().all(|m| m.access == Access::Packs);
+    let clusters = rows.min(i32::MAX as usize / blocks);
+    let geometry = Geometry {
+        shared_bytes: (held * PACK_BYTES) as u32,
+        ..Geometry::new((clusters * blocks) as u32, threads as u32).in_clusters_of(blocks as u32)
+    };
+    let (kernel, parameter) = (kernels[first_kernel + usize::from(!aligned)], &raw const launch);
+    // SAFETY: the kernel takes a `RowLaunch` and awaits earlier kernels. The views vouch for the
+    // buffers.
+    unsafe { gpu.enter()?.launch_clusters(kernel, &geometry, &[parameter.cast()], (stream, true)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_is_covered_and_is_held_whole_if_any_cluster_can() {
+        for (blocks, most) in [(16, 14_400), (10, 6_300), (1, 10_400)] {
+            let room = Room { blocks, threads: 1024, lanes: 32, packs: most };
+            for packs in (1..300_000).step_by(7).chain([1 << 30]) {
+                let spread = room.spread(packs);
+                assert!(spread.blocks <= blocks && spread.blocks * spread.share >= packs);
+                assert!(spread.threads <= 1024 && spread.threads.is_multiple_of(32));
+                assert!(spread.held <= most);
+                assert!(spread.blocks * spread.held >= packs.min(blocks * most), "{spread:?}");
+            }
+        }
+    }
+}
