@@ -1,0 +1,1 @@
+"""Device functions for kernels in CuTe DSL. They need `pip install 'symwin[cute]'`."""
