@@ -9,12 +9,12 @@ HERE = Path(__file__).parent
 KERNELS = HERE.parent / "crates/symwin-kernels"
 
 
-def sanitize(kernels, folder):
+def sanitize(kernels, folder, program="host/races.cpp"):
     flags = ["-std=c++17", "-O1", "-g", "-fsanitize=thread", "-fno-strict-aliasing"]
     flags += ["-Wall", "-Wextra", "-Werror", f"-I{KERNELS}/include", f"-I{kernels}"]
     flags += ["-DSW_TYPE=i32", "-DSW_OP=sum", "-DSW_RANKS=3", "-x", "c++"]
     sources = [kernels / f"{name}.cu" for name in ("barrier", "move", "reduce", "transfer")]
-    sources.append(HERE / "host/races.cpp")
+    sources.append(HERE / program)
     subprocess.run(["c++", *flags, *sources, "-o", folder / "races"], check=True)
     # Older sanitizers cannot start where addresses are randomised as widely as they now are.
     command = ["setarch", platform.machine(), "-R", folder / "races"]
@@ -34,3 +34,8 @@ def test_a_weakened_release_is_caught(tmp_path):
     assert call.read_text().count("store_release") == 1
     call.write_text(call.read_text().replace("store_release", "store_relaxed"))
     assert "ThreadSanitizer: data race" in sanitize(call.parent, tmp_path).stderr
+
+
+def test_the_cluster_primitives_have_no_race(tmp_path):
+    run = sanitize(KERNELS / "kernels", tmp_path, "cluster/races.cpp")
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -1,0 +1,109 @@
+"""`all_reduce_rms_norm` beside an all-reduce and a compiled add and RMSNorm, in CUDA graphs.
+
+    symwin run --mps -n 4 -- python benchmarks/reduce_norm.py
+
+It needs what benchmarks/gpu.py needs, and times in the same way.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import os
+import tempfile
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+import symwin
+from gpu import Contender, interleave, line_up, nccl_contenders, second_run_us, symwin_contenders
+from tables import print_table
+
+CALLS = 50
+Tensor = torch.Tensor
+
+
+@torch.compile(dynamic=True)
+def add_and_normalize(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    residual += x
+    return torch.nn.functional.rms_norm(residual, weight.shape, weight, 1e-6)
+
+
+def graph_timer(step: Callable[..., object], x: Tensor, residual: Tensor) -> Callable[[], float]:
+    graph = torch.cuda.CUDAGraph()
+    line_up()
+    graph.capture_begin(capture_error_mode="thread_local")
+    for _ in range(CALLS):
+        step(x, residual)
+    graph.capture_end()
+
+    def timer() -> float:
+        x.normal_()
+        residual.normal_()
+        return second_run_us(graph.replay) / CALLS
+
+    return timer
+
+
+def row(comm: symwin.Comm, field: list[Contender], tokens: int, hidden: int) -> list[str]:
+    torch.manual_seed(0)
+    pattern = torch.randint(-8, 8, (tokens, hidden), device="cuda").bfloat16()
+    weight, out = torch.randn_like(pattern[0]), torch.empty_like(pattern)
+    expected = torch.nn.functional.rms_norm(pattern.double(), [hidden], weight.double(), 1e-6)
+
+    def fused(x: Tensor, residual: Tensor) -> Tensor:
+        return comm.all_reduce_rms_norm(x, residual, weight, out=out)
+
+    def two_steps(first: Contender, x: Tensor, residual: Tensor) -> Tensor:
+        first.operations["all_reduce"](x, x)
+        return add_and_normalize(x, residual, weight)
+
+    steps = {c.name: (functools.partial(two_steps, c), c.memory) for c in field}
+    timers = {}
+    for name, (step, memory) in {"fused": (fused, field[0].memory), **steps}.items():
+        x, residual = (
+            memory[0][: pattern.nbytes].view(pattern.dtype).view_as(pattern),
+            pattern.clone(),
+        )
+        x.copy_(pattern)
+        line_up()
+        torch.testing.assert_close(step(x, residual).double(), expected, rtol=0.01, atol=1e-6)
+        timers[name] = graph_timer(step, x, residual)
+    ours, own_steps, nccl = interleave(timers).values()
+    others = [cell for us in (nccl, own_steps) for cell in (f"{us:.1f}", f"{us / ours:.2f}x")]
+    return [str(hidden), str(tokens), f"{ours:.1f}", *others]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hidden", type=int, nargs="+", default=[4096, 8192])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 32, 128])
+    options = parser.parse_args()
+
+    size = int(os.environ["SYMWIN_SIZE"])
+    sms = min(64, 128 // size)
+    comm = symwin.init(device="cuda", timeout=60.0, max_sms=sms)
+    torch.cuda.set_device(comm.device)
+    torch.cuda.set_stream(torch.cuda.Stream())
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    store = os.path.join(tempfile.gettempdir(), f"symwin-benchmark-{os.getppid()}")
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=comm.rank, world_size=size)
+
+    most = 2 * max(options.hidden) * max(options.tokens)
+    everyone = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, size, most, sms)]
+    field = [contender for contender in everyone if contender.name.endswith("plain")]
+    shapes = itertools.product(options.hidden, options.tokens)
+    rows = [row(comm, field, tokens, hidden) for hidden, tokens in shapes]
+    if comm.rank == 0:
+        print(f"{size} ranks, {torch.cuda.get_device_name()}, bfloat16, {sms} SMs a rank; µs")
+        header = ["hidden", "tokens", "fused", "NCCL, then norm", "ratio", "symwin, then norm"]
+        print_table([*header, "ratio"], rows)
+    comm.close()
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(store)
+    os._exit(0)  # NCCL's teardown waits for ever for graphs that Python has not yet freed
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""`all_reduce_rms_norm`: the same bits on every device, whichever kernel a batch gets."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import symwin
+from harness import reference
+
+FP8 = ml_dtypes.float8_e4m3fn
+EPS = 1e-3
+pytestmark = pytest.mark.only("threads")
+
+
+def draw(size, tokens, hidden, dtype):
+    """Every rank's x, and then a residual and a weight."""
+    random = np.random.default_rng([size, tokens, hidden])
+    arrays = random.standard_normal((size + 2, tokens, hidden), np.float32).astype(dtype)
+    return list(arrays[:size]), arrays[size], arrays[-1, 0]
+
+
+def expect(inputs, residual, weight, out_dtype, scale):
+    """The documented arithmetic, which is itself checked against float64."""
+    added = (np.float32(reference.reduce(inputs)) + np.float32(residual)).astype(residual.dtype)
+    wide, hidden = np.float32(added), len(weight)
+    squares = np.pad(wide * wide, [(0, 0), (0, (1 << (hidden - 1).bit_length()) - hidden)])
+    while squares.shape[1] > 1:
+        squares = squares[:, ::2] + squares[:, 1::2]
+    normal = wide * (1 / np.sqrt(squares / hidden + EPS)) * np.float32(weight)
+    exact = np.float64(added)
+    exact *= np.float64(weight) / np.sqrt((exact * exact).mean(1, keepdims=True) + EPS)
+    np.testing.assert_allclose(normal, exact, rtol=1e-6)
+    normal *= 1 / np.float32(scale)
+    return added, (normal.clip(-448, 448) if out_dtype == FP8 else normal).astype(out_dtype)
+
+
+def check(rank, inputs, residual, weight, expected, scale=1.0, shift=0):
+    shape = residual.shape
+    guarded = [rank.guarded(a.ravel(), shift=shift) for a in (residual, np.zeros_like(expected[1]))]
+    residual, out = (buffer.like(lambda view: view.reshape(shape)) for buffer, _ in guarded)
+    x, weight = rank.array(inputs[rank.rank]), rank.array(weight)
+    rank.comm.all_reduce_rms_norm(x, residual, weight, eps=EPS, out=out, scale=scale)
+    rank.sync()
+    reference.assert_same_bits(residual.read(), expected[0])
+    reference.assert_same_bits(out.read(), expected[1])
+    assert all(untouched() for _, untouched in guarded)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(2, np.float16), (3, np.float32), (8, ml_dtypes.bfloat16)]
+)
+def test_every_shape_has_the_documented_bits(world, size, dtype):
+    shapes = [(1, 1), (1, 1024), (2, 77), (7, 520)]
+    if world.real_gpu:
+        shapes += [(1, 8192), (3, 32768), (16, 4096), (33, 7168), (128, 8192), (1500, 2052)]
+    elif size == 3:
+        shapes += [(11, 2048), (66, 2000)]
+    cases = []
+    for i, shape in enumerate(shapes):
+        arrays, (out_dtype, scale) = draw(size, *shape, dtype), [(dtype, 1.0), (FP8, 0.011)][i % 2]
+        cases.append((*arrays, expect(*arrays, out_dtype, scale), scale, int(i % 3 == 2)))
+
+    @world.ranks(size)
+    def _(rank):
+        for case in cases:
+            check(rank, *case)
+
+
+@pytest.mark.only("cuda")
+def test_one_rank(world):
+    """compute-sanitizer runs one kernel at a time, so this is the test for it."""
+
+    @world.ranks(1)
+    def _(rank):
+        for shape, out_dtype in [((2, 77), FP8), ((3, 8192), np.float32), ((300, 2048), FP8)]:
+            arrays = draw(1, *shape, np.float32)
+            check(rank, *arrays, expect(*arrays, out_dtype, 0.5), 0.5)
+
+
+def test_in_place_strided_and_replayed(world):
+    inputs, residual, weight = draw(2, 3, 200, np.float16)
+    added, first = expect(inputs, residual, weight, np.float16, 1.0)
+    added, second = expect([first, first], added, weight, np.float16, 1.0)
+
+    @world.ranks(2)
+    def _(rank):
+        x = rank.array(np.zeros((3, 400), np.float16))[:, ::2].write(inputs[rank.rank])
+        kept, weights = rank.array(residual), rank.array(weight)
+
+        def call():
+            assert rank.comm.all_reduce_rms_norm(x, kept, weights, eps=EPS) is x
+
+        call()
+        rank.comm.all_reduce_rms_norm(x[:0], kept[:0], weights)
+        if rank.stream:
+            with rank.stream.capture() as replay:
+                call()
+        (replay if rank.stream else call)()
+        rank.sync()
+        reference.assert_same_bits(x.read(), second)
+        reference.assert_same_bits(kept.read(), added)
+
+
+def test_ranks_that_cut_rows_differently_get_an_error(world):
+    @world.ranks(2)
+    def _(rank):
+        shape = [(2, 64), (4, 32)][rank.rank]
+        x, residual, weight = (rank.array(np.ones(s, np.float16)) for s in (shape, shape, shape[1]))
+        with pytest.raises(symwin.Mismatch, match=r"tokens=2, hidden=64(.|\n)*tokens=4, hidden=32"):
+            rank.comm.all_reduce_rms_norm(x, residual, weight)
+            rank.sync()
+        if rank.stream:
+            assert np.isnan(x.read()).all() and np.isnan(residual.read()).all()
+
+
+def test_bad_arguments_are_named_and_harmless(world):
+    @world.ranks(1)
+    def _(rank):
+        x, residual = (rank.array(np.ones((2, 32769), np.float16)) for _ in range(2))
+        weight = rank.array(np.ones(32769, np.float16))
+        small = x[:, :8], residual[:, :8], weight[:8]
+        for arrays, options, message in [
+            ((x, residual, weight), {}, "2 rows of 32769, and the limit is 16777216 of 32768"),
+            ((x[:, :8], x[:, :8], weight[:8]), {}, "residual .* overlaps the input"),
+            ((x[:, :8], residual[:1, :8], weight[:8]), {}, "and the residual 8 of float16"),
+            (small, {"out": small[1]}, "output .* overlaps the residual"),
+            (small, {"out": rank.array(np.ones(16, np.float32))}, "output 16 of float32"),
+            (small, {"scale": 0.0}, "the scale is 0"),
+        ]:
+            with pytest.raises(symwin.InvalidArgument, match=message):
+                rank.comm.all_reduce_rms_norm(*arrays, **options)
+        rank.comm.all_reduce_rms_norm(*small, eps=0.0)
+        rank.sync()
+        assert (small[0].read() == 1).all() and (small[1].read() == 2).all()
