@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import cutlass
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Float32, Int32, Int64, Uint32, cute
 
 from symwin.cute import _ptx, cluster
 
@@ -71,6 +71,27 @@ def wait_in_vain(source: Int64, output: Int64, counter: Int64, count: Int32, shi
     words(output)[block * threads + thread] = Uint32(2) - Uint32(reached)
 
 
+def unsigned(word):
+    return Int64(word) & 0xFFFF_FFFF
+
+
+def compose(f, g):
+    """A map x -> a * x + b is a above b."""
+    a = Uint32(g >> 32)
+    return Int64(a * Uint32(f >> 32)) << 32 | unsigned(a * Uint32(f) + Uint32(g))
+
+
+@cute.kernel
+def reduce(source: Int64, output: Int64, counter: Int64, count: Int32, shift: Int32):
+    thread, threads, block = place()
+    me = block * threads + thread
+    value, sums = unsigned(words(source)[me]), cute.recast_tensor(words(output), Float32)
+    sums[3 * me] = cluster.reduce(Float32(value), lambda a, b: a + b)
+    sums[3 * me + 1] = cluster.reduce(-Float32(value), lambda a, b: a + b)
+    packed = (value | 1) << 32 | value
+    words(output)[3 * me + 2] = Uint32(cluster.reduce(packed, compose))
+
+
 @cute.kernel
 def tiles(source: Int64, output: Int64, counter: Int64, count: Int32, shift: Int32):
     thread, threads, _ = place()
@@ -91,7 +112,7 @@ def launch(kernel: cutlass.Constexpr, a: Int64, b: Int64, c: Int64, d: Int32, e:
 
 
 def main(target, folder):
-    for kernel in (ring, relay, wait_in_vain, tiles):
+    for kernel in (ring, relay, wait_in_vain, reduce, tiles):
         with tempfile.TemporaryDirectory() as dump:
             options = f"--gpu-arch {target} --keep-ptx --keep-cubin --dump-dir {dump}"
             cute.compile(launch, kernel, *[Int64(0)] * 3, *[Int32(1)] * 2, options=options)

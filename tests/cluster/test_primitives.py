@@ -13,7 +13,7 @@ import symwin
 pytestmark = [pytest.mark.only("cuda", "double"), pytest.mark.only("threads")]
 SOURCE = (Path(__file__).parent / "probes.cu").read_text()
 # CuTe DSL drops the parameters that a kernel does not use.
-USED = {"ring": (0, 2), "relay": (0, 5), "wait_in_vain": (1, 2), "tiles": (1, 4)}
+USED = {"ring": (0, 2), "relay": (0, 5), "wait_in_vain": (1, 2), "reduce": (0, 2), "tiles": (1, 4)}
 
 
 def sizes(world):
@@ -95,13 +95,13 @@ def test_a_wait_for_bytes_that_never_come_ends(world, cubins):
         assert (prober(rank, "wait_in_vain", cubins)([0], 8, grid=2, block=4, cluster=2) == 2).all()
 
 
-def test_reduce_keeps_the_order_and_gives_everyone_the_same_bits(world):
+def test_reduce_keeps_the_order_and_gives_everyone_the_same_bits(world, cubins):
     clusters, threads = sizes(world)
     shapes = [(n, threads) for n in clusters] + [(2, 32), (16, 1024)] * world.real_gpu
 
     @world.ranks(1)
     def _(rank):
-        run = prober(rank, "reduce")
+        run = prober(rank, "reduce", cubins)
         for n, block in shapes:
             x = draw(2, n * block)
             seen = run(x, (*x.shape, 3), grid=2 * n, block=block, cluster=n)

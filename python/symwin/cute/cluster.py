@@ -23,6 +23,7 @@ __all__ = [
     "load",
     "put",
     "rank",
+    "reduce",
     "size",
     "store",
     "sync",
@@ -31,6 +32,8 @@ __all__ = [
     "wait_arrivals",
 ]
 
+_LANES = 32
+_MAX_SIZE = 16
 _ANSWER_BYTES = 16
 _FENCE_ASYNC = "fence.proxy.async.shared::cta;"
 
@@ -155,6 +158,27 @@ def wait_arrivals(
     return reached != 0
 
 
+@cute.jit
+def reduce(value: Numeric, combine: Constexpr[Callable[[Numeric, Numeric], Numeric]]) -> Numeric:
+    """Combines one value from every thread, in order of rank and then of thread, for all of them.
+
+    `combine` is associative, and a block is whole warps. It needs no `sync` around it.
+    """
+    of_warp = cute.arch.alloc_smem(value.dtype, _LANES)
+    of_block = cute.arch.alloc_smem(value.dtype, _MAX_SIZE)
+    thread, warps = _thread(), cute.arch.block_dim()[0] // _LANES
+    value = _fold_lanes(value, Int32(_LANES), combine)
+    lane = cute.arch.lane_idx()
+    if lane == 0:
+        _element(of_warp + thread // _LANES)[0] = value
+    sync()
+    value = _fold_lanes(_element(of_warp + cutlass.min(lane, warps - 1))[0], warps, combine)
+    if thread < size():
+        store(thread, of_block + rank(), value)
+    sync()
+    return _fold_lanes(_element(of_block + cutlass.min(lane, size() - 1))[0], size(), combine)
+
+
 def try_cancel(answer: cute.Pointer, arrivals: cute.Pointer, *, multicast: bool = False) -> None:
     """One thread asks to take over a cluster that has not started. It needs sm_100a.
 
@@ -237,6 +261,19 @@ def _steal_tiles(visit: Constexpr[Callable[[Int32], None]]) -> None:
         if busy:
             tile = _cluster_of_block(first_block(answer))
     sync()
+
+
+@cute.jit
+def _fold_lanes(
+    value: Numeric, lanes: Int32, combine: Constexpr[Callable[[Numeric, Numeric], Numeric]]
+) -> Numeric:
+    """Combines the values of a warp's first lanes, neighbours first, for all its lanes."""
+    lane = cute.arch.lane_idx()
+    for level in cutlass.range_constexpr(5):
+        other = cute.arch.shuffle_sync_down(value, 1 << level)
+        if lane + (1 << level) < lanes:
+            value = combine(value, other)
+    return cute.arch.shuffle_sync(value, 0)
 
 
 def _query(answer: cute.Pointer, instructions: str) -> Int32:
