@@ -32,12 +32,9 @@ namespace {
 using T = SW_TYPE;
 constexpr u32 N = SW_RANKS, kWidth = sizeof(Pack) / sizeof(T);
 using Reduce = Reducer<T, Op::sum, N>;
-using Piece = rows::Piece<T>;
 using Wide = rows::Piece<f32, kWidth>;
 template <class Element>
 using Row = rows::Row<Element, rows::Fit::seldom_unaligned, kWidth>;
-
-SW_FN Wide widen(Piece piece) { return rows::unpack<T>(bit_cast<Pack>(piece)); }
 
 // The tree over the first `count` of Most values, a power of two.
 template <u32 Most>
@@ -79,9 +76,8 @@ class Round {
     return {token, column, line, item < items_ && token < norm_.tokens && column < norm_.packs};
   }
 
-  SW_FN Piece load(const rows::Matrix& matrix, Spot at) const {
-    if (!at.exists) return {};
-    return bit_cast<Piece>(Row<T>(matrix, at.token, norm_.hidden).load(at.column));
+  SW_FN Pack load(const rows::Matrix& matrix, Spot at) const {
+    return at.exists ? Row<T>(matrix, at.token, norm_.hidden).load(at.column) : Pack{};
   }
 
   // Calls use(item, fetch(item)) with every thread, whether its item exists or not.
@@ -125,7 +121,7 @@ class Round {
   }
 
  private:
-  SW_FN Pack input(u32 item) const { return bit_cast<Pack>(load(norm_.input, place(item))); }
+  SW_FN Pack input(u32 item) const { return load(norm_.input, place(item)); }
 
   SW_FN Pack* staged(u32 rank, u32 slot) const { return call_.half(rank).staging + (start_ + slot); }
 
@@ -179,25 +175,39 @@ class Round {
 // For each row of a round, the sum of the squares of each warp's packs.
 struct Squares { f32 of_segment[kSegments]; };
 
+// A warp takes a row, and replaces its first sum with what the row is to be multiplied by.
+SW_FN void find_scales(f32* squares, u32 segments, const NormLaunch& norm) {
+  constexpr u32 kEach = kMaxHidden / kWidth / arch::kLanes / arch::kLanes;
+  Block block;
+  u32 lane = block.index() % arch::kLanes, first = least(lane * kEach, segments);
+  SW_NO_UNROLL for (u32 done = 0; done < norm.batch; done += block.size() / arch::kLanes) {
+    u32 line = done + block.index() / arch::kLanes;
+    u32 count = line < norm.batch ? least(kEach, segments - first) : 0;
+    f32 total = add_lanes(tree<kEach>(squares + line * segments + first, count), arch::kLanes);
+    if (lane == 0 && count) squares[line * segments] = 1 / arch::sqrt(total / f32(norm.hidden) + norm.eps);
+  }
+  block.sync();
+}
+
 template <class Round>
 SW_FN void add_and_normalize(Round& round, const NormLaunch& norm) {
   Cluster cluster;
   f32* squares = arch::block_shared<Squares>().of_segment;
   u32 lane = arch::thread_index() % arch::kLanes, segments = cluster.size() * norm.share / arch::kLanes;
-  struct Two { Piece first, second; };
+  struct Two { Pack first, second; };
 
   round.sweep_items(
       [&](u32 item) {
         Spot at = round.place(item);
-        return Two{round.load(norm.residual, at), at.exists ? bit_cast<Piece>(round.sum(item)) : Piece{}};
+        return Two{round.load(norm.residual, at), at.exists ? round.sum(item) : Pack{}};
       },
       [&](u32 item, const Two& two) {
         Spot at = round.place(item);
-        Wide wide = widen(two.first), sum = widen(two.second);
+        Wide wide = rows::unpack<T>(two.first), sum = rows::unpack<T>(two.second);
         SW_UNROLL for (u32 k = 0; k < kWidth; ++k) wide.at[k] += sum.at[k];
-        Piece added = rows::narrow<T>(wide);
+        auto added = rows::narrow<T>(wide);
         if (at.exists) Row<T>(norm.residual, at.token, norm.hidden).store(at.column, added);
-        wide = widen(added);
+        wide = rows::unpack<T>(bit_cast<Pack>(added));
         SW_UNROLL for (f32& value : wide.at) value *= value;
         f32 total = add_lanes(tree<kWidth>(wide.at, kWidth), arch::kLanes);
         SW_NO_UNROLL for (u32 peer = lane; peer < cluster.size() && at.line < norm.batch; peer += arch::kLanes) {
@@ -206,7 +216,7 @@ SW_FN void add_and_normalize(Round& round, const NormLaunch& norm) {
       });
   cluster.sync();
 
-  constexpr u32 kEach = kMaxHidden / kWidth / arch::kLanes / arch::kLanes;
+  find_scales(squares, segments, norm);
   round.sweep_items(
       [&](u32 item) {
         Spot at = round.place(item);
@@ -214,12 +224,9 @@ SW_FN void add_and_normalize(Round& round, const NormLaunch& norm) {
       },
       [&](u32 item, const Two& two) {
         Spot at = round.place(item);
-        u32 first = least(lane * kEach, segments), line = least(at.line, norm.batch - 1);
-        f32 total = tree<kEach>(squares + line * segments + first, least(kEach, segments - first));
-        total = add_lanes(total, least(arch::kLanes, (segments + kEach - 1) / kEach));
         if (!at.exists) return;
-        f32 scale = 1 / arch::sqrt(total / f32(norm.hidden) + norm.eps);
-        Wide wide = widen(two.first), weight = widen(two.second);
+        f32 scale = squares[at.line * segments];
+        Wide wide = rows::unpack<T>(two.first), weight = rows::unpack<T>(two.second);
         SW_UNROLL for (u32 k = 0; k < kWidth; ++k) wide.at[k] = wide.at[k] * scale * weight.at[k] * norm.factor;
         if (norm.quantizes) {
           Row<f8e4m3>(norm.output, at.token, norm.hidden).store(at.column, rows::narrow<f8e4m3>(wide));
