@@ -12,7 +12,10 @@ import pytest
 import symwin
 
 PROGRAM = """
-import array, symwin
+import array, contextlib, os, symwin
+if os.environ.get("PMI_RANK") == "2":
+    with contextlib.suppress(symwin.InvalidArgument):
+        symwin.init(timeout=0)  # a refused call takes no place in the order
 for _ in range(2):
     with symwin.init(device="cpu", timeout=20) as comm:
         total = comm.all_reduce(array.array("i", [comm.rank + 1]))
@@ -66,7 +69,7 @@ def test_a_duplicate_rank(twice):
 
 @pytest.mark.parametrize(("present", "missing"), [([0, 2], [1, 3]), ([1, 2], [0])])
 def test_missing_ranks_are_named(present, missing):
-    for error in join(symwin.unique_id(), [(r, 4, {"timeout": 1 - r / 10}) for r in present]):
+    for error in join(symwin.unique_id(), [(r, 4, {"timeout": 2 - r / 2}) for r in present]):
         assert (type(error), error.ranks) == (symwin.Timeout, missing)
 
 

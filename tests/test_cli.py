@@ -34,7 +34,7 @@ def test_run_passes_arguments_as_text():
 
 def test_run_names_the_rank_that_failed_and_ends_the_rest():
     run = cli(
-        "run", "-n", "3", "--", "sh", "-c", '[ "$SYMWIN_RANK" = 1 ] && exit 7; exec sleep 600'
+        "run", "-n", "3", "--", "sh", "-c", '[ "$SYMWIN_RANK" = 1 ] && exit 7; sleep 600; true'
     )
     assert run.returncode == 7 and "rank 1 failed" in run.stderr
 
@@ -46,6 +46,14 @@ def test_ranks_end_with_their_launcher(number):
         launcher.stdout.readline()
         launcher.send_signal(number)
         assert launcher.stdout.read() == b""
+
+
+def test_run_survives_a_hangup_under_nohup():
+    command = ["nohup", *SYMWIN, "run", "-n", "1", "--", "sh", "-c", "echo up; sleep 0.5"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
+        launcher.stdout.readline()
+        launcher.send_signal(signal.SIGHUP)
+    assert launcher.returncode == 0
 
 
 def test_run_starts_and_stops_a_private_mps_daemon(tmp_path):

@@ -108,6 +108,7 @@ def test_a_read_only_input_is_fine():
     with symwin.init(device="cpu") as comm:
         x = np.broadcast_to(np.float32(7), 4)
         assert comm.all_reduce(x, out=np.zeros(4, np.float32)).tolist() == [7] * 4
+        assert comm.broadcast(x, 0) is x
 
 
 def test_errors_keep_their_ranks_across_processes():

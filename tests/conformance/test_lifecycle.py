@@ -158,13 +158,17 @@ def test_suspended_memory_really_is_free(world):
 
 @pytest.mark.only("processes")
 @pytest.mark.only("cpu", "double")
-def test_poll_finds_a_death_that_no_call_has(world):
+@pytest.mark.parametrize("drops_first", [False, True])
+def test_poll_finds_a_death_that_no_call_has(world, drops_first):
     @world.ranks(2)
     def outcomes(r):
         assert r.comm.poll() is None
         r.barrier()
         r.sync()
         if r.rank == 1:
+            if drops_first:
+                r.comm.__exit__(RuntimeError, None, None)
+            time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGKILL)
         while (error := r.comm.poll()) is None:
             time.sleep(0.01)
@@ -172,3 +176,18 @@ def test_poll_finds_a_death_that_no_call_has(world):
         return type(error), error.ranks
 
     assert outcomes == [(symwin.PeerLost, [1]), -9]
+
+
+@pytest.mark.only("threads")
+@pytest.mark.parametrize("call", ["grow", "shrink"])
+def test_abort_ends_a_wait_for_a_new_communicator(world, call):
+    job = symwin.unique_id()
+
+    @world.ranks(2, timeout=600.0)
+    def _(r):
+        if r.rank == 0:
+            threading.Timer(1.0, r.comm.abort).start()
+        while (r.rank, call) == (1, "shrink") and not r.comm.poll():
+            time.sleep(0.01)
+        with pytest.raises(symwin.PeerLost if r.rank else symwin.Aborted):
+            r.comm.grow(job, 3) if call == "grow" else r.barrier() if r.rank else r.comm.shrink()

@@ -192,3 +192,27 @@ def test_a_captured_batch_replays(world):
             x.write(10 * turn + r.rank)
             replay() if (turn + r.rank) % 3 else shift()
             assert (out.read() == 10 * turn + (r.rank - 1) % 3).all()
+
+
+def test_a_batch_refuses_what_would_give_wrong_data(world):
+    @world.ranks(1)
+    def _(r):
+        x = r.array(numbers(8))
+        with pytest.raises(symwin.InvalidArgument, match="can hold only"), r.comm.estimate():
+            r.comm.isend(x, 0)
+        for write in [lambda: r.comm.recv(x[4:], 0), lambda: r.comm.all_reduce(x)]:
+            with pytest.raises(symwin.InvalidArgument, match=r"call 0 .* call 1"), r.comm.batch():
+                write()
+                r.comm.send(x[2:6], 0)
+
+
+@pytest.mark.only("cpu")
+def test_a_chain_of_receives_blames_its_end(world):
+    @world.ranks(3)
+    def _(r):
+        r.comm.timeout = 30 if r.rank else 0.5
+        while r.rank == 2 and not r.comm.poll():
+            time.sleep(0.01)
+        with pytest.raises(symwin.Timeout) as caught:
+            r.comm.recv(r.array(numbers(1)), (r.rank + 1) % 3)
+        assert caught.value.ranks == [2]

@@ -1,6 +1,7 @@
 //! Starting a process for each rank, and seeing all of them end.
 
 use std::ffi::OsString;
+use std::io::IsTerminal;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::process::{
-    Pid, Signal, getpid, getppid, kill_process, set_parent_process_death_signal,
+    Pid, Signal, getpid, getppid, kill_process, kill_process_group, set_parent_process_death_signal,
 };
 use symwin::{Error, Result, UniqueId};
 use symwin_hal::log::print;
@@ -34,7 +35,9 @@ impl Launch<'_> {
     /// Gives the exit status of the first rank that failed, or zero.
     pub fn run(&self) -> Result<u8> {
         let signal = Arc::new(AtomicUsize::new(0));
-        for number in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        for number in
+            [libc::SIGINT, libc::SIGTERM, libc::SIGHUP].into_iter().filter(|&n| !is_ignored(n))
+        {
             signal_hook::flag::register_usize(number, signal.clone(), number as usize)
                 .map_err(|error| Error::os("sigaction", error))?;
         }
@@ -84,6 +87,11 @@ impl Launch<'_> {
         if rank > 0 {
             command.stdin(Stdio::null());
         }
+        // A group of its own lets a signal reach what a wrapper script has started. Rank 0 must
+        // stay in ours to read a terminal.
+        if rank > 0 || !std::io::stdin().is_terminal() {
+            command.process_group(0);
+        }
         let launcher = getpid();
         let die_with_launcher = move || {
             set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -96,6 +104,16 @@ impl Launch<'_> {
         // SAFETY: the closure makes two system calls, and allocates nothing.
         unsafe { command.pre_exec(die_with_launcher) };
         command
+    }
+}
+
+/// As SIGHUP is under `nohup`.
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: this only reads the signal's action, into a local for which zeros are valid.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
     }
 }
 
@@ -129,7 +147,8 @@ impl Ranks {
     fn signal(&self, signal: Signal) {
         for (_, child) in &self.0 {
             // A child that has not been reaped still owns its id.
-            let _ = kill_process(Pid::from_child(child), signal);
+            let id = Pid::from_child(child);
+            let _ = kill_process_group(id, signal).or_else(|_| kill_process(id, signal));
         }
     }
 }

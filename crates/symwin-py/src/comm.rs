@@ -75,7 +75,7 @@ impl Comm {
     pub fn turn<'a, 'py>(&'a self, py: Python<'py>, stream: Maybe<'py>) -> PyResult<Turn<'a, 'py>> {
         if batch::is_open() {
             return Err(invalid!(
-                "a batch can hold only barriers, collectives on arrays, sends and receives"
+                "a batch can hold only barriers, collectives on arrays, send and recv"
             ));
         }
         self.batchable_turn(py, stream)
@@ -97,8 +97,7 @@ impl Comm {
         stream: Maybe<'py>,
         sends: bool,
     ) -> PyResult<Transfer> {
-        let (peer, mut turn) =
-            (index("peer", peer)?, this.get().batchable_turn(this.py(), stream)?);
+        let (peer, mut turn) = (index("peer", peer)?, this.get().turn(this.py(), stream)?);
         let held = turn.borrow(&x)?;
         if !sends {
             held.check_writable()?;

@@ -148,6 +148,23 @@ impl<'a> Part<'a> {
         comm.engine.check_room(
             calls.iter().filter(|(_, signature)| signature.kind == Kind::Message).count(),
         )?;
+        let is_message = |call: &Call<'_>| call.kind == Kind::Message;
+        for (i, (writer, _)) in
+            calls.iter().enumerate().filter(|(_, (call, _))| !call.output.is_empty())
+        {
+            let uses = |other: &Call<'_>| {
+                writer.output.may_overlap(&other.input) || writer.output.may_overlap(&other.output)
+            };
+            let clashes = |j: usize| {
+                j != i && (is_message(writer) || is_message(&calls[j].0)) && uses(&calls[j].0)
+            };
+            let is_read_only = writer.kind == Kind::Broadcast && writer.peer == comm.rank();
+            if let Some(j) = (0..calls.len()).find(|&j| !is_read_only && clashes(j)) {
+                return Err(invalid!(
+                    "call {i} of the batch writes memory that call {j} uses, and they progress together"
+                ));
+            }
+        }
         comm.check()?;
         Ok(Self { comm, calls })
     }

@@ -206,7 +206,14 @@ impl Call<'_> {
         let (operator, scale) = self.operator(comm.device())?;
         let root = if kind == Message { 0 } else { self.peer };
         let signature = Signature { kind, count, dtype: x.dtype(), op: operator, root };
-        check_buffers(x, out, in_place, comm.device())?;
+        // The root of a broadcast only reads its buffer.
+        let nothing = View::nothing(out.dtype());
+        check_buffers(
+            x,
+            if kind == Broadcast && whole { &nothing } else { out },
+            in_place,
+            comm.device(),
+        )?;
         match &self.counts {
             Some(counts) => self.check_counts(counts, size)?,
             None if [x.len(), out.len()] == times.map(|times| times * count) => {}

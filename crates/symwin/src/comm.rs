@@ -62,6 +62,9 @@ impl Comm {
     /// launcher the job has one rank.
     pub fn from_env(config: &Config) -> Result<Self> {
         let place = Place::from_env()?;
+        // A refused call must not use up an id, or its retry would look for another job.
+        check_place(place.rank, place.size)?;
+        Engine::probe(config.resolve_device(place.local_rank)?, config)?;
         Self::join(&place.next_id()?, place.rank, place.size, place.local_rank, config)
     }
 
@@ -226,6 +229,9 @@ impl Comm {
     pub fn close(mut self) -> Result<()> {
         let known = self.reported || self.check_open().is_err();
         let met = if known { Ok(()) } else { self.meet(Signature::of(Kind::Close)) };
+        if !known && met.is_ok() {
+            self.job.board.mark_closed(self.job.rank);
+        }
         self.engine.close();
         met
     }
@@ -357,7 +363,7 @@ impl Handle {
     /// needed yet.
     pub fn poll(&self) -> Result<()> {
         self.0.check()?;
-        let dead = crate::blame::Ranks(self.0.dead().0 & !self.0.board.left().0);
+        let dead = crate::blame::Ranks(self.0.dead().0 & !self.0.board.closed().0);
         if dead.is_empty() {
             return Ok(());
         }
@@ -370,6 +376,7 @@ impl Handle {
     /// Fails the communicator on every rank, and ends their waits, on the host and in kernels.
     /// This rank gets [`Error::Aborted`], and the others [`Error::PeerLost`].
     pub fn abort(&self) {
+        self.0.aborts.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         self.0.fail(Error::Aborted("the communicator was aborted".into()));
     }
 }

@@ -99,6 +99,7 @@ macro_rules! forward {
 impl Engine {
     /// Fails if a rank could not even try to start on `device`.
     pub fn probe(device: Device, config: &Config) -> Result<()> {
+        config.resolve_timeout()?;
         Profile::of(device, config).map(drop)
     }
 

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use crate::blame::Ranks;
+use crate::job::Subject;
 use crate::signature::{Kind, Signature};
 use crate::{Comm, Config, Error, MAX_RANKS, Result, UniqueId, invalid};
 
@@ -69,6 +71,29 @@ impl Comm {
         self.config.clone().device(self.device()).timeout(timeout).calls_made(0)
     }
 
+    /// Joins a communicator with `members` of this one. A fault here, or their death, ends the wait.
+    fn make_child(
+        &mut self,
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        members: Ranks,
+    ) -> Result<Self> {
+        let (config, job) = (self.derived_config(), self.job.clone());
+        let trouble = Arc::new(move || {
+            let dead = Ranks(job.dead().0 & members.0);
+            job.check()
+                .err()
+                .or_else(|| (!dead.is_empty()).then(|| Subject::Creation.lost(Some(&job), dead)))
+        });
+        let watch = Arc::downgrade(&trouble);
+        let watching = config
+            .clone()
+            .also_interrupt(move || watch.upgrade().is_some_and(|trouble| trouble().is_some()));
+        let child = Self::new(id, rank, size, &watching).map(|child| Self { config, ..child });
+        child.map_err(|error| self.note(trouble().unwrap_or(error)))
+    }
+
     /// Collective. Ranks with the same `color` get a communicator of their own, in the order of
     /// their keys and then of their ranks. A rank with no color gets none.
     pub fn split(&mut self, color: Option<i64>, key: i64) -> Result<Option<Self>> {
@@ -79,7 +104,7 @@ impl Comm {
         let members = || (0..self.size()).filter(|&rank| wishes[rank].0 == Some(color));
         let rank = members().filter(|&other| (wishes[other].1, other) < (key, self.rank())).count();
         let id = UniqueId::derived(&format!("{:?} split {} {color}", self.job.id, self.calls));
-        Self::new(&id, rank, members().count(), &self.derived_config()).map(Some)
+        self.make_child(&id, rank, members().count(), members().collect()).map(Some)
     }
 
     /// Collective. Makes a communicator of `size` ranks in which these keep their numbers. Each
@@ -94,7 +119,7 @@ impl Comm {
         let signature = Signature { count: size, ..Signature::of(Kind::Grow) };
         self.meet(signature)?;
         self.agree(signature, "the id of the new communicator", format!("{id:?}"))?;
-        Self::new(id, self.rank(), size, &self.derived_config())
+        self.make_child(id, self.rank(), size, (0..self.size()).collect())
     }
 
     /// Collective. Gives back the scratch memory. Until [`resume`](Self::resume) every other call is

@@ -1,6 +1,7 @@
 //! Making a working communicator from the ranks that are left.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::blame::Ranks;
@@ -37,6 +38,7 @@ impl Comm {
         self.check_open()?;
         self.engine.refuse_capture("shrink")?;
         let (job, excluded) = (self.job.clone(), exclude.iter().copied().collect());
+        let aborts = job.aborts.load(Relaxed);
         job.shun(excluded);
         let completed = self.engine.settle(self.calls)?;
         self.ended = true;
@@ -46,7 +48,7 @@ impl Comm {
 
         let attempts = (0..ATTEMPTS).map(|number| {
             job.board.roll().answer(job.rank, number, excluded, completed);
-            Arc::new(Attempt { job: job.clone(), number }).run(self.derived_config())
+            Arc::new(Attempt { job: job.clone(), number, aborts }).run(self.derived_config())
         });
         let mut outcomes = attempts.filter_map(Result::transpose);
         let shrunk = outcomes
@@ -59,6 +61,8 @@ impl Comm {
 struct Attempt {
     job: Arc<Job>,
     number: usize,
+    /// The aborts before the shrink began.
+    aborts: u64,
 }
 
 impl Attempt {
@@ -126,8 +130,8 @@ impl Attempt {
             if let Some(decided) = decision(since.elapsed() >= self.job.limits.timeout()) {
                 return Ok(decided);
             }
-            if self.job.limits.interrupted() {
-                return Err(Error::Aborted("shrink was interrupted".into()));
+            if self.job.limits.interrupted() || self.job.aborts.load(Relaxed) != self.aborts {
+                return Err(Error::Aborted("shrink was interrupted or aborted".into()));
             }
             std::thread::sleep(
                 (since.elapsed() / 8).clamp(Duration::from_micros(200), Duration::from_millis(20)),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use symwin::{Call, Comm, Config, Error, Op, Result};
+use symwin::{Call, Comm, Config, Device, Error, Op, Result};
 
 fn on_ranks(size: usize, config: Config, body: impl Fn(&mut Comm) -> Result<()> + Sync) {
     std::thread::scope(|scope| {
@@ -60,4 +60,19 @@ fn a_batch_with_a_bad_call_makes_none() {
         );
         Ok(())
     });
+}
+
+#[test]
+fn a_panic_during_a_receive_fails_the_communicator() {
+    let doomed = || std::thread::current().name() == Some("doomed");
+    let config =
+        Config::new().device(Device::Cpu).interrupt(move || doomed() && panic!("on purpose"));
+    let mut comms = Comm::local(2, &config).unwrap();
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name("doomed".into());
+        assert!(
+            thread.spawn_scoped(scope, || comms[0].recv(&mut [0u8; 4], 1)).unwrap().join().is_err()
+        );
+    });
+    assert!(matches!(comms[0].synchronize(), Err(Error::Aborted(_))));
 }

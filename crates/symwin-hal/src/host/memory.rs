@@ -108,3 +108,25 @@ impl Drop for Mapping {
         let _ = unsafe { mm::munmap(self.base.cast(), self.bytes) };
     }
 }
+
+/// Copies `bytes` from an address in another process.
+///
+/// # Safety
+/// `to` is writable for `bytes`.
+pub unsafe fn read_process(process: u32, from: usize, to: *mut u8, bytes: usize) -> Result<()> {
+    let mut done = 0;
+    // One call moves at most 2 GiB.
+    while done < bytes {
+        let range = |start: *mut u8| libc::iovec {
+            iov_base: start.wrapping_add(done).cast(),
+            iov_len: bytes - done,
+        };
+        let (local, remote) = (range(to), range(std::ptr::without_provenance_mut(from)));
+        // SAFETY: the caller vouches for the local range, and the kernel checks the remote one.
+        match unsafe { libc::process_vm_readv(process as libc::pid_t, &local, 1, &remote, 1, 0) } {
+            ..=0 => return Err(Error::os("process_vm_readv", std::io::Error::last_os_error())),
+            moved => done += moved as usize,
+        }
+    }
+    Ok(())
+}

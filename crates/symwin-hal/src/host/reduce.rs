@@ -269,7 +269,7 @@ mod tests {
                     output
                 };
                 let best = run(Isa::best());
-                assert!(Isa::available().all(|isa| run(isa) == best), "{dtype} {op} {ranks}");
+                assert!(Isa::available().all(|isa| run(isa) == best), "{dtype} {op:?} {ranks}");
             }
         }
     }

@@ -41,7 +41,7 @@ impl Bootstrap {
             }
             if let Some(hub) = Link::try_connect(&name)? {
                 let _ = hub.send(&hello, &[], patience)?;
-                await_answer::<()>(&hub, patience)?;
+                await_answer::<()>(&hub, patience).inspect_err(|error| hub.notify(error))?;
                 return Ok(Self { rank, links: vec![hub] });
             }
             patience.review(Ranks(1), || Ranks(0))?;
@@ -52,7 +52,8 @@ impl Bootstrap {
 }
 
 fn host(listener: Listener, own: Hello, patience: &mut Patience<'_>) -> Result<Vec<Link>> {
-    let mut lobby = Lobby { hellos: vec![own], guests: Vec::new(), strangers: Vec::new() };
+    let mut lobby =
+        Lobby { hellos: vec![own], guests: Vec::new(), strangers: Vec::new(), departure: None };
     let outcome = lobby.fill(&listener, patience);
     // The name must be free before any rank goes on, since the next job may use it again.
     drop(listener);
@@ -72,6 +73,8 @@ struct Lobby {
     guests: Vec<Link>,
     /// Connections that have said nothing yet. They cannot hold up the others.
     strangers: Vec<Link>,
+    /// Why the first guest to go went.
+    departure: Option<Error>,
 }
 
 impl Lobby {
@@ -116,7 +119,7 @@ impl Lobby {
     }
 
     /// Whether those who have come so far could be part of one job.
-    fn verdict(&self, patience: &Patience<'_>) -> Result<()> {
+    fn verdict(&mut self, patience: &Patience<'_>) -> Result<()> {
         let hellos = &self.hellos;
         let repeats =
             |i: &usize| hellos[..*i].iter().any(|earlier| earlier.rank == hellos[*i].rank);
@@ -130,10 +133,14 @@ impl Lobby {
             hellos.iter().map(|hello| (hello.rank, &hello.version)),
         )?;
         unanimous("the number of ranks", hellos.iter().map(|hello| (hello.rank, hello.size)))?;
-        // A guest has nothing more to say until it is answered, so readable means closed.
-        match hellos[1..].iter().zip(&self.guests).find(|(_, link)| link.is_readable()) {
-            Some((hello, _)) => Err(patience.lost(hello.rank)),
-            None => Ok(()),
+        // A guest only speaks again to give up. If it timed out, the ranks that it missed are to blame.
+        let gone = hellos[1..].iter().zip(&self.guests).find(|(_, link)| link.is_readable());
+        if let Some((hello, link)) = gone.filter(|_| self.departure.is_none()) {
+            self.departure = Some(match link.try_receive()? {
+                Ok(Some((timeout @ Error::Timeout { .. }, _))) => timeout,
+                _ => patience.lost(hello.rank),
+            });
         }
+        self.departure.clone().map_or(Ok(()), Err)
     }
 }

@@ -1,5 +1,6 @@
 //! Sends and receives on the CPU. Each ordered pair of ranks has a ring of slots at the receiver.
 //! A message goes through it in chunks, each with the message's signature in its header.
+//! A long one sends only its address, where the receiver can read the sender's memory.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -7,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::channel::Header;
+use super::remote::Remote;
 use super::strided::Packed;
 use super::wait::{Awaited, review, wait};
 use crate::Result;
@@ -30,6 +32,7 @@ pub(super) struct Messages {
 struct Rings {
     job: Arc<Job>,
     memory: Symmetric,
+    remote: Remote,
     chunk_bytes: usize,
     counts: Vec<Counts>,
     /// All the chunks sent and received.
@@ -72,11 +75,16 @@ impl Messages {
         let rings = Rings {
             job: job.clone(),
             memory,
+            remote: Remote::probe(job, bootstrap, patience)?,
             chunk_bytes,
             counts: vec![Counts::default(); job.size],
             moved: 0,
         };
         Ok(Self { rings, pending: Vec::new(), tickets: 0, crowded })
+    }
+
+    pub fn remote(&self) -> &Remote {
+        &self.rings.remote
     }
 
     pub fn bytes(&self) -> usize {
@@ -188,6 +196,9 @@ impl Rings {
     #[inline]
     fn next_chunk(&self, pending: &Pending) -> usize {
         let bytes = pending.buffer.view.bytes();
+        if self.remote.suits(bytes) {
+            return bytes;
+        }
         (bytes / 8).next_multiple_of(4096).clamp(4096, self.chunk_bytes).min(bytes - pending.offset)
     }
 
@@ -195,6 +206,12 @@ impl Rings {
     #[inline]
     fn send(&mut self, pending: &mut Pending) -> bool {
         let ring = self.ring(self.job.rank, pending.peer);
+        let by_address = self.remote.suits(pending.buffer.view.bytes());
+        if by_address && pending.offset > 0 {
+            // SAFETY: `self` keeps the ring mapped.
+            return unsafe { Header::at(ring) }.number.load(Acquire)
+                == self.counts[pending.peer].sent;
+        }
         for _ in 0..SLOTS / 2 {
             let counts = &mut self.counts[pending.peer];
             if counts.sent - counts.taken == SLOTS {
@@ -210,18 +227,17 @@ impl Rings {
             let (slot, bytes) = (self.slot(ring, number), self.next_chunk(pending));
             // SAFETY: the slot is free and holds a chunk, and the message's poster vouches for its buffer.
             let header = unsafe {
-                pending
-                    .buffer
-                    .view
-                    .as_ptr()
-                    .add(pending.offset)
-                    .copy_to_nonoverlapping(Header::data(slot, bytes), bytes);
+                let from = pending.buffer.view.as_ptr().add(pending.offset);
+                match by_address {
+                    true => Header::data(slot, bytes).cast::<usize>().write(from.addr()),
+                    false => from.copy_to_nonoverlapping(Header::data(slot, bytes), bytes),
+                }
                 Header::at(slot)
             };
             header.signature.store(pending.signature, Relaxed);
             header.number.store(number, Release);
             if self.advance(pending, bytes) {
-                return true;
+                return !by_address;
             }
         }
         false
@@ -245,9 +261,19 @@ impl Rings {
             }
             // SAFETY: the slot holds this chunk, and the message's poster vouches for its buffer.
             unsafe {
-                Header::data(slot, bytes)
-                    .copy_to_nonoverlapping(pending.buffer.view.as_ptr().add(pending.offset), bytes)
-            };
+                let (from, to) =
+                    (Header::data(slot, bytes), pending.buffer.view.as_ptr().add(pending.offset));
+                match self.remote.suits(bytes) {
+                    true => self.remote.read(
+                        &self.job,
+                        pending.peer,
+                        from.cast::<usize>().read(),
+                        to,
+                        bytes,
+                    )?,
+                    false => from.copy_to_nonoverlapping(to, bytes),
+                }
+            }
             self.counts[pending.peer].received = number;
             taken.store(number, Release);
             if self.advance(pending, bytes) {

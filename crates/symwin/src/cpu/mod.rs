@@ -5,6 +5,7 @@ mod memory;
 mod messages;
 mod moves;
 mod reduce;
+mod remote;
 mod strided;
 mod wait;
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
-use super::reduce::piece;
+use super::reduce::{WINDOW_PIECE_BYTES, piece};
 use crate::engine::Request;
 use crate::plan::HOST_STEP_BYTES;
 use crate::signature::{Kind, Signature};
@@ -56,7 +56,8 @@ impl Engine {
         Ok(())
     }
 
-    /// A first step tells each peer where its span is in a window, how long that is, and the longest.
+    /// A first step tells each peer where its span is in a window, how long that is, the longest, and
+    /// where the input is in this process.
     pub(super) fn move_in_bulk(&mut self, request: &Request<'_>) -> Result<()> {
         let (call, me, size) = (request.signature, self.job.rank, self.job.size);
         let routes = self.routes(request);
@@ -69,33 +70,45 @@ impl Engine {
         let hazard = call.kind == Kind::AllToAll && request.input.is(request.output);
         let place = if hazard { Default::default() } else { request.windows.place(offered) };
         let longest = routes[0].iter().map(Range::len).max().unwrap_or(0).max(call.bytes());
+        let address = if hazard { 0 } else { request.input.address as u64 };
         let notes =
             (0..size).flat_map(|peer| [spans[peer].start as u64, routes[0][peer].len() as u64]);
-        self.channel
-            .tell(&[place.word, longest as u64].into_iter().chain(notes).collect::<Vec<_>>())?;
+        self.channel.tell(
+            &[place.word, longest as u64, address].into_iter().chain(notes).collect::<Vec<_>>(),
+        )?;
 
-        let word = |rank, index| self.channel.word(rank, index, 2 + 2 * size);
+        let word = |rank, index| self.channel.word(rank, index, 3 + 2 * size);
         let as_call = |bytes: usize| Signature { count: bytes / call.dtype.size(), ..call }.pack();
         let disputed = |&peer: &usize| {
-            request.counts.is_some() && word(peer, 3 + 2 * me) != routes[1][peer].len() as u64
+            request.counts.is_some() && word(peer, 4 + 2 * me) != routes[1][peer].len() as u64
         };
         if let Some(peer) = (0..size).find(disputed) {
             return Err(self.job.dispute(
                 peer,
-                as_call(word(peer, 3 + 2 * me) as usize),
+                as_call(word(peer, 4 + 2 * me) as usize),
                 as_call(routes[1][peer].len()),
             ));
         }
         let locate = |peer: usize| {
             let (start, own) =
-                (word(peer, 2 + 2 * me) as usize, &routes[usize::from(!call.kind.pushes())][peer]);
+                (word(peer, 3 + 2 * me) as usize, &routes[usize::from(!call.kind.pushes())][peer]);
             place
                 .locate(peer, word(peer, 0), start.checked_add(own.len())?)
                 .map(|buffer| buffer + start)
         };
         let longest = (0..size).map(|rank| word(rank, 1)).max().unwrap_or(0) as usize;
+        // Where only some ranks send, two copies on two cores are faster than one on one.
+        let readable = matches!(call.kind, Kind::AllGather | Kind::AllToAll | Kind::UnevenAllToAll)
+            && self.channel.messages.remote().suits(longest)
+            && (0..size).all(|rank| word(rank, 2) != 0);
         match (0..size).map(locate).collect::<Option<Vec<_>>>() {
             Some(remote) => self.move_in_windows(request, &routes, &remote),
+            None if readable => {
+                let start = |peer| if call.kind.is_common() { 0 } else { word(peer, 3 + 2 * me) };
+                let sources: Vec<_> =
+                    (0..size).map(|peer| (word(peer, 2) + start(peer)) as usize).collect();
+                self.move_between_processes(request, &routes, &sources)
+            }
             None => self.move_through_slots(request, &routes, longest),
         }
     }
@@ -119,14 +132,15 @@ impl Engine {
         routes: &Routes,
         remote: &[usize],
     ) -> Result<()> {
-        // Pieces that fit the cache let an all-gather read its input from memory only once.
-        const PIECE_BYTES: usize = 128 << 10;
         let pushes = request.signature.kind.pushes();
         let (local, spans): (&View<'_>, _) =
             if pushes { (request.input, &routes[0]) } else { (request.output, &routes[1]) };
-        for number in 0..spans.iter().map(Range::len).max().unwrap_or(0).div_ceil(PIECE_BYTES) {
+        for number in
+            0..spans.iter().map(Range::len).max().unwrap_or(0).div_ceil(WINDOW_PIECE_BYTES)
+        {
+            self.job.check()?;
             for peer in self.channel.peers().chain([self.job.rank]) {
-                let part = piece(spans[peer].clone(), number, PIECE_BYTES);
+                let part = piece(spans[peer].clone(), number, WINDOW_PIECE_BYTES);
                 let far = std::ptr::with_exposed_provenance_mut(
                     remote[peer] + part.start - spans[peer].start,
                 );
@@ -135,6 +149,32 @@ impl Engine {
                 unsafe {
                     if pushes { copy(near, far, part.len()) } else { copy(far, near, part.len()) }
                 };
+            }
+        }
+        self.channel.step()
+    }
+
+    /// One copy, by the kernel. `sources` has each peer's address of its span for this rank.
+    fn move_between_processes(
+        &mut self,
+        request: &Request<'_>,
+        [sends, receives]: &Routes,
+        sources: &[usize],
+    ) -> Result<()> {
+        let (me, to) = (self.job.rank, |peer: usize| {
+            request.output.as_ptr().wrapping_add(receives[peer].start)
+        });
+        // SAFETY: the spans lie in the buffers, and this rank's own two are the same or apart.
+        unsafe {
+            copy(request.input.as_ptr().add(sends[me].start), to(me), receives[me].len());
+            for peer in self.channel.peers() {
+                self.channel.messages.remote().read(
+                    &self.job,
+                    peer,
+                    sources[peer],
+                    to(peer),
+                    receives[peer].len(),
+                )?;
             }
         }
         self.channel.step()

@@ -31,6 +31,10 @@ impl<T: Copy> Row<T> {
     }
 }
 
+/// Work on windows goes in pieces. Each fits the cache, and a rank that its peers have given up on
+/// stops writing to them within one.
+pub(super) const WINDOW_PIECE_BYTES: usize = 128 << 10;
+
 /// The `number`th piece of `span`, which may be empty.
 #[inline]
 pub(super) fn piece(span: Range<usize>, number: usize, bytes: usize) -> Range<usize> {
@@ -111,16 +115,21 @@ impl Engine {
         buffers: &[[usize; 2]],
     ) -> Result<()> {
         let (me, everyone) = (self.job.rank, request.signature.kind == Kind::AllReduce);
-        for owner in if everyone { me..me + 1 } else { outputs.peers.clone() } {
-            let (span, mut row) = (inputs.of(owner), Row::new());
+        let owners = if everyone { me..me + 1 } else { outputs.peers.clone() };
+        let pieces = inputs.part.div_ceil(WINDOW_PIECE_BYTES);
+        for (owner, number) in
+            owners.flat_map(|owner| (0..pieces).map(move |number| (owner, number)))
+        {
+            self.job.check()?;
+            let (of, mut row) =
+                (|spans: &Spans| piece(spans.of(owner), number, WINDOW_PIECE_BYTES), Row::new());
+            let span = of(inputs);
             let at = |rank: usize, side: usize| {
                 std::ptr::with_exposed_provenance_mut(buffers[rank][side] + span.start)
             };
             let destinations = match everyone {
                 true => row.fill(buffers.len(), |rank| at(rank, 1)),
-                false => {
-                    row.fill(1, |_| request.output.as_ptr().wrapping_add(outputs.of(owner).start))
-                }
+                false => row.fill(1, |_| request.output.as_ptr().wrapping_add(of(outputs).start)),
             };
             // SAFETY: `locate` checked each buffer against its window, the step said that the
             // inputs are ready, and no other rank touches this span.

@@ -45,10 +45,24 @@ pub(super) fn wait(
     }
 }
 
+/// Ends a rest, however it ends. The caller's code runs during one (its interrupt check and its log
+/// subscriber), and if that panics, no message may outlive the borrow of its buffer.
+struct Resting<'a>(&'a Job);
+
+impl Drop for Resting<'_> {
+    fn drop(&mut self) {
+        self.0.board.set_awaited(self.0.rank, Ranks(0));
+        if std::thread::panicking() {
+            self.0.fail(crate::Error::Aborted("a thread panicked while it waited".into()));
+        }
+    }
+}
+
 /// Returns when there is progress, and tells whether the wait is over.
 #[inline(never)]
 fn rest(job: &Job, subject: Subject, awaited: &mut impl Awaited) -> Result<bool> {
     let (mut patience, before) = (Patience::new(job, subject), awaited.progress());
+    let _resting = Resting(job);
     loop {
         let mut over = Ok(false);
         if patience.waited() < YIELD_FOR {
@@ -64,6 +78,9 @@ fn rest(job: &Job, subject: Subject, awaited: &mut impl Awaited) -> Result<bool>
             return Ok(over);
         }
         if patience.waited() >= YIELD_FOR {
+            if let Subject::Transfer = subject {
+                job.board.set_awaited(job.rank, awaited.missing());
+            }
             review(&mut patience, awaited)?;
         }
     }

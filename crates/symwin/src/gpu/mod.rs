@@ -285,25 +285,29 @@ impl Engine {
         if self.posted.0.is_empty() {
             return Ok(());
         }
-        let chosen = self.queue.chosen();
+        let (chosen, messages) = (self.queue.chosen(), std::mem::take(&mut self.posted.0));
         self.queue.set_stream(self.posted.1);
-        let launched = self.check().and_then(|()| match self.posted.0.len() {
-            ..=2 => self.transfer::<2>(current, 0),
-            3..=16 => self.transfer::<16>(current, 1),
-            _ => self.transfer::<MAX_MESSAGES>(current, 2),
+        let launched = self.check().and_then(|()| match messages.len() {
+            ..=2 => self.transfer::<2>(current, 0, &messages),
+            3..=16 => self.transfer::<16>(current, 1, &messages),
+            _ => self.transfer::<MAX_MESSAGES>(current, 2, &messages),
         });
         self.queue.set_stream(chosen);
-        self.posted.0.clear();
         launched.map_err(|error| self.job().fail(error))
     }
 
-    fn transfer<const CAPACITY: usize>(&mut self, current: &Current, index: usize) -> Result<()> {
+    fn transfer<const CAPACITY: usize>(
+        &mut self,
+        current: &Current,
+        index: usize,
+        messages: &[Message],
+    ) -> Result<()> {
         let kernel = self.kernel(current, (Program::Transfer, index), None)?;
         let (all, shape) = parameters::transfer::<CAPACITY>(
             &self.base,
             &self.watched.channels,
             self.topology,
-            &self.posted.0,
+            messages,
         );
         // SAFETY: this is the kernel for `CAPACITY`, and the messages' posters vouch for the buffers.
         unsafe { self.launch(current, kernel, shape, &all, None) }

@@ -25,11 +25,15 @@ struct Common {
     /// One more than the rank whose fault came first, or zero.
     first_fault: AtomicU32,
     left: AtomicU64,
+    /// Those that left by `close`.
+    closed: AtomicU64,
     roll: Roll,
 }
 
 #[repr(C)]
 struct LastCall {
+    /// The ranks that a send or receive on the CPU is waiting for.
+    awaited: AtomicU64,
     number: AtomicU64,
     signature: AtomicU64,
 }
@@ -104,6 +108,30 @@ impl Board {
     pub fn leave(&self, rank: usize) {
         self.common().left.fetch_or(1 << rank, Release);
         self.ring(rank);
+    }
+
+    pub fn mark_closed(&self, rank: usize) {
+        self.common().closed.fetch_or(1 << rank, Release);
+    }
+
+    pub fn closed(&self) -> Ranks {
+        Ranks(self.common().closed.load(Acquire))
+    }
+
+    pub fn set_awaited(&self, rank: usize, awaited: Ranks) {
+        self.entries()[rank].last_call.0.awaited.store(awaited.0, Relaxed);
+    }
+
+    /// The ranks that hold up `missing`, which may only be waiting for messages themselves. Where
+    /// they wait in a circle, it is `missing`.
+    pub fn causes(&self, missing: Ranks) -> Ranks {
+        let awaited = |rank: usize| {
+            self.entries().get(rank).map_or(0, |entry| entry.last_call.0.awaited.load(Relaxed))
+        };
+        let reached = (0..self.size)
+            .fold(missing, |set, _| Ranks(set.iter().fold(set.0, |all, rank| all | awaited(rank))));
+        let causes: Ranks = reached.iter().filter(|&rank| awaited(rank) == 0).collect();
+        if causes.is_empty() { missing } else { causes }
     }
 
     pub fn left(&self) -> Ranks {

@@ -85,6 +85,8 @@ pub(crate) struct Job {
     fault: OnceLock<Error>,
     /// Ranks that this one has stopped waiting for, on the way to a shrink.
     shunned: AtomicU64,
+    /// How often this rank has aborted. A shrink comes after a fault, so it looks for a new one here.
+    pub aborts: AtomicU64,
 }
 
 impl Job {
@@ -128,6 +130,7 @@ impl Job {
             lifelines,
             fault: OnceLock::new(),
             shunned: AtomicU64::new(0),
+            aborts: AtomicU64::new(0),
         }))
     }
 

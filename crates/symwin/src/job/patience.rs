@@ -81,6 +81,11 @@ impl Subject {
     }
 
     pub fn timeout(self, job: Option<&Job>, missing: Ranks, waited: Duration) -> Error {
+        let causes = job
+            .map(|job| (job.board.causes(missing), job.rank))
+            .filter(|(causes, me)| !causes.contains(*me));
+        let missing =
+            causes.filter(|_| matches!(self, Self::Transfer)).map_or(missing, |(causes, _)| causes);
         let message = format!("{self} timed out {}", self.stalled(job, missing, waited));
         Error::Timeout { ranks: missing.to_vec(), message }
     }

@@ -1,0 +1,65 @@
+//! Reading a peer's ordinary memory with one copy, through the kernel. Many containers forbid it, so
+//! it is tried at the start, and used only if it works between all ranks.
+
+use symwin_hal::host::memory::read_process;
+
+use crate::bootstrap::Bootstrap;
+use crate::job::{Job, Patience};
+use crate::{Error, Result};
+
+/// Below this, two copies through shared memory beat the system call.
+const LEAST_BYTES: usize = 128 << 10;
+
+/// Each rank's process id, or none.
+pub(super) struct Remote(Vec<u32>);
+
+impl Remote {
+    /// Collective.
+    pub fn probe(job: &Job, bootstrap: &Bootstrap, patience: &mut Patience<'_>) -> Result<Self> {
+        // An id may name another process in this namespace, so read what only that rank has.
+        let token = Box::new(crate::bootstrap::random_token()?);
+        let own = (std::process::id(), token.as_ptr().expose_provenance(), *token);
+        let peers = bootstrap.all_gather(Ok((own, vec![])), patience)??;
+        let works = peers.iter().all(|&((process, address, expected), _)| {
+            let mut seen = [0; 16];
+            // SAFETY: the destination is a local of that size.
+            unsafe { read_process(process, address, seen.as_mut_ptr(), seen.len()) }.is_ok()
+                && seen == expected
+        });
+        let everywhere =
+            bootstrap.all_gather(Ok((works, vec![])), patience)??.iter().all(|(works, _)| *works);
+        symwin_hal::log!(DEBUG, "rank {} can read its peers' memory: {works}", job.rank);
+        Ok(Self(peers.iter().filter(|_| everywhere).map(|((process, ..), _)| *process).collect()))
+    }
+
+    /// Every rank gives the same answer.
+    #[inline]
+    pub fn suits(&self, bytes: usize) -> bool {
+        bytes >= LEAST_BYTES && !self.0.is_empty()
+    }
+
+    /// Copies from a buffer that `peer` keeps until this rank answers. A peer that gives up first
+    /// says so before it lets go of the buffer, so then this fails.
+    ///
+    /// # Safety
+    /// `to` is writable for `bytes`.
+    pub unsafe fn read(
+        &self,
+        job: &Job,
+        peer: usize,
+        from: usize,
+        to: *mut u8,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller vouches for the destination.
+        let read = unsafe { read_process(self.0[peer], from, to, bytes) };
+        job.check()?;
+        let ended =
+            matches!(read, Err(Error::Native { code, .. }) if code == i64::from(libc::ESRCH));
+        if ended || job.board.left().contains(peer) {
+            let message = format!("rank {peer} went while its data was being read");
+            return Err(job.fail(Error::PeerLost { ranks: vec![peer], message }));
+        }
+        read.map_err(|error| job.fail(error))
+    }
+}
