@@ -75,6 +75,7 @@ def time_compiler() -> None:
             ("float8_e4m3fn", "avg", "info"),
         ]:
             environment = {**os.environ, "SYMWIN_CACHE": cache, "SYMWIN_LOG": log}
+            environment["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own
             options = ["--dtypes", dtype, "--ops", op]
             subprocess.run([*command, *options], env=environment, stdout=subprocess.DEVNULL)
 

@@ -10,6 +10,7 @@ import pytest
 
 import symwin
 from harness.collectives import perform
+from harness.rank import meet_on_host
 from harness.reference import bits
 
 
@@ -30,13 +31,6 @@ def warm_up(r, dtype="float32"):
     """Compiles and loads the kernel, so that no timing includes that."""
     r.comm.all_reduce(r.array(np.ones(1, dtype)))
     r.sync()
-
-
-def meet_on_host(folder, r):
-    """Lets ranks line up without their communicator."""
-    (folder / str(r.rank)).touch()
-    while len(os.listdir(folder)) < r.size:
-        time.sleep(0.005)
 
 
 @pytest.mark.parametrize("counts", [(256_000, 512_000), (0, 1), (10, 11), (100, 600_000)])

@@ -10,7 +10,7 @@ import pytest
 
 import symwin
 from harness import cuda
-from harness.rank import Rank
+from harness.rank import Rank, meet_on_host
 
 
 def members(r, comm):
@@ -180,7 +180,7 @@ def test_poll_finds_a_death_that_no_call_has(world, drops_first):
 
 @pytest.mark.only("threads")
 @pytest.mark.parametrize("call", ["grow", "shrink"])
-def test_abort_ends_a_wait_for_a_new_communicator(world, call):
+def test_abort_ends_a_wait_for_a_new_communicator(world, call, tmp_path):
     job = symwin.unique_id()
 
     @world.ranks(2, timeout=600.0)
@@ -191,3 +191,5 @@ def test_abort_ends_a_wait_for_a_new_communicator(world, call):
             time.sleep(0.01)
         with pytest.raises(symwin.PeerLost if r.rank else symwin.Aborted):
             r.comm.grow(job, 3) if call == "grow" else r.barrier() if r.rank else r.comm.shrink()
+        # Were rank 1 to leave, the shrink could finish without it.
+        meet_on_host(tmp_path, r)

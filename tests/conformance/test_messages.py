@@ -123,10 +123,10 @@ def test_a_batch_that_raises_or_only_estimates_makes_no_call(world):
     @world.ranks(2)
     def _(r):
         x, seconds = r.array(numbers(LARGE)), []
-        for count in [1, LARGE][: 2 - r.rank]:
+        for count in [1, LARGE - 1][: 2 - r.rank]:
             with r.comm.estimate() as estimate:
                 r.comm.all_reduce(x[:count])
-                r.comm.send(x[:count], 1)
+                r.comm.send(x[-1:], 1)
             seconds.append(estimate.seconds)
         assert r.rank or 0 < 5 * seconds[0] < seconds[1] < 0.1
         with pytest.raises(symwin.InvalidArgument, match="can hold only"), r.comm.batch():

@@ -1,12 +1,21 @@
 """One rank of a test, with buffers that look the same on every device."""
 
 import ctypes
+import os
+import time
 
 import numpy as np
 
 from harness import cuda
 
 GUARD = 256
+
+
+def meet_on_host(folder, r):
+    """Lets ranks line up without their communicator."""
+    (folder / str(r.rank)).touch()
+    while len(os.listdir(folder)) < r.size:
+        time.sleep(0.005)
 
 
 class Buffer:

@@ -18,7 +18,7 @@ fn counters_wrap_safely() {
     for start in [(1 << 30) - 3, (1 << 31) - 2, (1 << 32) - 2] {
         on_ranks(3, Config::new().calls_made(start), |comm| {
             let mut x = comm.window::<u32>(300_000)?;
-            for (round, count) in (0..).zip([9, 300_000, 5000, 9, 40_000, 9]) {
+            for (round, count) in (0u32..).zip([9, 300_000, 5000, 9, 40_000, 9]) {
                 let mut values = vec![round; count];
                 comm.copy(&values, x.local_mut().slice(..count)?)?;
                 comm.all_reduce(x.local_mut().slice(..count)?, Op::Sum)?;
