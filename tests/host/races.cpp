@@ -42,7 +42,8 @@ static void ring(Launch launch, i32* input, i32* output, u32 count, bool in_pack
                    hops == 1, in_packets, u8(u64(data) % 16), 0, launch.input_layout};
   };
   TransferLaunch<2> all{launch, {(char*)channels, sizeof channels[0]}, 2, {message(output, N - 1), message(input, 1)}};
-  run_kernel(transfer_2, kBlocks, kThreads, &all);
+  u64 chunks = ceil_div(count, 4 * all.messages[0].chunk);
+  run_kernel(transfer_2, least<u64>(kBlocks, chunks), kThreads, &all);
 }
 
 static void run_rank(u32 rank) {

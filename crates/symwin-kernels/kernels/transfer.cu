@@ -4,6 +4,8 @@
 // Each block has a channel with the same block of every rank, with two slots at the receiver. A
 // chunk goes into a slot once the receiver has taken the chunk two before it. Its signature follows
 // with a release, or goes beside it where the chunk is in packets.
+//
+// The host launches only blocks that have a chunk of some message. One with none would never end.
 #include "packet.cuh"
 
 using namespace sw;
