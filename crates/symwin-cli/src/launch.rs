@@ -24,6 +24,8 @@ pub struct Launch<'a> {
     pub ranks: usize,
     pub device: Option<&'a str>,
     pub mps: bool,
+    /// More variables for every rank.
+    pub variables: &'a [(&'static str, OsString)],
     /// The program and its arguments, which go to it as they are: no shell sees them.
     pub command: &'a [OsString],
 }
@@ -78,12 +80,14 @@ impl Launch<'_> {
 
     fn command(&self, rank: usize, job: &str) -> Command {
         let mut command = Command::new(&self.command[0]);
-        command
-            .args(&self.command[1..])
-            .env("SYMWIN_JOB", job)
-            .env("SYMWIN_SIZE", self.ranks.to_string());
-        command.envs(["SYMWIN_RANK", "SYMWIN_LOCAL_RANK"].map(|name| (name, rank.to_string())));
+        command.args(&self.command[1..]).env("SYMWIN_JOB", job);
+        // The names without a prefix are torchrun's.
+        let sizes = ["SYMWIN_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"];
+        let ranks = ["SYMWIN_RANK", "SYMWIN_LOCAL_RANK", "RANK", "LOCAL_RANK"];
+        command.envs(sizes.map(|name| (name, self.ranks.to_string())));
+        command.envs(ranks.map(|name| (name, rank.to_string())));
         command.envs(self.device.map(|device| ("SYMWIN_DEVICE", device)));
+        command.envs(self.variables.iter().cloned());
         if rank > 0 {
             command.stdin(Stdio::null());
         }

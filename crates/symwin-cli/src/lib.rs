@@ -6,6 +6,7 @@ mod info;
 mod launch;
 mod mps;
 mod run;
+mod shipped;
 mod warm;
 
 use std::ffi::OsString;

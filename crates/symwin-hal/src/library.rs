@@ -1,6 +1,7 @@
 //! Finding and loading vendor libraries at run time.
 
 use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
@@ -51,7 +52,21 @@ fn package_folders() -> Vec<PathBuf> {
     folders
 }
 
+/// What symwin's own stand-ins for a vendor's library export, whatever their files are called.
+const STAND_IN: &str = "symwin_stand_in";
+
+/// A stand-in is refused, since it would only call back into symwin. Functions are then looked up
+/// in the handle, so one that is preloaded cannot take their place either.
 fn open(path: impl AsRef<OsStr>, flags: i32) -> Result<Handle, String> {
+    let handle = open_any(&path, flags)?;
+    // SAFETY: the symbol is only looked for.
+    match unsafe { handle.get::<*const u8>(STAND_IN) } {
+        Ok(_) => Err(format!("{}: symwin's stand-in, not the real one", path.as_ref().display())),
+        Err(_) => Ok(handle),
+    }
+}
+
+fn open_any(path: impl AsRef<OsStr>, flags: i32) -> Result<Handle, String> {
     // SAFETY: loading runs the library's initialisers; these are the vendors' own libraries, or
     // one that the user named.
     unsafe { Handle::open(Some(path.as_ref()), RTLD_NOW | RTLD_LOCAL | flags) }.map_err(|error| {
@@ -115,14 +130,20 @@ impl Library {
 
     /// The file that defines `symbol`.
     pub fn path_of(&self, symbol: &str) -> Option<PathBuf> {
-        // SAFETY: the address is only passed to `dladdr`, which fills `info` when it succeeds;
-        // the name that it gives lives as long as the library.
-        unsafe {
-            let address = self.function::<*const std::ffi::c_void>(symbol).ok()?;
-            let mut info = std::mem::zeroed::<libc::Dl_info>();
-            (libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null())
-                .then(|| std::ffi::CStr::from_ptr(info.dli_fname).to_string_lossy().as_ref().into())
-        }
+        // SAFETY: the symbol is only used as an address.
+        file_at(unsafe { self.function(symbol) }.ok()?)
+    }
+}
+
+/// The loaded file that holds `address`.
+#[expect(clippy::not_unsafe_ptr_arg_deref, reason = "`dladdr` only compares it")]
+pub fn file_at(address: *const std::ffi::c_void) -> Option<PathBuf> {
+    // SAFETY: `dladdr` fills `info` when it succeeds, with a name that lives as long as the file
+    // is loaded.
+    unsafe {
+        let mut info = std::mem::zeroed::<libc::Dl_info>();
+        (libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null())
+            .then(|| OsStr::from_bytes(std::ffi::CStr::from_ptr(info.dli_fname).to_bytes()).into())
     }
 }
 
