@@ -10,6 +10,8 @@ import torch.distributed as dist
 import symwin
 
 if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
     from symwin._native import _Options
 
 
@@ -35,7 +37,7 @@ def comm_from_group(
 
 
 def join(
-    store: dist.Store, purpose: str, rank: int, size: int, **options: Unpack[_Options]
+    store: Store, purpose: str, rank: int, size: int, **options: Unpack[_Options]
 ) -> symwin.Comm:
     """Makes the ranks' next communicator for `purpose`.
 
