@@ -29,6 +29,9 @@ from symwin._native import (
 )
 from symwin._versions import LibraryInfo, VersionInfo, show_versions, version_info
 
+# isort: split
+from symwin import peer  # after _native, which provides its other half
+
 __all__ = [
     "Aborted",
     "Batch",
@@ -52,6 +55,7 @@ __all__ = [
     "WindowPart",
     "__version__",
     "init",
+    "peer",
     "rms_norm",
     "show_versions",
     "softmax",

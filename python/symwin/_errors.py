@@ -49,7 +49,15 @@ class MissingLibrary(Error):
 
 
 class Native(Error):
-    """The operating system or a vendor library reported a failure."""
+    """The operating system or a vendor library reported a failure.
+
+    `call` failed with `code`, which the library knows as `name` and describes as `text`.
+    """
+
+    call: str
+    code: int
+    name: str
+    text: str
 
 
 for _class in Error, *Error.__subclasses__(), *_Blames.__subclasses__():

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::path::PathBuf;
 
 use serde::Serialize;
+use symwin::peer::Link;
 use symwin::{Error, Result};
 use symwin_hal::gpu::Driver;
 use symwin_hal::gpu::jit::{self, Compiler};
@@ -27,6 +28,8 @@ struct Info {
     devices: Vec<Gpu>,
     /// `peer_access[a][b]`: whether kernels on GPU a can reach the memory of GPU b.
     peer_access: Vec<Vec<bool>>,
+    /// `links[a][b]`: all that the driver says of that way. A GPU has none to itself.
+    links: Vec<Vec<Option<Link>>>,
     cache: Option<PathBuf>,
 }
 
@@ -92,7 +95,7 @@ impl Library {
 
 impl Info {
     fn gather() -> Result<Self> {
-        let (mut devices, mut peer_access) = (Vec::new(), Vec::new());
+        let (mut devices, mut links) = (Vec::new(), Vec::new());
         if let Ok(driver) = Driver::get() {
             let count = driver.device_count()?;
             for ordinal in 0..count {
@@ -106,13 +109,13 @@ impl Info {
                     sms: gpu.sms,
                     memory_bytes: gpu.memory_bytes,
                 });
-                peer_access.push(
-                    (0..count)
-                        .map(|peer| driver.can_access(ordinal, peer))
-                        .collect::<Result<_>>()?,
-                );
+                let link = |peer| (peer != ordinal).then(|| driver.link(ordinal, peer)).transpose();
+                links.push((0..count).map(link).collect::<Result<_>>()?);
             }
         }
+        let reach = |row: &Vec<Option<Link>>| {
+            row.iter().map(|link| link.is_none_or(|link| link.access)).collect()
+        };
         Ok(Self {
             version: env!("CARGO_PKG_VERSION"),
             cpu: Cpu {
@@ -130,7 +133,8 @@ impl Info {
                 ),
             ],
             devices,
-            peer_access,
+            peer_access: links.iter().map(reach).collect(),
+            links,
             cache: jit::cache_folder(),
         })
     }
@@ -159,15 +163,21 @@ impl Display for Info {
             write!(f, "\n{:13}{}", library.name, text.replace('\n', &format!("\n{:13}", "")))?;
         }
         write!(f, "\n{:13}{}", "kernel cache", path(&self.cache))?;
-        for (from, row) in self.peer_access.iter().enumerate() {
-            let row: Vec<_> = row.iter().map(|&can| if can { "yes" } else { "no " }).collect();
-            write!(
-                f,
-                "\n{:13}from cuda:{from} to each GPU: {}",
-                if from == 0 { "peer access" } else { "" },
-                row.join(" ")
-            )?;
+        if self.links.len() < 2 {
+            return Ok(());
         }
-        Ok(())
+        write!(f, "\n\n{:13}", "from \\ to")?;
+        self.devices.iter().try_for_each(|gpu| write!(f, "{:9}", gpu.device))?;
+        for (gpu, row) in self.devices.iter().zip(&self.links) {
+            write!(f, "\n{:13}", gpu.device)?;
+            row.iter().try_for_each(|link| write!(f, "{:9}", link.map_or(".".into(), cell)))?;
+        }
+        write!(f, "\nP peer access, N native atomics, A array access, and the performance rank")
     }
+}
+
+fn cell(link: Link) -> String {
+    let flags = [(link.access, 'P'), (link.native_atomics, 'N'), (link.array_access, 'A')];
+    let flags = String::from_iter(flags.map(|(has, letter)| if has { letter } else { '-' }));
+    format!("{flags} {}", link.performance_rank)
 }

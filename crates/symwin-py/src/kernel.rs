@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyFloat, PyInt, PyMemoryView, PyString, PyTuple};
-use symwin::{Device, Geometry};
+use symwin::Geometry;
 
 use crate::error::{detached, invalid};
 use crate::rows::Streams;
@@ -62,11 +62,7 @@ impl Kernel {
     #[new]
     #[pyo3(signature = (code, name, *, device=None))]
     fn new(code: Object<'_>, name: &str, device: Option<Object<'_>>) -> PyResult<Self> {
-        let device = device.map_or_else(|| "cuda:0".into(), |device| device.to_string());
-        let ordinal = device.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-        let device = Device::Cuda(
-            ordinal.ok_or_else(|| invalid!("a kernel's device is cuda:N, not {device:?}"))?,
-        );
+        let device = crate::options::gpu(device.as_ref())?;
         if let Ok(source) = code.cast::<PyString>() {
             let source = source.to_cow()?;
             return detached(code.py(), || symwin::Kernel::compile(device, &source, name))

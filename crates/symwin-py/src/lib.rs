@@ -9,6 +9,7 @@ mod kernel;
 mod logging;
 mod msg;
 mod options;
+mod peer;
 mod pending;
 mod rows;
 mod stream;
@@ -47,6 +48,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<batch::Batch>()?;
     msg::register(module)?;
+    peer::register(module.py())?;
     module.add_class::<comm::Comm>()?;
     module.add_class::<pending::Creation>()?;
     module.add_class::<pending::Transfer>()?;

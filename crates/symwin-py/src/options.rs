@@ -6,7 +6,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyDict;
-use symwin::{Config, UniqueId};
+use symwin::{Config, Device, UniqueId};
 
 use crate::error::{self, invalid, raise};
 
@@ -21,6 +21,11 @@ pub fn indices(name: &str, values: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
     let numbers: Vec<i64> =
         numbers.map_err(|_| invalid!("{name} must be a sequence of integers, not {values:?}"))?;
     numbers.into_iter().map(|number| index(&format!("an entry of {name}"), number)).collect()
+}
+
+/// A `device=` argument that names one GPU, by default the first.
+pub fn gpu(device: Option<&Bound<'_, PyAny>>) -> PyResult<Device> {
+    device.map_or(Ok(Device::Cuda(0)), |name| name.str()?.to_cow()?.parse().map_err(raise))
 }
 
 pub fn duration(seconds: f64) -> PyResult<Duration> {

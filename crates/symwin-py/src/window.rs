@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pyo3::exceptions::{PyAttributeError, PyBufferError};
+use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use symwin::{Device, RawWindow, View};
@@ -65,16 +65,11 @@ impl WindowPart {
     }
 
     fn interface<'py>(&self, py: Python<'py>, on_cpu: bool) -> PyResult<Bound<'py, PyDict>> {
-        let (view, interface) = (self.view()?, PyDict::new(py));
+        let view = self.view()?;
         if (view.device() == Device::Cpu) != on_cpu {
             return Err(PyAttributeError::new_err(format!("the window is on {}", view.device())));
         }
-        let kind = char::from(interface::kind(view.dtype()));
-        interface.set_item("version", 3)?;
-        interface.set_item("shape", self.shape(py)?)?;
-        interface.set_item("typestr", format!("<{kind}{}", view.dtype().size()))?;
-        interface.set_item("data", (view.as_ptr().expose_provenance(), false))?;
-        Ok(interface)
+        interface::export(py, &view, self.window.shape())
     }
 }
 
@@ -103,13 +98,7 @@ impl WindowPart {
     ) -> PyResult<Bound<'py, PyAny>> {
         // A window is ready when it is made. Later work on it is on the caller's own streams.
         drop(stream);
-        if copy == Some(true) || dl_device.is_some_and(|device| device != self.__dlpack_device__())
-        {
-            return Err(PyBufferError::new_err(
-                "a window can only be shared where it is, not copied",
-            ));
-        }
-        let versioned = max_version.is_some_and(|(major, _)| major >= 1);
+        let versioned = dlpack::negotiate(self.view()?.device(), max_version, dl_device, copy)?;
         dlpack::export(
             py,
             &self.view()?,

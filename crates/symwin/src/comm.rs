@@ -203,10 +203,7 @@ impl Comm {
     ) -> Result<()> {
         let (from, ViewMut(to)) = (from.into(), to.into());
         self.check_process()?;
-        if (from.len(), from.dtype()) != (to.len(), to.dtype()) {
-            let describe = |view: &View<'_>| format!("{} elements of {}", view.len(), view.dtype());
-            return Err(invalid!("cannot copy {} to {}", describe(&from), describe(&to)));
-        }
+        from.check_copy_to(&to)?;
         if let Some(view) =
             [&from, &to].into_iter().find(|v| ![Device::Cpu, self.device].contains(&v.device()))
         {
@@ -215,9 +212,6 @@ impl Comm {
                 view.device(),
                 self.device
             ));
-        }
-        if !from.layout.is_contiguous() || !to.layout.is_contiguous() || from.may_overlap(&to) {
-            return Err(invalid!("a copy needs contiguous buffers that do not overlap"));
         }
         self.engine.refuse_capture("copy")?;
         if from.is_empty() { Ok(()) } else { self.engine.copy(&from, &to) }

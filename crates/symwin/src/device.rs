@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use symwin_hal::gpu::Driver;
+use symwin_hal::gpu::{Driver, Gpu};
 
 use crate::{Error, Result, invalid};
 
@@ -15,6 +15,33 @@ pub enum Device {
     Cpu,
     /// An NVIDIA GPU, by its number in this process.
     Cuda(usize),
+}
+
+impl Device {
+    /// The driver and the number of a GPU, which `what` needs.
+    pub(crate) fn locate(self, what: &str) -> Result<(&'static Driver, usize)> {
+        match self {
+            Self::Cpu => Err(invalid!("{what} needs a GPU, and the device is {self}")),
+            Self::Cuda(ordinal) => Ok((Driver::get()?, ordinal)),
+        }
+    }
+
+    /// The GPU, which `what` needs.
+    pub(crate) fn open(self, what: &str) -> Result<&'static Gpu> {
+        Gpu::open(self.locate(what)?.1)
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    /// Reads what `Display` gives.
+    fn from_str(name: &str) -> Result<Self> {
+        match name.parse()? {
+            Choice::Exactly(device) => Ok(device),
+            _ => Err(invalid!("{name:?} does not say which GPU; use {name}:N")),
+        }
+    }
 }
 
 impl fmt::Display for Device {

@@ -30,13 +30,6 @@ pub struct Kernel {
     parameter_bytes: Option<Vec<usize>>,
 }
 
-fn open(device: Device) -> Result<&'static Gpu> {
-    match device {
-        Device::Cuda(ordinal) => Gpu::open(ordinal),
-        Device::Cpu => Err(invalid!("a kernel needs a GPU, and the device is {device}")),
-    }
-}
-
 impl Kernel {
     /// Compiles CUDA C++, which may include symwin's headers, and loads its `extern "C"` kernel
     /// `name`. As in symwin's own kernels, multiplications and additions are not fused.
@@ -44,7 +37,7 @@ impl Kernel {
         if source.contains('\0') {
             return Err(invalid!("the source has a NUL character"));
         }
-        let target = jit::target(open(device)?.properties.architecture);
+        let target = jit::target(device.open("a kernel")?.properties.architecture);
         let cubin = Compiler::get()?.compile(source, &target)?.cubin;
         // SAFETY: the compiler has just made it.
         unsafe { Self::load(device, &cubin, name) }
@@ -56,7 +49,7 @@ impl Kernel {
     /// `cubin` is whole, as a compiler gave it: the driver is not told its length.
     pub unsafe fn load(device: Device, cubin: &[u8], name: &str) -> Result<Self> {
         const NOT_FOUND: i64 = 500;
-        let gpu = open(device)?;
+        let gpu = device.open("a kernel")?;
         let current = gpu.enter_beside_captures()?;
         // SAFETY: the caller vouches for the image.
         let kernel = match unsafe { current.load(cubin, &[name]) } {

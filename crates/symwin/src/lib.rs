@@ -39,6 +39,7 @@ mod kernel;
 mod layout;
 mod lifecycle;
 mod memory;
+pub mod peer;
 mod plan;
 mod reduce_norm;
 mod rows;

@@ -160,6 +160,18 @@ impl<'a> View<'a> {
         self.address == other.address && self.count == other.count && self.layout == other.layout
     }
 
+    /// Refuses buffers that one copy of bytes cannot join.
+    pub(crate) fn check_copy_to(&self, to: &View<'_>) -> Result<()> {
+        if (self.len(), self.dtype()) != (to.len(), to.dtype()) {
+            let describe = |view: &View<'_>| format!("{} elements of {}", view.len(), view.dtype());
+            return Err(invalid!("cannot copy {} to {}", describe(self), describe(to)));
+        }
+        if !self.layout.is_contiguous() || !to.layout.is_contiguous() || self.may_overlap(to) {
+            return Err(invalid!("a copy needs contiguous buffers that do not overlap"));
+        }
+        Ok(())
+    }
+
     /// Whether they could share a byte.
     #[inline]
     pub(crate) fn may_overlap(&self, other: &View<'_>) -> bool {

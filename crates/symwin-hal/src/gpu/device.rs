@@ -33,7 +33,7 @@ pub struct Properties {
 }
 
 impl Driver {
-    fn device(&self, ordinal: usize) -> Result<c_int> {
+    pub(super) fn device(&self, ordinal: usize) -> Result<c_int> {
         let count = self.device_count()?;
         if ordinal >= count {
             return Err(Error::InvalidArgument(format!(
@@ -88,7 +88,7 @@ impl Driver {
 pub struct Gpu {
     pub(super) driver: &'static Driver,
     pub(super) device: c_int,
-    context: Handle,
+    pub(super) context: Handle,
     /// Its number in this process.
     pub ordinal: usize,
     /// What it is.

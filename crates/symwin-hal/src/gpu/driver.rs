@@ -68,6 +68,17 @@ pub struct LaunchConfig {
     pub attribute_count: c_uint,
 }
 
+/// `CUipcMemHandle` and `CUipcEventHandle`
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct IpcHandle(pub [u8; 64]);
+
+impl Default for IpcHandle {
+    fn default() -> Self {
+        Self([0; 64])
+    }
+}
+
 entry_points! {
     pub struct Api {
         fn cuInit(c_uint) -> Code;
@@ -81,11 +92,15 @@ entry_points! {
         fn cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> Code;
         fn cuDeviceTotalMem_v2(*mut usize, c_int) -> Code;
         fn cuDeviceCanAccessPeer(*mut c_int, c_int, c_int) -> Code;
+        fn cuDeviceGetP2PAttribute(*mut c_int, c_int, c_int, c_int) -> Code;
         fn cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> Code;
         fn cuCtxGetCurrent(*mut Handle) -> Code;
         fn cuCtxSetCurrent(Handle) -> Code;
         fn cuCtxSynchronize() -> Code;
+        fn cuCtxEnablePeerAccess(Handle, c_uint) -> Code;
+        fn cuCtxDisablePeerAccess(Handle) -> Code;
         fn cuPointerGetAttribute(*mut c_void, c_int, u64) -> Code;
+        fn cuMemGetAddressRange_v2(*mut u64, *mut usize, u64) -> Code;
         fn cuMemGetInfo_v2(*mut usize, *mut usize) -> Code;
         fn cuMemAlloc_v2(*mut u64, usize) -> Code;
         fn cuMemFree_v2(u64) -> Code;
@@ -104,6 +119,11 @@ entry_points! {
         fn cuMemHostGetDevicePointer_v2(*mut u64, *mut u8, c_uint) -> Code;
         fn cuMemsetD8Async(u64, u8, usize, Handle) -> Code;
         fn cuMemcpyAsync(u64, u64, usize, Handle) -> Code;
+        fn cuIpcGetMemHandle(*mut IpcHandle, u64) -> Code;
+        fn cuIpcOpenMemHandle_v2(*mut u64, IpcHandle, c_uint) -> Code;
+        fn cuIpcCloseMemHandle(u64) -> Code;
+        fn cuIpcGetEventHandle(*mut IpcHandle, Handle) -> Code;
+        fn cuIpcOpenEventHandle(*mut Handle, IpcHandle) -> Code;
         fn cuModuleLoadData(*mut Handle, *const u8) -> Code;
         fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> Code;
         fn cuFuncGetAttribute(*mut c_int, c_int, Handle) -> Code;

@@ -7,11 +7,13 @@ mod driver;
 pub mod jit;
 mod memory;
 mod module;
+mod peer;
 mod stream;
 
 pub use cluster::{Geometry, Limits};
 pub use device::{Current, Gpu, Properties};
-pub use driver::Driver;
+pub use driver::{Driver, IpcHandle};
 pub use memory::{AddressRange, Allocation, Physical, Pinned};
 pub use module::Kernel;
+pub use peer::{Extent, Link, Unshareable};
 pub use stream::{Event, Graph, OwnedStream, Stream};

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use super::device::{Current, Gpu};
-use super::driver::{Handle, NOT_READY, call};
+use super::driver::{Handle, IpcHandle, NOT_READY, call};
 use crate::Result;
 
 /// A GPU stream that someone else owns.
@@ -110,11 +110,31 @@ pub struct Event {
     handle: Handle,
 }
 
+const DISABLE_TIMING: u32 = 2;
+const INTERPROCESS: u32 = 4;
+
 impl Event {
     /// Makes an event for ordering.
     pub fn new(current: &Current) -> Result<Self> {
-        const DISABLE_TIMING: u32 = 2;
         Self::with_flags(current, DISABLE_TIMING)
+    }
+
+    /// Makes an event that can be exported.
+    pub fn shareable(current: &Current) -> Result<Self> {
+        Self::with_flags(current, DISABLE_TIMING | INTERPROCESS)
+    }
+
+    /// The handle of a [`shareable`](Self::shareable) event.
+    pub fn export(&self, _current: &Current) -> Result<IpcHandle> {
+        // SAFETY: the output is a local, and the event is alive.
+        unsafe { call!(self.gpu.driver, cuIpcGetEventHandle(=> out, self.handle)) }
+    }
+
+    /// Opens what another process exported.
+    pub fn open(current: &Current, handle: IpcHandle) -> Result<Self> {
+        // SAFETY: the output is a local, and the driver checks the handle.
+        let handle = unsafe { call!(current.gpu.driver, cuIpcOpenEventHandle(=> out, handle)) }?;
+        Ok(Self { gpu: current.gpu, handle })
     }
 
     /// Makes an event that also takes the time.

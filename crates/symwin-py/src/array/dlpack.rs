@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::ffi::{CStr, c_void};
 
+use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -156,6 +157,19 @@ unsafe extern "C" fn delete_if_unconsumed(capsule: *mut ffi::PyObject) {
             delete::<Legacy>(ffi::PyCapsule_GetPointer(capsule, LEGACY.as_ptr()).cast());
         }
     }
+}
+
+/// Checks the arguments of `__dlpack__`, and tells whether the consumer takes a versioned capsule.
+pub fn negotiate(
+    device: Device,
+    max_version: Option<(u32, u32)>,
+    dl_device: Option<(i32, i32)>,
+    copy: Option<bool>,
+) -> PyResult<bool> {
+    if copy == Some(true) || dl_device.is_some_and(|asked| asked != device_code(device).into()) {
+        return Err(PyBufferError::new_err("it can only be shared where it is, not copied"));
+    }
+    Ok(max_version.is_some_and(|(major, _)| major >= 1))
 }
 
 /// A capsule for a contiguous, writable view, whose memory `owner` keeps alive.

@@ -1,7 +1,8 @@
 //! NumPy's array interface, and the CUDA array interface that is modelled on it.
 
 use pyo3::prelude::*;
-use symwin::{DType, Device};
+use pyo3::types::{PyDict, PyTuple};
+use symwin::{DType, Device, View};
 use symwin_hal::gpu::Driver;
 
 use super::{Array, Description};
@@ -23,6 +24,16 @@ pub(super) fn dtype_of_kind(letter: u8, bytes: usize) -> Option<DType> {
         .iter()
         .copied()
         .find(|&dtype| letter != b'V' && (kind(dtype), dtype.size()) == (letter, bytes))
+}
+
+/// Either interface of a contiguous, writable view.
+pub fn export<'py>(py: Python<'py>, view: &View<'_>, shape: &[usize]) -> PyResult<Bound<'py, PyDict>> {
+    let (interface, kind) = (PyDict::new(py), char::from(kind(view.dtype())));
+    interface.set_item("version", 3)?;
+    interface.set_item("shape", PyTuple::new(py, shape)?)?;
+    interface.set_item("typestr", format!("<{kind}{}", view.dtype().size()))?;
+    interface.set_item("data", (view.as_ptr().expose_provenance(), false))?;
+    Ok(interface)
 }
 
 pub(super) fn borrow<'py>(

@@ -1,5 +1,6 @@
 //! Collectives and messages on a GPU: each collective, or batch of messages, is one kernel launch.
 
+pub(crate) mod ipc;
 mod kernels;
 mod memory;
 mod monitor;

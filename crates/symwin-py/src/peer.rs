@@ -1,0 +1,226 @@
+//! The native half of `symwin.peer`.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyBytes, PyDict, PyTuple};
+use symwin::peer::{self, Handle, MemoryHandle};
+use symwin::{DType, Device, Error};
+
+use crate::array::{self, dlpack, interface};
+use crate::error::{detached, invalid, raise};
+use crate::options::{self, gpu, index};
+use crate::rows::Streams;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+fn handle(bytes: &Object<'_>) -> PyResult<Handle> {
+    let refuse = |_| invalid!("an IPC handle is {} bytes, not {bytes:?}", Handle::BYTES);
+    Handle::from_bytes(&bytes.extract::<PyBackedBytes>().map_err(refuse)?).map_err(raise)
+}
+
+#[pyfunction]
+fn link(device: Object<'_>, peer: Object<'_>) -> PyResult<(i32, bool, bool, bool)> {
+    let (from, to) = (gpu(Some(&device))?, gpu(Some(&peer))?);
+    let link = detached(device.py(), || peer::link(from, to))?;
+    Ok((link.performance_rank, link.access, link.native_atomics, link.array_access))
+}
+
+/// Lets kernels on `device` use the ordinary allocations of `peer`, in that direction alone.
+#[pyfunction]
+fn enable_access(device: Object<'_>, peer: Object<'_>) -> PyResult<()> {
+    let (from, to) = (gpu(Some(&device))?, gpu(Some(&peer))?);
+    detached(device.py(), || peer::enable_access(from, to))
+}
+
+/// Undoes `enable_access`, also where another library enabled it.
+#[pyfunction]
+fn disable_access(device: Object<'_>, peer: Object<'_>) -> PyResult<()> {
+    let (from, to) = (gpu(Some(&device))?, gpu(Some(&peer))?);
+    detached(device.py(), || peer::disable_access(from, to))
+}
+
+/// Queues a copy of `x` into `out`, on any two GPUs of this process, and returns `out`.
+///
+/// It is in order on the current stream of each GPU. `stream` replaces that of `out`'s.
+#[pyfunction]
+#[pyo3(signature = (x, out, *, stream=None))]
+fn copy<'py>(x: Object<'py>, out: Object<'py>, stream: Option<Object<'py>>) -> PyResult<Object<'py>> {
+    let (py, mut near, mut far) = (x.py(), Streams::new(None)?, Streams::new(stream)?);
+    let (input, output) = (near.borrow(&x)?, far.borrow(&out)?);
+    let (from, to, target) = (input.view(), output.view_mut()?, output.view().device());
+    let (from_stream, to_stream) = (near.on(py, from.device())?, far.on(py, target)?);
+    detached(py, || peer::copy((from, from_stream), (to, to_stream)))?;
+    Ok(out)
+}
+
+#[pyfunction]
+fn export(x: Object<'_>) -> PyResult<(Bound<'_, PyBytes>, usize, usize, &'static str)> {
+    let array = Streams::new(None)?.borrow(&x)?;
+    let view = array.view();
+    let (count, dtype) = (view.len(), view.dtype().name());
+    let handle = detached(x.py(), || peer::export(view))?;
+    Ok((PyBytes::new(x.py(), handle.allocation.as_bytes()), handle.offset_bytes, count, dtype))
+}
+
+/// Memory from `open`. Wrap it, without a copy, with any library's `from_dlpack`.
+#[pyclass(frozen, module = "symwin.peer")]
+struct Memory {
+    memory: Mutex<Option<Arc<peer::Memory>>>,
+    shape: Vec<usize>,
+    dtype: DType,
+    device: Device,
+}
+
+impl Memory {
+    fn get(&self) -> PyResult<Arc<peer::Memory>> {
+        let memory = self.memory.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        memory.ok_or_else(|| raise(Error::Closed("the memory is closed".into())))
+    }
+}
+
+#[pyfunction]
+fn open(
+    allocation: Object<'_>,
+    offset_bytes: i64,
+    shape: Object<'_>,
+    dtype: Object<'_>,
+    device: Option<Object<'_>>,
+) -> PyResult<Memory> {
+    let (shape, dtype) = (options::indices("the shape", &shape)?, array::dtype(&dtype)?);
+    let handle = MemoryHandle {
+        allocation: handle(&allocation)?,
+        offset_bytes: index("offset_bytes", offset_bytes)?,
+        bytes: (shape.iter().try_fold(dtype.size(), |bytes, &length| bytes.checked_mul(length)))
+            .ok_or_else(|| invalid!("the shape {shape:?} is larger than any memory"))?,
+    };
+    let device = gpu(device.as_ref())?;
+    // SAFETY: the manual says what the exporter takes on; Python cannot enforce it.
+    let memory = detached(allocation.py(), || unsafe { peer::open(&handle, dtype, device) })?;
+    Ok(Memory { memory: Mutex::new(Some(memory.into())), shape, dtype, device })
+}
+
+#[pymethods]
+impl Memory {
+    /// Its shape.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, &self.shape)
+    }
+
+    /// The name of the elements' type.
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.dtype.name()
+    }
+
+    /// Lets go of the memory. Arrays made from it by DLPack keep it mapped while they live.
+    fn close(&self, py: Python<'_>) {
+        let memory = self.memory.lock().unwrap_or_else(PoisonError::into_inner).take();
+        py.detach(|| drop(memory));
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: Bound<'_, PyTuple>) {
+        self.close(_exception.py());
+    }
+
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<Object<'py>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Object<'py>> {
+        // The work to wait for is the exporter's, which only an event can tell of.
+        drop(stream);
+        let versioned = dlpack::negotiate(self.device, max_version, dl_device, copy)?;
+        let memory = self.get()?;
+        dlpack::export(py, &memory.view(), &self.shape, Box::new(memory.clone()), versioned)
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        dlpack::device_code(self.device).into()
+    }
+
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        interface::export(py, &self.get()?.view(), &self.shape)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Memory(shape={:?}, dtype={}, device={})", self.shape, self.dtype, self.device)
+    }
+}
+
+/// A point in a stream's work on `device`, which streams of other processes can wait for.
+#[pyclass(frozen, module = "symwin.peer")]
+struct Event(peer::Event);
+
+#[pymethods]
+impl Event {
+    #[new]
+    #[pyo3(signature = (*, device=None))]
+    fn new(py: Python<'_>, device: Option<Object<'_>>) -> PyResult<Self> {
+        let device = gpu(device.as_ref())?;
+        detached(py, || peer::Event::new(device)).map(Self)
+    }
+
+    /// The event that `handle` names, for the streams of `device`. Its maker must keep it meanwhile.
+    #[staticmethod]
+    #[pyo3(signature = (handle, *, device=None))]
+    fn open(handle: Object<'_>, device: Option<Object<'_>>) -> PyResult<Self> {
+        let (py, handle, device) = (handle.py(), self::handle(&handle)?, gpu(device.as_ref())?);
+        detached(py, || peer::Event::open(&handle, device)).map(Self)
+    }
+
+    /// The 64 bytes by which other processes `open` it.
+    #[getter]
+    fn handle<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        Ok(PyBytes::new(py, detached(py, || self.0.handle())?.as_bytes()))
+    }
+
+    /// Moves the event to the present end of the current stream.
+    #[pyo3(signature = (*, stream=None))]
+    fn record(&self, py: Python<'_>, stream: Option<Object<'_>>) -> PyResult<()> {
+        let stream = Streams::new(stream)?.on(py, self.0.device())?;
+        detached(py, || self.0.record(stream))
+    }
+
+    /// Makes later work on the current stream wait for the last `record` so far, in any process.
+    #[pyo3(signature = (*, stream=None))]
+    fn wait(&self, py: Python<'_>, stream: Option<Object<'_>>) -> PyResult<()> {
+        let stream = Streams::new(stream)?.on(py, self.0.device())?;
+        detached(py, || self.0.wait(stream))
+    }
+
+    /// Whether the work before the last `record` has finished.
+    fn is_reached(&self, py: Python<'_>) -> PyResult<bool> {
+        detached(py, || self.0.is_reached())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}
+
+/// Adds the module `symwin._peer`, which is importable once `symwin._native` has been imported.
+pub fn register(py: Python<'_>) -> PyResult<()> {
+    let module = PyModule::new(py, "symwin._peer")?;
+    module.add_class::<Event>()?;
+    module.add_class::<Memory>()?;
+    module.add_function(wrap_pyfunction!(copy, &module)?)?;
+    module.add_function(wrap_pyfunction!(disable_access, &module)?)?;
+    module.add_function(wrap_pyfunction!(enable_access, &module)?)?;
+    module.add_function(wrap_pyfunction!(export, &module)?)?;
+    module.add_function(wrap_pyfunction!(link, &module)?)?;
+    module.add_function(wrap_pyfunction!(open, &module)?)?;
+    py.import("sys")?.getattr("modules")?.set_item("symwin._peer", module)
+}
