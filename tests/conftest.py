@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.double import build_double
 from harness.workers import Workers
 from harness.world import World
 
@@ -32,12 +33,9 @@ def gpu():
 
 
 @pytest.fixture(scope="session")
-def double(tmp_path_factory):
+def double():
     """The variables that put the test double in the place of the driver and of NVRTC."""
-    library = str(tmp_path_factory.mktemp("double") / "libdouble.so")
-    sources = [ROOT / "tests/host/cuda.cpp", ROOT / "tests/host/nvrtc.cpp"]
-    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{ROOT}/crates/symwin-kernels/include"]
-    subprocess.run(["c++", *flags, *sources, "-o", library], check=True)
+    library = str(build_double("cuda.cpp", "nvrtc.cpp"))
     return {
         "SYMWIN_CUDA_LIBRARY": library,
         "SYMWIN_NVRTC_LIBRARY": library,

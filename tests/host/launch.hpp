@@ -1,4 +1,7 @@
-// Runs a kernel that was compiled with arch/host.cuh, with a thread for each lane.
+// Runs a kernel that was compiled with arch/host.cuh.
+//
+// The lanes of a launch are fibers of the calling thread, which take turns whenever one waits.
+// ThreadSanitizer only sees races between threads, so under it each lane is a thread.
 #pragma once
 
 #include <symwin/arch.cuh>
@@ -7,17 +10,19 @@
 
 using HostKernel = void (*)(const sw::arch::Lane*, const void*);
 
+#ifdef __SANITIZE_THREAD__
+#include "threads.hpp"
+#else
+#include "fibers.hpp"
+#endif
+
 inline void run_kernel(HostKernel kernel, unsigned blocks, unsigned threads, const void* parameter,
                        unsigned cluster_size = 1) {
   std::vector<sw::arch::Multiprocessor> multiprocessors(blocks);
-  std::vector<std::thread> lanes;
-  for (unsigned block = 0; block < blocks; ++block) {
-    pthread_barrier_init(&multiprocessors[block].barrier, nullptr, threads);
-    for (unsigned thread = 0; thread < threads; ++thread) {
-      sw::arch::Lane lane{thread, threads, block, blocks, &multiprocessors[block], cluster_size};
-      lanes.emplace_back([=] { kernel(&lane, parameter); });
-    }
+  std::vector<sw::arch::Lane> lanes;
+  for (unsigned i = 0; i < blocks * threads; ++i) {
+    lanes.push_back({i % threads, threads, i / threads, blocks, &multiprocessors[i / threads],
+                     cluster_size, nullptr, 0});
   }
-  for (auto& lane : lanes) lane.join();
-  for (auto& each : multiprocessors) pthread_barrier_destroy(&each.barrier);
+  run_lanes(kernel, lanes, parameter);
 }

@@ -1,11 +1,10 @@
-// sw::arch for the host, with a thread for each lane. It runs kernels without a GPU, and under
-// ThreadSanitizer. Whoever launches a kernel gives each thread an arch::Lane.
+// sw::arch for the host, which runs kernels without a GPU, and under ThreadSanitizer. Whoever
+// launches a kernel gives each lane an arch::Lane, and a thread or a fiber. So a lane's own state
+// belongs in its Lane, never in a thread_local, and every wait calls block_sync() or relax().
 #pragma once
 
-#include <pthread.h>
 #include <string.h>
 #include <time.h>
-#include <unistd.h>
 
 #include <symwin/types.cuh>
 
@@ -23,24 +22,37 @@
   extern "C" const unsigned kernel##_parameter_bytes = sizeof(Parameter); \
   static void kernel##_lane(const Parameter& name)
 
+#ifndef SW_HOST_LANES
+#define SW_HOST_LANES 2
+#endif
+
 namespace sw::arch {
 
-constexpr u32 kLanes = 2;
+constexpr u32 kLanes = SW_HOST_LANES;
 constexpr u32 kPollsPerCheck = 16;
 
 // What the threads of one block share.
 struct Multiprocessor {
-  pthread_barrier_t barrier;
   u32 dissent, arrivals;
   alignas(16) char memory[20 << 10];
-  alignas(16) char library[2 << 10];
+  alignas(16) char library[8 << 10];
   Pack dynamic[256];
+};
+
+struct Lane;
+
+// How lanes wait.
+struct Scheduler {
+  virtual void sync(const Lane&) = 0;
+  virtual void relax(const Lane&) = 0;
 };
 
 struct Lane {
   u32 thread, threads, block, blocks;
   Multiprocessor* multiprocessor;
   u32 cluster_size;
+  Scheduler* scheduler;
+  mutable u32 arrivals_due;
 };
 
 inline thread_local const Lane* current;
@@ -49,7 +61,12 @@ inline u32 thread_index() { return current->thread; }
 inline u32 thread_count() { return current->threads; }
 inline u32 block_index() { return current->block; }
 inline u32 block_count() { return current->blocks; }
-inline void block_sync() { pthread_barrier_wait(&current->multiprocessor->barrier); }
+
+inline void block_sync() {
+  const Lane* lane = current;
+  lane->scheduler->sync(*lane);
+  current = lane;
+}
 
 inline bool block_all(bool value) {
   u32* dissent = &current->multiprocessor->dissent;
@@ -78,8 +95,12 @@ inline u64 clock_ns() {
 inline u32 log2(u32 value) { return 31 - __builtin_clz(value); }
 inline void await_earlier_kernels() {}
 inline void admit_next_kernel() {}
-// Lanes far outnumber cores, and a yield would hand a whole time slice to any busy process.
-inline void relax() { usleep(30); }
+
+inline void relax() {
+  const Lane* lane = current;
+  lane->scheduler->relax(*lane);
+  current = lane;
+}
 
 inline u64 load_relaxed(const u64* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
 inline u64 load_acquire(const u64* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }

@@ -20,7 +20,7 @@ inline T& library_shared() {
 inline Pack* dynamic_shared() { return current->multiprocessor->dynamic; }
 
 inline u32 shuffle(u32 word, u32 lane) {
-  struct Words { u32 of[64]; };
+  struct Words { u32 of[256]; };
   Words& words = library_shared<Words>();
   words.of[thread_index()] = word;
   block_sync();
@@ -47,13 +47,12 @@ inline void* map_shared(const void* at, u32 rank) {
 
 // The first block counts every arrival there has been.
 inline u32* cluster_arrivals() { return (u32*)map_shared(&current->multiprocessor->arrivals, 0); }
-inline thread_local u32 arrivals_due;
 
 inline void cluster_arrive() { __atomic_fetch_add(cluster_arrivals(), 1, __ATOMIC_RELEASE); }
 inline void cluster_arrive_relaxed() { __atomic_fetch_add(cluster_arrivals(), 1, __ATOMIC_RELAXED); }
 inline void cluster_wait() {
-  arrivals_due += cluster_size() * thread_count();
-  while (__atomic_load_n(cluster_arrivals(), __ATOMIC_ACQUIRE) < arrivals_due) relax();
+  u32 due = current->arrivals_due += cluster_size() * thread_count();
+  while (__atomic_load_n(cluster_arrivals(), __ATOMIC_ACQUIRE) < due) relax();
 }
 
 inline void fence_async() {}

@@ -1,0 +1,24 @@
+"""Building the test doubles of tests/host, once for each state of their sources."""
+
+import fcntl
+import hashlib
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SOURCES, INCLUDE = ROOT / "tests/host", ROOT / "crates/symwin-kernels/include"
+
+
+def build_double(*names, flags=()):
+    command = ["c++", "-std=c++20", "-O1", "-shared", "-fPIC", f"-I{INCLUDE}", *flags]
+    command += [SOURCES / name for name in names]
+    inputs = sorted([*SOURCES.glob("*.?pp"), *INCLUDE.glob("symwin/arch/host*")])
+    key = hashlib.sha256(repr([command, *map(Path.read_text, inputs)]).encode()).hexdigest()
+    library = ROOT / f"target/doubles/libdouble-{key[:16]}.so"
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with open(library.with_suffix(".lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            subprocess.run([*command, "-o", library.with_suffix(".new")], check=True)
+            library.with_suffix(".new").rename(library)
+    return library
