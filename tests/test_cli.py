@@ -111,6 +111,8 @@ def test_info(double):
     info = json.loads(cli("info", "--json", **double).stdout)
     assert (info["version"], len(info["devices"])) == (symwin.__version__, 4)
     assert info["peer_access"][0] == [True, True, True, False]
+    assert [link and link["native_atomics"] for link in info["links"][0]] == [None, 1, 0, 0]
+    assert "cuda:1 PN- 0 . P-A 1 --- 1" in " ".join(cli("info", **double).stdout.split())
     assert (Path(cli("info", "--include", **double).stdout.strip()) / "symwin/reduce.cuh").is_file()
 
 

@@ -11,9 +11,13 @@ def driver():
     return ctypes.CDLL(os.environ.get("SYMWIN_CUDA_LIBRARY", "libcuda.so.1"))
 
 
-def call(name, *arguments):
+def status(name, *arguments):
     words = [ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments]
-    code = getattr(driver(), name)(*words)
+    return getattr(driver(), name)(*words)
+
+
+def call(name, *arguments):
+    code = status(name, *arguments)
     assert code == 0, f"{name} failed with {code}"
 
 
@@ -27,6 +31,10 @@ def make(name, *arguments):
 def use(ordinal):
     call("cuInit", 0)
     call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", ordinal))
+
+
+def current():
+    return make("cuCtxGetDevice")
 
 
 def free_bytes():

@@ -1,11 +1,13 @@
-// A test double of the CUDA driver, with four small GPUs that run kernels on host threads.
+// A test double of the CUDA driver, with four small GPUs that run kernels on the host.
 //
 // It is strict where one real card is lenient: streams, events and kernels only work with their
-// own GPU current; GPU 3 has no peer access and no clusters;
-// and loading or freeing waits for the GPU to go idle
-// while it holds up every launch, as the real driver may.
+// own GPU current; GPU 3 has no peer access and no clusters; only GPUs 0 and 1 have atomics
+// between them; and loading or freeing waits for the GPU to go idle while it holds up every launch,
+// as the real driver may.
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -15,6 +17,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 
 #include "launch.hpp"
@@ -25,7 +28,7 @@ using Lock = std::unique_lock<std::mutex>;
 using sw::u64;
 
 enum Code { kOk, kInvalid, kNoMemory, kNoContext = 201, kNoPeer = 217, kWrongGpu = 400, kNotFound = 500,
-            kBusy = 600 };
+            kBusy = 600, kEnabled = 704, kNotEnabled };
 constexpr int kGpus = 4;
 constexpr size_t kMemory = 16ull << 30, kGranule = 1 << 16;
 
@@ -59,8 +62,38 @@ struct Stream {
   }
 };
 
+// Memory that another process can map, for as long as its owner holds the file open.
+struct Shared {
+  int pid, fd, gpu;
+  u64 inode, bytes, unused[4];
+
+  static Shared make(size_t bytes, int gpu) {
+    int fd = memfd_create("double", MFD_CLOEXEC);
+    struct stat file;
+    if (ftruncate(fd, bytes) || fstat(fd, &file)) abort();
+    return {getpid(), fd, gpu, file.st_ino, bytes};
+  }
+  // Null if it is gone.
+  void* map(void* at = nullptr) const {
+    int own = open(("/proc/" + std::to_string(pid) + "/fd/" + std::to_string(fd)).c_str(), O_RDWR);
+    struct stat file;
+    bool same = !fstat(own, &file) && file.st_ino == inode;
+    at = same ? mmap(at, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | (at ? MAP_FIXED : 0), own, 0) : 0;
+    return close(own), at;
+  }
+};
+static_assert(sizeof(Shared) == 64);
+
+enum Kind { kPlain, kMapped, kPooled, kManaged, kOpened };
+struct Range { size_t bytes; int gpu; Kind kind; u64 id; Shared shared; };
+
+// The records of an event that processes share.
+struct Records { std::atomic<u64> made, reached; };
+
 struct Event {
   int gpu;
+  Shared shared;
+  Records* records;
   std::mutex mutex;
   std::shared_ptr<std::atomic<u64>> time = std::make_shared<std::atomic<u64>>(1);
   auto latest() { return Lock(mutex), time; }
@@ -82,7 +115,9 @@ constexpr unsigned kDynamicBytes = sizeof sw::arch::Multiprocessor::dynamic, kLa
 static struct State {
   std::mutex driver, tables;
   std::vector<Stream*> streams;
-  std::map<u64, std::pair<size_t, int>> ranges;
+  std::map<u64, Range> ranges;
+  std::set<std::pair<int, int>> enabled;
+  u64 allocations = 0;
   State() { for (int gpu = 0; gpu < kGpus; ++gpu) streams.push_back(new Stream{gpu}); }
 }& state = *new State;
 
@@ -97,19 +132,39 @@ static int idle() {
   return kOk;
 }
 
-static int remember(u64 address, size_t bytes, int gpu) {
-  return Lock(state.tables), state.ranges[address] = {bytes, gpu}, kOk;
+static bool reaches(int from, int to) { return from == to || (from != 3 && to != 3); }
+
+static int remember(u64 address, size_t bytes, Kind kind) {
+  return Lock(state.tables), state.ranges[address] = {bytes, current, kind, ++state.allocations}, kOk;
+}
+
+// Calls `use` with the start and the record of the range that holds `address`.
+static int with_range(u64 address, std::function<int(u64, Range&)> use) {
+  Lock lock(state.tables);
+  auto range = state.ranges.upper_bound(address);
+  if (range == state.ranges.begin()) return kInvalid;
+  if (--range; address >= range->first + range->second.bytes) return kInvalid;
+  return use(range->first, range->second);
 }
 
 static int forget(u64 address) {
   Lock lock(state.tables);
-  munmap((void*)address, state.ranges.at(address).first);
+  Range& range = state.ranges.at(address);
+  munmap((void*)address, range.bytes);
+  if (range.shared.pid) close(range.shared.fd);
   return state.ranges.erase(address), kOk;
 }
 
 static int reserve(u64* address, size_t bytes, int access) {
   *address = u64(mmap(0, bytes, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   return *address == u64(MAP_FAILED) ? kNoMemory : kOk;
+}
+
+static int allocate(u64* address, size_t bytes, Kind kind) {
+  if (bytes > kMemory || reserve(address, bytes, PROT_READ | PROT_WRITE)) return kNoMemory;
+  // Most of a large test's time would otherwise go to page faults.
+  madvise((void*)*address, bytes, MADV_HUGEPAGE);
+  return remember(*address, bytes, kind);
 }
 
 extern "C" {
@@ -125,7 +180,11 @@ int cuDeviceGet(int* gpu, int ordinal) { return *gpu = ordinal, kOk; }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Test double"), kOk; }
 int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu, 16), kOk; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = kMemory, kOk; }
-int cuDeviceCanAccessPeer(int* can, int from, int to) { return *can = from != 3 && to != 3, kOk; }
+int cuDeviceCanAccessPeer(int* can, int from, int to) { return *can = from != to && reaches(from, to), kOk; }
+int cuDeviceGetP2PAttribute(int* value, int id, int from, int to) {
+  int values[] = {from + to > 1, reaches(from, to), from + to == 1, reaches(from, to) && from < to};
+  return from == to ? kInvalid : (*value = values[id - 1], kOk);
+}
 int cuDeviceGetAttribute(int* value, int id, int gpu) {
   std::map<int, int> values{{1, 4}, {10, sw::arch::kLanes}, {16, 10}, {75, 9}, {76, 0}, {133, 0}};
   values.insert({{97, kDynamicBytes}, {120, gpu != 3}});
@@ -134,20 +193,32 @@ int cuDeviceGetAttribute(int* value, int id, int gpu) {
 
 int cuDevicePrimaryCtxRetain(u64* context, int gpu) { return *context = gpu + 1, kOk; }
 int cuCtxGetCurrent(u64* context) { return *context = current + 1, kOk; }
+int cuCtxGetDevice(int* gpu) { return *gpu = current, kOk; }
 int cuCtxSetCurrent(u64 context) { return current = context - 1, kOk; }
 int cuCtxSynchronize() { return idle(); }
+int cuCtxEnablePeerAccess(u64 context, unsigned) {
+  if (!reaches(current, context - 1)) return kNoPeer;
+  return Lock(state.tables), state.enabled.insert({current, context - 1}).second ? kOk : kEnabled;
+}
+int cuCtxDisablePeerAccess(u64 context) {
+  return Lock(state.tables), state.enabled.erase({current, context - 1}) ? kOk : kNotEnabled;
+}
 
-int cuPointerGetAttribute(int* gpu, int, u64 address) {
-  Lock lock(state.tables);
-  auto range = state.ranges.upper_bound(address);
-  if (range-- == state.ranges.begin() || address >= range->first + range->second.first) return kInvalid;
-  return *gpu = range->second.second, kOk;
+int cuPointerGetAttribute(void* value, int id, u64 address) {
+  return with_range(address, [&](u64, Range& range) {
+    std::map<int, u64> values{{7, range.id}, {8, range.kind == kManaged}, {9, range.gpu},
+                              {10, range.kind == kPlain}, {17, range.kind == kPooled}};
+    return values.count(id) ? memcpy(value, &values[id], id == 7 || id == 17 ? 8 : 4), kOk : kInvalid;
+  });
+}
+int cuMemGetAddressRange_v2(u64* start, size_t* bytes, u64 address) {
+  if (current < 0) return kNoContext;
+  return with_range(address, [&](u64 base, Range& range) { return *start = base, *bytes = range.bytes, kOk; });
 }
 int cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = kMemory, kOk; }
-int cuMemAlloc_v2(u64* address, size_t bytes) {
-  if (bytes > kMemory || reserve(address, bytes, PROT_READ | PROT_WRITE)) return kNoMemory;
-  return remember(*address, bytes, current);
-}
+int cuMemAlloc_v2(u64* address, size_t bytes) { return allocate(address, bytes, kPlain); }
+int cuMemAllocAsync(u64* address, size_t bytes, Stream*) { return allocate(address, bytes, kPooled); }
+int cuMemAllocManaged(u64* address, size_t bytes, unsigned) { return allocate(address, bytes, kManaged); }
 int cuMemFree_v2(u64 address) { return Lock(state.driver), idle(), forget(address); }
 int cuMemGetAllocationGranularity(size_t* bytes, void*, int) { return *bytes = kGranule, kOk; }
 int cuMemCreate(Physical** memory, size_t bytes, int* properties, u64) {
@@ -165,11 +236,11 @@ int cuMemImportFromShareableHandle(Physical** memory, u64 fd, int) {
   return pread(fd, &(*memory)->gpu, 1, lseek(fd, 0, SEEK_END) - 1) != 1;
 }
 int cuMemAddressReserve(u64* address, size_t bytes, size_t, u64, u64) {
-  return reserve(address, bytes, PROT_NONE) ?: remember(*address, bytes, current);
+  return reserve(address, bytes, PROT_NONE) ?: remember(*address, bytes, kMapped);
 }
 int cuMemAddressFree(u64 address, size_t) { return forget(address); }
 int cuMemMap(void* address, size_t bytes, size_t, Physical* memory, u64) {
-  if (memory->gpu != current && (memory->gpu == 3 || current == 3)) return kNoPeer;
+  if (!reaches(current, memory->gpu)) return kNoPeer;
   return mmap(address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, memory->fd, 0) == MAP_FAILED;
 }
 int cuMemUnmap(void* address, size_t bytes) { return mprotect(address, bytes, PROT_NONE); }
@@ -184,6 +255,36 @@ int cuMemsetD8Async(void* to, unsigned char byte, size_t bytes, Stream* stream) 
 }
 int cuMemcpyAsync(void* to, void* from, size_t bytes, Stream* stream) {
   return resolve(stream)->push([=] { memcpy(to, from, bytes); });
+}
+
+int cuIpcGetMemHandle(Shared* handle, u64 address) {
+  return with_range(address, [&](u64 base, Range& range) {
+    if (range.kind != kPlain) return kInvalid;
+    if (!range.shared.pid) {
+      range.shared = Shared::make(range.bytes, range.gpu);
+      if (write(range.shared.fd, (void*)base, range.bytes) < 0 || !range.shared.map((void*)base)) abort();
+    }
+    return *handle = range.shared, kOk;
+  });
+}
+int cuIpcOpenMemHandle_v2(u64* address, Shared handle, unsigned lazy_peer_access) {
+  if (current < 0 || handle.pid == getpid()) return kNoContext;
+  if (handle.gpu != current && !(lazy_peer_access && reaches(current, handle.gpu))) return kNoPeer;
+  if (!(*address = u64(handle.map()))) return kInvalid;
+  if (handle.gpu != current) cuCtxEnablePeerAccess(handle.gpu + 1, 0);
+  return remember(*address, handle.bytes, kOpened);
+}
+int cuIpcCloseMemHandle(u64 address) {
+  auto check = [](u64, Range& range) { return range.gpu == current ? kOk : kWrongGpu; };
+  return with_range(address, check) ?: cuMemFree_v2(address);
+}
+int cuIpcGetEventHandle(Shared* handle, Event* event) {
+  return *handle = event->shared, event->records ? kOk : kInvalid;
+}
+int cuIpcOpenEventHandle(Event** event, Shared handle) {
+  if (current < 0 || handle.pid == getpid()) return kNoContext;
+  auto records = (Records*)handle.map();
+  return records ? *event = new Event{current, {}, records}, kOk : kInvalid;
 }
 
 int cuModuleLoadData(void** module, const size_t* image) {
@@ -223,6 +324,9 @@ int cuStreamCreate(Stream** stream, unsigned) {
 int cuStreamDestroy_v2(Stream*) { return kOk; }
 int cuStreamSynchronize(Stream* stream) { return resolve(stream)->drain(); }
 int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  if (Records* records = event->records) {
+    return resolve(stream)->push([=, due = u64(records->made)] { while (records->reached < due) usleep(50); });
+  }
   return resolve(stream)->push([time = event->latest()] { while (!*time) usleep(50); });
 }
 int cuStreamGetCaptureInfo_v2(Stream* stream, int* status, u64* id, void*, void*, void*) {
@@ -238,15 +342,29 @@ int cuGraphLaunch(Graph* graph, Stream* stream) {
 int cuGraphDestroy(Graph* graph) { return delete graph, kOk; }
 int cuGraphExecDestroy(Graph* graph) { return delete graph, kOk; }
 
-int cuEventCreate(Event** event, unsigned) { return *event = new Event{current}, kOk; }
-int cuEventDestroy_v2(Event* event) { return delete event, kOk; }
+int cuEventCreate(Event** event, unsigned flags) {
+  constexpr unsigned kUntimed = 2, kInterprocess = 4;
+  if (!(flags & kInterprocess)) return *event = new Event{current}, kOk;
+  if (!(flags & kUntimed)) return kInvalid;
+  Shared shared = Shared::make(sizeof(Records), current);
+  return *event = new Event{current, shared, (Records*)shared.map()}, kOk;
+}
+int cuEventDestroy_v2(Event* event) {
+  if (event->shared.pid) close(event->shared.fd);
+  return delete event, kOk;
+}
 int cuEventRecord(Event* event, Stream* stream) {
   if (event->gpu != current) return kWrongGpu;
+  if (Records* records = event->records) {
+    return resolve(stream)->push([=, number = ++records->made] { records->reached = number; });
+  }
   auto time = std::make_shared<std::atomic<u64>>(0);
   Lock(event->mutex), event->time = time;
   return resolve(stream)->push([=] { *time = sw::arch::clock_ns(); });
 }
-int cuEventQuery(Event* event) { return *event->latest() ? kOk : kBusy; }
+int cuEventQuery(Event* event) {
+  return (event->records ? event->records->reached >= event->records->made : *event->latest() != 0) ? kOk : kBusy;
+}
 int cuEventElapsedTime(float* ms, Event* start, Event* end) {
   return *ms = (*end->latest() - *start->latest()) / 1e6, kOk;
 }

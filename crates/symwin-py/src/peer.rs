@@ -46,7 +46,11 @@ fn disable_access(device: Object<'_>, peer: Object<'_>) -> PyResult<()> {
 /// It is in order on the current stream of each GPU. `stream` replaces that of `out`'s.
 #[pyfunction]
 #[pyo3(signature = (x, out, *, stream=None))]
-fn copy<'py>(x: Object<'py>, out: Object<'py>, stream: Option<Object<'py>>) -> PyResult<Object<'py>> {
+fn copy<'py>(
+    x: Object<'py>,
+    out: Object<'py>,
+    stream: Option<Object<'py>>,
+) -> PyResult<Object<'py>> {
     let (py, mut near, mut far) = (x.py(), Streams::new(None)?, Streams::new(stream)?);
     let (input, output) = (near.borrow(&x)?, far.borrow(&out)?);
     let (from, to, target) = (input.view(), output.view_mut()?, output.view().device());

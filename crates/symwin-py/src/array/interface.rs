@@ -27,7 +27,11 @@ pub(super) fn dtype_of_kind(letter: u8, bytes: usize) -> Option<DType> {
 }
 
 /// Either interface of a contiguous, writable view.
-pub fn export<'py>(py: Python<'py>, view: &View<'_>, shape: &[usize]) -> PyResult<Bound<'py, PyDict>> {
+pub fn export<'py>(
+    py: Python<'py>,
+    view: &View<'_>,
+    shape: &[usize],
+) -> PyResult<Bound<'py, PyDict>> {
     let (interface, kind) = (PyDict::new(py), char::from(kind(view.dtype())));
     interface.set_item("version", 3)?;
     interface.set_item("shape", PyTuple::new(py, shape)?)?;

@@ -82,7 +82,9 @@ fn refuse_export(kind: Unshareable) -> Error {
     let kind = match kind {
         Unshareable::Managed => "is managed memory",
         Unshareable::Pooled => "comes from the stream-ordered allocator (cudaMallocAsync)",
-        Unshareable::Mapped => "is mapped virtual memory, as windows and torch's expandable_segments are",
+        Unshareable::Mapped => {
+            "is mapped virtual memory, as windows and torch's expandable_segments are"
+        }
     };
     Error::Unsupported(format!(
         "the buffer {kind}, and so has no IPC handle; allocate it with cudaMalloc, as the default \
@@ -154,7 +156,9 @@ pub unsafe fn open(handle: &MemoryHandle, dtype: DType, device: Device) -> Resul
             return Err(invalid!("this process exported that memory, and has since freed it"));
         }
         Some((_, home, extent)) if home == device => (extent, None),
-        Some((_, home, extent)) => (crate::peer::enable_access(device, home).map(|()| extent)?, None),
+        Some((_, home, extent)) => {
+            (crate::peer::enable_access(device, home).map(|()| extent)?, None)
+        }
         None => {
             let lease = Deferred::new(gpu, Lease::new(gpu, &current, allocation)?);
             (current.extent_of(lease.base)?, Some(lease))
@@ -238,7 +242,8 @@ impl Event {
         let shared = match own {
             Some(shared) => shared,
             None => {
-                let event = gpu::Event::open(&current, IpcHandle(handle.0)).map_err(explain_open)?;
+                let event =
+                    gpu::Event::open(&current, IpcHandle(handle.0)).map_err(explain_open)?;
                 Arc::new(Shared { event, handle: (*handle).into() })
             }
         };
