@@ -89,6 +89,79 @@ def test_handles(world):
         assert_same_bits(r.comm.recv(out[:9], r.rank).read(), numbers(9, r.rank))
 
 
+def test_started_messages_hold_up_neither_each_other_nor_later_calls(world):
+    @world.ranks(2)
+    def _(r):
+        counts, peer = [LARGE, 3, 40_000], 1 - r.rank
+        sent = [r.array(numbers(n, r.rank)) for n in counts]
+        inboxes, total = [r.array(numbers(n, 7)) for n in counts], r.array(numbers(4))
+        handles = [r.comm.irecv(x, peer) for x in inboxes]
+        # This may load a kernel, and the read waits for the stream.
+        assert_same_bits(r.comm.all_reduce(total).read(), 2 * numbers(4))
+        r.comm.window(1, "uint8")
+        handles += [r.comm.isend(x, peer) for x in sent]
+        for handle in handles[:: 1 - 2 * r.rank]:
+            handle.wait(stream=r.stream)
+        for x, count in zip(inboxes, counts, strict=True):
+            assert_same_bits(x.read(), numbers(count, peer))
+
+
+@pytest.mark.parametrize("started", ["isend", "irecv"])
+def test_a_started_message_moves_while_its_rank_waits_in_a_collective(world, started):
+    @world.ranks(2)
+    def _(r):
+        sends = (r.rank == 0) == (started == "isend")
+        x = r.array(numbers(LARGE) * sends)
+        if r.rank:
+            time.sleep(0.05)
+            r.comm.send(x, 0) if sends else r.comm.recv(x, 0)
+        else:
+            handle = getattr(r.comm, started)(x, 1)
+        r.barrier()
+        if not r.rank:
+            handle.wait(stream=r.stream)
+        assert_same_bits(x.read(), numbers(LARGE))
+
+
+def test_started_and_blocking_messages_keep_one_order(world):
+    @world.ranks(2)
+    def _(r):
+        random, peer, handles = np.random.default_rng(r.rank), 1 - r.rank, []
+        counts = [0, 900_000, 5, 20_000] * 10
+        buffers = [r.array(numbers(n, i) * peer) for i, n in enumerate(counts)]
+        for x in buffers:
+            if random.integers(4):
+                handles.append((r.comm.irecv if r.rank else r.comm.isend)(x, peer))
+            else:
+                (r.comm.recv if r.rank else r.comm.send)(x, peer)
+            if handles and random.integers(2):
+                handles.pop(random.integers(len(handles))).wait(stream=r.stream)
+        r.sync()
+        assert all(handle.test() for handle in handles)
+        for i, (x, count) in enumerate(zip(buffers, counts, strict=True)):
+            assert_same_bits(x.read(), numbers(count, i))
+
+
+@pytest.mark.parametrize("fault", [symwin.Mismatch, symwin.PeerLost], ids=["mismatch", "loss"])
+def test_a_rank_that_only_tests_a_handle_learns_of_a_fault(world, fault):
+    @world.ranks(2)
+    def _(r):
+        x = r.array(numbers(4 + r.rank))
+        if r.rank == 0:
+            time.sleep(0.1)
+            if fault is symwin.Mismatch:
+                r.comm.send(x, 1)
+                with pytest.raises(fault):
+                    r.barrier()
+                    r.sync()
+            r.comm.__exit__(Exception, None, None)
+            return
+        handle = r.comm.irecv(x, 0)
+        with pytest.raises(fault, match="rank 0"):
+            while not handle.test():
+                time.sleep(0.001)
+
+
 @pytest.mark.parametrize(
     "wrong", [numbers(10), numbers(400_000), np.zeros(80, np.float32)], ids=len
 )
@@ -187,7 +260,11 @@ def test_a_captured_batch_replays(world):
 
         shift()
         with r.stream.capture() as replay:
-            shift()
+            if r.rank:
+                shift()
+            else:
+                for handle in [r.comm.irecv(out, 2), r.comm.isend(x, 1)]:
+                    handle.wait(stream=r.stream)
         for turn in range(6):
             x.write(10 * turn + r.rank)
             replay() if (turn + r.rank) % 3 else shift()

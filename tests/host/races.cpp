@@ -41,9 +41,9 @@ static void ring(Launch launch, i32* input, i32* output, u32 count, bool in_pack
     return Message{(char*)data, 4 * count, count, in_packets ? kSlot / 8 : kSlot, u8((launch.rank + hops) % N),
                    hops == 1, in_packets, u8(u64(data) % 16), 0, launch.input_layout};
   };
-  TransferLaunch<2> all{launch, {(char*)channels, sizeof channels[0]}, 2, {message(output, N - 1), message(input, 1)}};
-  u64 chunks = ceil_div(count, 4 * all.messages[0].chunk);
-  run_kernel(transfer_2, least<u64>(kBlocks, chunks), kThreads, &all);
+  TransferLaunch<2> all{launch, {(char*)channels, sizeof channels[0]}, 2, 0, {message(output, N - 1), message(input, 1)}};
+  // A block may have no chunk, and must then end by itself.
+  run_kernel(transfer_2, kBlocks, kThreads, &all);
 }
 
 static void run_rank(u32 rank) {

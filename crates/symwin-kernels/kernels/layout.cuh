@@ -8,6 +8,7 @@ namespace sw::collective {
 
 constexpr u32 kMaxRanks = 64;
 constexpr u32 kMaxBlocks = 128;
+constexpr u32 kMaxMessages = 128;
 // The most threads of a block in the kernels that move packets, and in the others.
 constexpr u32 kPacketThreads = 1024;
 constexpr u32 kBulkThreads = 512;
@@ -50,12 +51,20 @@ struct Report {
   u64 reason;  // written last; zero while there is nothing to report
 };
 
+// How far one block has come with a started message.
+struct Mark {
+  // Twice the message's ticket, and one more once it is done. Tickets only grow.
+  u64 state;
+  u64 chunk;
+};
+
 // Pinned host memory: orders to waiting kernels, and their reports.
 struct Status {
   u64 timeout_ns, warning_ns, stop, gone;
   Report stall, fault;
   // After a mismatch, each rank's. After a dispute, what that peer sent and what was expected.
   u64 signatures[kMaxRanks], expected[kMaxRanks];
+  Mark marks[kMaxMessages][kMaxBlocks];
 };
 
 // One allocation of each rank, all mapped at base + rank * stride.
@@ -99,6 +108,10 @@ enum Flag : u32 {
   kScaleOnDevice = 8,
   // The launch sends and receives, and is no collective.
   kTransfer = 16,
+  // It has started messages.
+  kResumes = 32,
+  // It runs beside the rank's other kernels, and is not counted among them.
+  kBackground = 64,
 };
 
 // The parameter of every kernel. It is read through a cold cache, so what a short call needs
@@ -124,6 +137,15 @@ struct UnevenLaunch {
   u64 sends[kMaxRanks + 1], receives[kMaxRanks + 1];
 };
 
+// What a launch owes a message.
+enum Role : u32 {
+  // Its end, or after a fault its poisoning.
+  kAwaited,
+  // Its end, since an awaited one comes after it.
+  kNeeded,
+  kOptional,
+};
+
 // One send or receive.
 struct Message {
   char* data;
@@ -134,13 +156,18 @@ struct Message {
   // One more than the index of the last earlier message with the same peer and direction, or zero.
   u64 after;
   Layout layout;
+  // Zero unless it is started. Then `row` is that of its marks.
+  u64 ticket;
+  u32 row, role;
 };
 
 template <u32 Capacity>
 struct TransferLaunch {
   Launch launch;
   Symmetric channels;
-  u64 count;
+  u32 count;
+  // If not zero, the launch ends after this many turns.
+  u32 turns;
   Message messages[Capacity];
 };
 
@@ -152,6 +179,9 @@ struct alignas(128) Channel {
   u64 taken;
   // Our own counts of chunks.
   u64 sent, received;
+  // In a block's channel with itself: the lock on all its channels, and the tag of the last launch
+  // in which it has done what was needed.
+  u64 lock, served;
 };
 
 }  // namespace sw::collective

@@ -5,7 +5,9 @@
 // chunk goes into a slot once the receiver has taken the chunk two before it. Its signature follows
 // with a release, or goes beside it where the chunk is in packets.
 //
-// The host launches only blocks that have a chunk of some message. One with none would never end.
+// A started message may take many launches, each going on from the marks that the last one left.
+// Those in the background run beside the rank's other kernels, so a block then locks its channels.
+// It holds the lock only while it is resident, and in the background only for a few turns.
 #include "packet.cuh"
 
 using namespace sw;
@@ -20,6 +22,16 @@ struct Progress {
   bool ready;
 };
 
+// A slot of plain data holds `launch.slice` packs, and one of packets an eighth of that.
+SW_FN u32 packet_gap(const Launch& launch) { return launch.slice / 8; }
+
+// The channel that `block` of rank `at` has with the same block of rank `with`.
+template <u32 Capacity>
+SW_FN Channel& channel_of(const TransferLaunch<Capacity>& all, u32 at, u32 with, u32 block) {
+  u64 bytes = sizeof(Channel) + (2 * all.launch.slice + 4 * packet_gap(all.launch)) * sizeof(Pack);
+  return *(Channel*)(all.channels.base + at * all.channels.stride + (with * all.launch.tile + block) * bytes);
+}
+
 template <u32 Capacity>
 class Transfer {
   struct Shared { Progress of[Capacity]; };
@@ -29,14 +41,44 @@ class Transfer {
       : all_(all), launch_(all.launch), call_(launch_), progress_(arch::block_shared<Shared>().of) {}
 
   SW_FN void run() {
-    if (!try_at_once()) keep_turning();
-    if (!call_.finish(block_)) return;
+    if (resumes()) read_marks();
+    if (resumes() || !try_at_once()) keep_turning();
+    if (resumes()) leave_marks();
+    if (launch_.flags & kBackground || !call_.finish(block_)) return;
     SW_NO_UNROLL for (u32 m = 0; m < all_.count; ++m) {
-      if (!all_.messages[m].sends) packs(all_.messages[m]).poison(block_);
+      const Message& message = all_.messages[m];
+      if (!message.sends && message.role == kAwaited) packs(message).poison(block_);
     }
   }
 
  private:
+  SW_FN bool resumes() const { return launch_.flags & kResumes; }
+  SW_FN Mark& mark(u32 m) const { return launch_.status->marks[all_.messages[m].row][arch::block_index()]; }
+  SW_FN Channel& home(u32 block) const { return channel_of(all_, launch_.rank, launch_.rank, block); }
+
+  SW_FN void read_marks() {
+    for_own([&](u32 m) {
+      const Message& message = all_.messages[m];
+      u64& chunk = progress_[m].chunk = arch::block_index();
+      if (!message.ticket || is_done(m)) return;
+      u64 state = arch::load_relaxed(&mark(m).state), marked = arch::load_relaxed(&mark(m).chunk);
+      if (state == 2 * message.ticket) chunk = marked;
+      if (state > 2 * message.ticket) chunk = packs(message).count() + 1;
+    });
+  }
+
+  SW_FN void leave_marks() {
+    for_own([&](u32 m) {
+      if (!all_.messages[m].ticket || is_done(m)) return;
+      arch::store_relaxed(&mark(m).chunk, progress_[m].chunk);
+      arch::store_relaxed(&mark(m).state, 2 * all_.messages[m].ticket);
+    });
+    block_.sync();
+    if (block_.index()) return;
+    if (!all_.turns) arch::store_relaxed(&home(arch::block_index()).served, call_.tag());
+    arch::store_release(&home(arch::block_index()).lock, 0);
+  }
+
   // Short messages, each with a channel to itself, need one turn. Once every send has a free slot,
   // nothing waits for this block, so it can poll the packets without first polling their headers.
   SW_FN bool try_at_once() {
@@ -55,24 +97,37 @@ class Transfer {
 
   SW_FN void keep_turning() {
     Vigil vigil{};
-    u32 polls = 0;
-    for (bool done = false; call_.settle(block_) && !done;) {
+    for (u32 turn = 0, polls = 0; call_.settle(block_) && !is_over(turn); ++turn) {
       u32 awaited = kMaxRanks;
       bool idle = true;
       for_own([&](u32 m) {
         bool active = is_active(m);
         idle &= !(progress_[m].ready = active && poll(m, true));
-        if (active && awaited == kMaxRanks) awaited = all_.messages[m].peer;
+        if (active && awaited == kMaxRanks && !is_optional(m)) awaited = all_.messages[m].peer;
       });
       if (!idle) polls = 0, vigil = {};
       else if (awaited != kMaxRanks) call_.idle(awaited, ++polls, vigil);
-      if (block_.all(idle) || !call_.settle(block_)) continue;
-      take_turn();
-      done = true;
-      for_own([&](u32 m) { done &= is_done(m); });
-      done = block_.all(done);
+      else if (resumes()) arch::relax();
+      if (!block_.all(idle) && call_.settle(block_)) take_turn();
     }
   }
+
+  // A block with only optional messages left stays while any other block is needed, since a peer
+  // may want those first.
+  SW_FN bool is_over(u32 turn) {
+    bool done = true, served = true;
+    for_own([&](u32 m) { done &= is_done(m), served &= is_done(m) || is_optional(m); });
+    if (block_.all(done)) return true;
+    if (all_.turns) return turn == all_.turns;
+    if (!resumes() || !block_.all(served)) return false;
+    if (block_.index() == 0) arch::store_relaxed(&home(arch::block_index()).served, call_.tag());
+    SW_NO_UNROLL for (u32 other = block_.index(); other < arch::block_count(); other += block_.size()) {
+      served &= arch::load_relaxed(&home(other).served) == call_.tag();
+    }
+    return block_.all(served);
+  }
+
+  SW_FN bool is_optional(u32 m) const { return resumes() && all_.messages[m].role == kOptional; }
 
   // Moves a chunk of every message that is ready. Sends come first, since a peer waits for them.
   SW_FN void take_turn() {
@@ -110,14 +165,8 @@ class Transfer {
     return true;
   }
 
-  // A slot of plain data holds `launch.slice` packs, and one of packets an eighth of that.
-  SW_FN u32 packet_gap() const { return launch_.slice / 8; }
-
-  SW_FN Channel& channel(u32 at, u32 with) const {
-    u64 bytes = sizeof(Channel) + (2 * launch_.slice + 4 * packet_gap()) * sizeof(Pack);
-    u32 index = with * launch_.tile + arch::block_index();
-    return *(Channel*)(all_.channels.base + at * all_.channels.stride + index * bytes);
-  }
+  SW_FN u32 packet_gap() const { return ::packet_gap(launch_); }
+  SW_FN Channel& channel(u32 at, u32 with) const { return channel_of(all_, at, with, arch::block_index()); }
 
   SW_FN Pair* packet_slot(Channel& channel, u64 number) const {
     return (Pair*)(&channel + 1) + number % 2 * 2 * packet_gap();
@@ -195,6 +244,7 @@ class Transfer {
     }
     arch::store_relaxed(message.sends ? &own.sent : &own.received, number);
     progress_[m].chunk += launch_.tile;
+    if (resumes() && message.ticket && is_done(m)) arch::store_release(&mark(m).state, 2 * message.ticket + 1);
   }
 
   const TransferLaunch<Capacity>& all_;
@@ -204,9 +254,25 @@ class Transfer {
   Progress* progress_;
 };
 
+// The lock comes before the look at the fault word. So once a failed wait has ended, and its buffer
+// may be gone, no kernel in the background touches that.
+template <u32 Capacity>
+SW_FN void transfer(const TransferLaunch<Capacity>& all) {
+  if (all.launch.flags & kResumes) {
+    Block block;
+    arch::await_earlier_kernels();
+    u64* lock = &channel_of(all, all.launch.rank, all.launch.rank, arch::block_index()).lock;
+    while (!block.all(block.index() || !arch::exchange(lock, 1))) {
+      if (all.launch.flags & kBackground) return;
+      arch::relax();
+    }
+  }
+  Transfer<Capacity>(all).run();
+}
+
 }  // namespace
 
 // A launch takes time for each byte of its parameter, so there are three sizes.
-SW_KERNEL(transfer_2, kBulkThreads, TransferLaunch<2>, all) { Transfer<2>(all).run(); }
-SW_KERNEL(transfer_16, kBulkThreads, TransferLaunch<16>, all) { Transfer<16>(all).run(); }
-SW_KERNEL(transfer_128, kBulkThreads, TransferLaunch<128>, all) { Transfer<128>(all).run(); }
+SW_KERNEL(transfer_2, kBulkThreads, TransferLaunch<2>, all) { transfer(all); }
+SW_KERNEL(transfer_16, kBulkThreads, TransferLaunch<16>, all) { transfer(all); }
+SW_KERNEL(transfer_128, kBulkThreads, TransferLaunch<128>, all) { transfer(all); }

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 pub const MAX_RANKS: usize = 64;
 pub const MAX_BLOCKS: usize = 128;
+pub const MAX_MESSAGES: usize = 128;
 pub const PACKET_THREADS: usize = 1024;
 pub const BULK_THREADS: usize = 512;
 pub const MAX_DIMS: usize = 8;
@@ -24,6 +25,12 @@ pub const FORWARDS: u32 = 2;
 pub const PUSHES: u32 = 4;
 pub const SCALE_ON_DEVICE: u32 = 8;
 pub const TRANSFER: u32 = 16;
+pub const RESUMES: u32 = 32;
+pub const BACKGROUND: u32 = 64;
+
+pub const AWAITED: u32 = 0;
+pub const NEEDED: u32 = 1;
+pub const OPTIONAL: u32 = 2;
 
 /// The bytes of a `Channel` with its slots, where one of plain data holds `slice` packs.
 pub const fn channel_bytes(slice: usize) -> usize {
@@ -42,6 +49,13 @@ pub struct Report {
 
 #[repr(C)]
 #[derive(Debug)]
+pub struct Mark {
+    pub state: AtomicU64,
+    pub chunk: AtomicU64,
+}
+
+#[repr(C)]
+#[derive(Debug)]
 pub struct Status {
     pub timeout_ns: AtomicU64,
     pub warning_ns: AtomicU64,
@@ -51,6 +65,7 @@ pub struct Status {
     pub fault: Report,
     pub signatures: [AtomicU64; MAX_RANKS],
     pub expected: [AtomicU64; MAX_RANKS],
+    pub marks: [[Mark; MAX_BLOCKS]; MAX_MESSAGES],
 }
 
 #[repr(C)]
@@ -129,6 +144,23 @@ pub struct Message {
     pub misfit: u8,
     pub after: u64,
     pub layout: Layout,
+    pub ticket: u64,
+    pub row: u32,
+    pub role: u32,
+}
+
+impl Message {
+    /// Even an empty message has one, for its signature.
+    #[inline]
+    pub fn chunks(&self) -> usize {
+        (self.bytes as usize).div_ceil(self.chunk as usize * PACK_BYTES).max(1)
+    }
+
+    /// Whether they have the same peer and direction, and so keep their order.
+    #[inline]
+    pub fn is_in_line_with(&self, other: &Self) -> bool {
+        (self.peer, self.sends) == (other.peer, other.sends)
+    }
 }
 
 #[repr(C)]
@@ -136,7 +168,8 @@ pub struct Message {
 pub struct TransferLaunch<const CAPACITY: usize> {
     pub launch: Launch,
     pub channels: Symmetric,
-    pub count: u64,
+    pub count: u32,
+    pub turns: u32,
     pub messages: [Message; CAPACITY],
 }
 
@@ -158,6 +191,10 @@ pub(crate) fn assertions() -> String {
         ("kPushes", PUSHES as usize),
         ("kScaleOnDevice", SCALE_ON_DEVICE as usize),
         ("kTransfer", TRANSFER as usize),
+        ("kResumes", RESUMES as usize),
+        ("kBackground", BACKGROUND as usize),
+        ("kNeeded", NEEDED as usize),
+        ("kOptional", OPTIONAL as usize),
         ("sizeof(Channel)", channel_bytes(0)),
         ("sizeof(UnevenLaunch)", size_of::<UnevenLaunch>()),
         ("sizeof(TransferLaunch<2>)", size_of::<TransferLaunch<2>>()),

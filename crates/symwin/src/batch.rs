@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
+use symwin_kernels::abi::MAX_MESSAGES;
+
 use crate::signature::{Kind, Signature};
 use crate::{Call, Comm, Device, Error, Result, invalid};
-
-/// The most sends and receives that a communicator can have under way.
-pub(crate) const MAX_MESSAGES: usize = 128;
 
 /// Calls that progress together, so that a ring or an exchange cannot deadlock in any order.
 ///

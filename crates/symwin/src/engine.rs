@@ -157,6 +157,8 @@ impl Engine {
         fn check_room(&, more: usize) -> Result<()>;
         /// Starts a message. Tickets count up.
         fn post(&mut, message: Message) -> Result<u64>;
+        /// Lets the message just posted progress apart from later calls.
+        fn release(&mut, _ticket: u64) -> Result<()> = Ok(());
         /// Waits for a message; on a GPU, makes the stream wait.
         fn complete(&mut, ticket: u64) -> Result<()>;
         fn test(&mut, ticket: u64) -> Result<bool>;
@@ -179,6 +181,8 @@ impl Engine {
         /// The bytes of scratch, and those of the buffers for messages.
         fn memory(&) -> (usize, usize);
         fn suspend(&mut) -> Result<()>;
+        /// Ends this rank's kernels that wait for a peer, and waits for the others.
+        fn abandon(&mut) -> Result<()> = Ok(());
         /// Collective, with errors as in `symmetric`.
         fn resume(&mut, bootstrap: &Bootstrap, patience: &mut Patience<'_>) -> Result<Result<()>>;
     }

@@ -107,6 +107,26 @@ impl Comm {
         self.make_child(&id, rank, members().count(), members().collect()).map(Some)
     }
 
+    /// For NCCL's ABI: a shrink without a fault, which leaves this communicator usable. `members`
+    /// alone call it, with a `number` that they have not used for these members before.
+    #[doc(hidden)]
+    pub fn subset(&mut self, members: &[usize], number: u64) -> Result<Self> {
+        self.check()?;
+        members.iter().try_for_each(|&rank| self.check_rank("member", rank))?;
+        let members: Ranks = members.iter().copied().collect();
+        let rank = members.iter().position(|rank| rank == self.rank());
+        let rank = rank.ok_or_else(|| invalid!("rank {} cannot exclude itself", self.rank()))?;
+        let id = UniqueId::derived(&format!("{:?} subset {} {number}", self.job.id, members.0));
+        self.make_child(&id, rank, members.iter().count(), members)
+    }
+
+    /// For NCCL's ABI: a drop that first ends this rank's kernels. Unlike an abort, it fails the
+    /// communicator only if one of them was waiting.
+    #[doc(hidden)]
+    pub fn abandon(mut self) -> Result<()> {
+        self.check_open().map_or(Ok(()), |()| self.engine.abandon())
+    }
+
     /// Collective. Makes a communicator of `size` ranks in which these keep their numbers. Each
     /// newcomer calls [`new`](Self::new) with the same fresh `id` and one of the numbers after them.
     pub fn grow(&mut self, id: &UniqueId, size: usize) -> Result<Self> {

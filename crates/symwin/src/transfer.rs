@@ -55,8 +55,8 @@ impl Comm {
         self.call(Call::recv(x, peer))
     }
 
-    /// Starts a [`send`](Self::send). Started messages progress together during this
-    /// communicator's later calls; on a GPU, they are queued as one launch by the next of those.
+    /// Starts a [`send`](Self::send). Started messages hold up neither each other nor later calls.
+    /// On the CPU they progress during this communicator's calls, and on a GPU by themselves.
     pub fn isend<B>(&mut self, x: B, peer: usize) -> Result<Transfer<B>, Refused<B>>
     where
         B: Send + 'static,
@@ -88,6 +88,10 @@ impl Comm {
         match call.validate(self).and_then(|(signature, _)| unsafe { self.post(&call, signature) })
         {
             Ok(ticket) => {
+                // A kernel may have the buffer by now, so it stays held and the wait gives the error.
+                if let Err(error) = self.engine.release(ticket) {
+                    self.job.fail(error);
+                }
                 let handle = Arc::new(ticket);
                 self.held.push(Held { ticket, handle: Arc::downgrade(&handle), buffer });
                 Ok(Transfer { ticket: handle, buffer: PhantomData })

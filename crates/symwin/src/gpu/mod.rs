@@ -1,8 +1,10 @@
 //! Collectives and messages on a GPU: each collective, or batch of messages, is one kernel launch.
 
+mod courier;
 pub(crate) mod ipc;
 mod kernels;
 mod memory;
+mod messages;
 mod monitor;
 mod parameters;
 mod queue;
@@ -20,13 +22,13 @@ use symwin_kernels::abi::{self, Launch, MAX_BLOCKS, SCRATCH_BYTES};
 
 use self::kernels::Kernels;
 use self::memory::Allocator;
+use self::messages::Messages;
 use self::monitor::{Monitor, Watched};
 use self::queue::Queue;
 pub(crate) use self::topology::Profile;
 use self::traffic::Traffic;
-use crate::batch::MAX_MESSAGES;
 use crate::bootstrap::Bootstrap;
-use crate::engine::{Message, Request};
+use crate::engine::Request;
 use crate::job::{Job, Patience, Subject};
 use crate::memory::Symmetric;
 use crate::plan::{Algorithm, Topology};
@@ -47,9 +49,7 @@ pub(crate) struct Engine {
     monitor: Monitor,
     /// The parts of every launch that never change.
     base: Launch,
-    /// Messages that wait to be launched together, and the stream that they were posted on.
-    posted: (Vec<Message>, Option<Stream>),
-    tickets: u64,
+    messages: Messages,
     /// The GPU's count of collectives, kept here while its scratch is given back.
     suspended_at: u64,
 }
@@ -93,7 +93,7 @@ impl Engine {
             abi::Symmetric { base: scratch.part(0), stride: scratch.part_bytes() as u64 };
         let watched = Arc::new(Watched::new(gpu, current, job, (scratch, channels), queue.lane())?);
         base.status = watched.status_address();
-        let (monitor, posted) = (Monitor::start(&watched)?, Default::default());
+        let monitor = Monitor::start(&watched)?;
         let clustered = gpus.iter().all(|profile| profile.gpu.clusters);
         let mut engine = Self {
             gpu,
@@ -104,8 +104,7 @@ impl Engine {
             watched,
             monitor,
             base,
-            posted,
-            tickets: 0,
+            messages: Messages::default(),
             suspended_at: 0,
         };
         engine.probe(config.calls_made)?;
@@ -265,95 +264,16 @@ impl Engine {
         }
     }
 
-    pub fn check_room(&self, more: usize) -> Result<()> {
-        crate::batch::check_room(self.posted.0.len(), more)
-    }
-
-    pub fn post(&mut self, message: Message) -> Result<u64> {
-        self.check_room(1)?;
-        if self.posted.1 != self.queue.chosen() {
-            self.flush(&self.gpu.enter()?)?;
-        }
-        self.posted.0.push(message);
-        (self.posted.1, self.tickets) = (self.queue.chosen(), self.tickets + 1);
-        Ok(self.tickets)
-    }
-
-    /// Launches the posted messages on their stream. Some ranks may send while others make a
-    /// collective, so an error here cannot be taken back, and fails the communicator.
-    #[inline]
-    fn flush(&mut self, current: &Current) -> Result<()> {
-        if self.posted.0.is_empty() {
-            return Ok(());
-        }
-        let (chosen, messages) = (self.queue.chosen(), std::mem::take(&mut self.posted.0));
-        self.queue.set_stream(self.posted.1);
-        let launched = self.check().and_then(|()| match messages.len() {
-            ..=2 => self.transfer::<2>(current, 0, &messages),
-            3..=16 => self.transfer::<16>(current, 1, &messages),
-            _ => self.transfer::<MAX_MESSAGES>(current, 2, &messages),
-        });
-        self.queue.set_stream(chosen);
-        launched.map_err(|error| self.job().fail(error))
-    }
-
-    fn transfer<const CAPACITY: usize>(
-        &mut self,
-        current: &Current,
-        index: usize,
-        messages: &[Message],
-    ) -> Result<()> {
-        let kernel = self.kernel(current, (Program::Transfer, index), None)?;
-        let (all, shape) = parameters::transfer::<CAPACITY>(
-            &self.base,
-            &self.watched.channels,
-            self.topology,
-            messages,
-        );
-        // SAFETY: this is the kernel for `CAPACITY`, and the messages' posters vouch for the buffers.
-        unsafe { self.launch(current, kernel, shape, &all, None) }
-    }
-
-    pub fn complete(&mut self, _ticket: u64) -> Result<()> {
-        let current = &self.gpu.enter()?;
-        self.flush(current)?;
-        match self.posted.1 {
-            posted if posted == self.queue.chosen() => Ok(()),
-            posted => self.queue.hand_over(
-                current,
-                posted.unwrap_or(self.queue.own_stream()),
-                self.queue.stream(),
-            ),
-        }
-    }
-
-    pub fn test(&mut self, _ticket: u64) -> Result<bool> {
-        let current = &self.gpu.enter_beside_captures()?;
-        self.flush(current)?;
-        let done = self.queue.is_idle(current)?;
-        self.watched.collect_fault().map(|()| done)
-    }
-
-    pub fn has_released(&self, ticket: u64) -> bool {
-        ticket + self.posted.0.len() as u64 <= self.tickets
-            && self.gpu.enter_beside_captures().and_then(|current| self.queue.is_idle(&current))
-                == Ok(true)
-    }
-
-    pub fn synchronize(&mut self) -> Result<()> {
+    pub fn await_collectives(&mut self) -> Result<()> {
         let current = &self.gpu.enter_beside_captures()?;
         let flushed = self.flush(current);
         self.queue.drain(current, self.job()).map_err(|error| self.job().fail(error))?;
         flushed.and(self.watched.collect_fault())
     }
 
-    pub fn await_collectives(&mut self) -> Result<()> {
-        self.synchronize()
-    }
-
     pub fn settle(&mut self, _calls: u64) -> Result<u64> {
-        self.posted.0.clear();
         self.queue.drain(&self.gpu.enter_beside_captures()?, self.job())?;
+        self.drop_messages();
         match self.watched.failed_call() {
             Some(number) => Ok(number.saturating_sub(1)),
             None => self.finished_calls(),
@@ -409,6 +329,8 @@ impl Engine {
 
     /// The addresses stay, so graphs that hold them work again after `resume`.
     pub fn suspend(&mut self) -> Result<()> {
+        self.synchronize()?;
+        self.drop_messages();
         self.suspended_at = self.finished_calls()?;
         // SAFETY: every rank's kernels have ended, and calls are refused until `resume`.
         unsafe { lock(&self.watched.scratch).clear() }
@@ -427,7 +349,13 @@ impl Engine {
         )
     }
 
-    pub fn close(self: Box<Self>) {
+    pub fn abandon(&mut self) -> Result<()> {
+        self.watched.abandon();
+        self.queue.await_calls(&self.gpu.enter_beside_captures()?, self.job())
+    }
+
+    pub fn close(mut self: Box<Self>) {
+        self.drop_messages();
         let Self { gpu, queue, watched, monitor, .. } = *self;
         if !watched.job.origin.forked() {
             drop((queue, watched));

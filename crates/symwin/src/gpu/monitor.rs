@@ -66,7 +66,7 @@ impl Watched {
     }
 
     #[inline]
-    fn status(&self) -> &Status {
+    pub fn status(&self) -> &Status {
         // SAFETY: `self` keeps the pinned memory, and a status is all atomics.
         unsafe { &*std::ptr::with_exposed_provenance(self.status) }
     }
@@ -74,6 +74,11 @@ impl Watched {
     #[inline]
     pub fn refresh_timeout(&self) {
         self.status().timeout_ns.store(self.job.limits.timeout_ns(), Relaxed);
+    }
+
+    /// Tells kernels that wait to give up, without failing the job if none does.
+    pub fn abandon(&self) {
+        self.status().stop.store(1, Relaxed);
     }
 
     /// Fails if a kernel of this rank has.
@@ -109,6 +114,10 @@ impl Watched {
                     status.signatures[peer].load(Relaxed),
                     status.expected[peer].load(Relaxed),
                 )
+            }
+            // The job had no fault when it was told to stop.
+            _ if status.stop.load(Relaxed) != 0 => {
+                job.fail(Error::Aborted("the communicator was aborted".into()))
             }
             abi::MISMATCH => {
                 let signatures =

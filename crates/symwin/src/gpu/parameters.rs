@@ -1,12 +1,11 @@
 //! From a validated call to the parameter of its kernel.
 
-use symwin_kernels::abi::{self, Launch, PACK_BYTES, TransferLaunch, UnevenLaunch};
+use symwin_kernels::abi::{self, Launch, PACK_BYTES, UnevenLaunch};
 
 use crate::call::Scale;
 use crate::engine::{Message, Request};
-use crate::memory::Symmetric;
 use crate::plan::{Algorithm, Plan, Topology};
-use crate::signature::{Kind, Signature};
+use crate::signature::Kind;
 use crate::spans::Spans;
 use crate::{MAX_RANKS, View};
 
@@ -123,51 +122,19 @@ pub(super) fn uneven(
     UnevenLaunch { launch, sends, receives }
 }
 
-/// The parameter for at most `CAPACITY` messages, and the blocks and threads that they need.
-pub(super) fn transfer<const CAPACITY: usize>(
-    base: &Launch,
-    channels: &Symmetric,
-    topology: Topology,
-    messages: &[Message],
-) -> (TransferLaunch<CAPACITY>, (usize, usize)) {
-    let (slice, tile) = (topology.message_slot() as u32, topology.blocks as u32);
-    let mut all = TransferLaunch {
-        launch: Launch {
-            flags: abi::TRANSFER,
-            signature: Signature::of(Kind::Message).pack(),
-            slice,
-            tile,
-            ..*base
-        },
-        channels: abi::Symmetric { base: channels.base as u64, stride: channels.stride as u64 },
-        count: messages.len() as u64,
-        messages: [abi::Message::default(); CAPACITY],
-    };
-    let (mut chunks, mut widest) = (1, 0);
-    for (index, Message { view, signature, peer, sends }) in messages.iter().enumerate() {
-        let (chunk, in_packets) = topology.message_chunk(view.bytes());
-        chunks = chunks.max(view.bytes().div_ceil(chunk * PACK_BYTES));
-        widest = widest.max(chunk.min(view.bytes().div_ceil(PACK_BYTES)));
-        let before = messages[..index]
-            .iter()
-            .rposition(|other| (other.peer, other.sends) == (*peer, *sends));
-        all.messages[index] = abi::Message {
-            data: view.address as u64,
-            bytes: view.bytes() as u64,
-            signature: signature.pack(),
-            chunk: chunk as u32,
-            peer: *peer as u8,
-            sends: (*sends).into(),
-            in_packets: in_packets.into(),
-            misfit: misfit(view, 0),
-            after: before.map_or(0, |before| before as u64 + 1),
-            layout: layout(view),
-        };
+pub(super) fn message(topology: Topology, message: &Message) -> abi::Message {
+    let Message { view, signature, peer, sends } = message;
+    let (chunk, in_packets) = topology.message_chunk(view.bytes());
+    abi::Message {
+        data: view.address as u64,
+        bytes: view.bytes() as u64,
+        signature: signature.pack(),
+        chunk: chunk as u32,
+        peer: *peer as u8,
+        sends: (*sends).into(),
+        in_packets: in_packets.into(),
+        misfit: misfit(view, 0),
+        layout: layout(view),
+        ..Default::default()
     }
-    // One more warp looks after the headers.
-    let threads = (widest + topology.lanes)
-        .next_multiple_of(topology.lanes)
-        .min(topology.threads)
-        .min(abi::BULK_THREADS);
-    (all, (chunks.min(topology.blocks), threads))
 }

@@ -171,13 +171,20 @@ impl Queue {
         self.lane.last_call.precede(current, Stream::DEFAULT)
     }
 
-    /// Waits for this rank's calls, and for the rest of the caller's stream. Kernels end by
-    /// themselves at the timeout, so this needs none.
-    pub fn drain(&self, current: &Current, job: &Job) -> Result<()> {
+    /// Waits for this rank's kernels outside graphs. They end by themselves at the timeout, so this
+    /// needs none.
+    pub fn await_calls(&self, current: &Current, job: &Job) -> Result<()> {
         let mut pause = Pause::new();
-        while !self.lane.last_call.is_reached(current)? {
+        while !self.is_idle(current)? {
             pause.once(job);
         }
+        Ok(())
+    }
+
+    /// The same, and for the rest of the caller's stream.
+    pub fn drain(&self, current: &Current, job: &Job) -> Result<()> {
+        self.await_calls(current, job)?;
+        let mut pause = Pause::new();
         // A sibling may put its next call on the default stream, so only wait for what is there now.
         self.handover.record(current, self.stream())?;
         while !self.handover.is_reached(current)? {

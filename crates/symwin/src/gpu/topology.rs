@@ -7,6 +7,7 @@ use symwin_hal::gpu::{Driver, Gpu, Properties};
 use symwin_kernels::abi::MAX_BLOCKS;
 
 use crate::blame::Ranks;
+use crate::bootstrap::launcher::Place;
 use crate::job::Job;
 use crate::plan::{Link, Topology};
 use crate::{Config, Error, Result, invalid};
@@ -18,6 +19,8 @@ const SMS_BETWEEN_GPUS: usize = 32;
 pub(crate) struct Profile {
     pub(super) gpu: Properties,
     max_sms: Option<usize>,
+    /// Under MPS, the launcher's processes for each GPU. Those outside a communicator need SMs too.
+    crowd: usize,
 }
 
 impl Profile {
@@ -27,7 +30,11 @@ impl Profile {
             return Err(invalid!("max_sms must be at least 1"));
         }
         check_architecture(Gpu::open(ordinal)?)?;
-        Ok(Self { gpu, max_sms: config.max_sms })
+        let crowd = match (gpu.mps, Place::from_env()) {
+            (Some(true), Ok(place)) => place.size.div_ceil(Driver::get()?.device_count()?.max(1)),
+            _ => 1,
+        };
+        Ok(Self { gpu, max_sms: config.max_sms, crowd })
     }
 }
 
@@ -50,7 +57,7 @@ pub(super) fn sharing(gpus: &[Profile], rank: usize) -> Ranks {
 pub(super) fn agree(job: &Job, gpus: &[Profile]) -> Result<Topology> {
     let one_gpu = sharing(gpus, 0).iter().count() == job.size;
     let mut blocks = MAX_BLOCKS;
-    for (rank, Profile { gpu, max_sms }) in gpus.iter().enumerate() {
+    for (rank, Profile { gpu, max_sms, crowd }) in gpus.iter().enumerate() {
         // Blocks wait for each other, so those of all ranks on a GPU must fit on it at once.
         let sharers = sharing(gpus, rank).iter().count();
         if sharers > gpu.sms {
@@ -59,7 +66,8 @@ pub(super) fn agree(job: &Job, gpus: &[Profile]) -> Result<Topology> {
                 gpu.sms
             ));
         }
-        let cap = max_sms.unwrap_or(if one_gpu { MAX_BLOCKS } else { SMS_BETWEEN_GPUS });
+        let share = (gpu.sms / crowd.max(&1)).max(1);
+        let cap = max_sms.unwrap_or(if one_gpu { share } else { SMS_BETWEEN_GPUS });
         blocks = blocks.min(gpu.sms / sharers).min(cap);
     }
     warn_of_time_slicing(job, gpus);
