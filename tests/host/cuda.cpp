@@ -321,6 +321,7 @@ int cuLaunchKernelEx(Config* launch, Function* function, char** parameters, void
 int cuStreamCreate(Stream** stream, unsigned) {
   return Lock(state.tables), state.streams.push_back(*stream = new Stream{current}), kOk;
 }
+int cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
 int cuStreamDestroy_v2(Stream*) { return kOk; }
 int cuStreamSynchronize(Stream* stream) { return resolve(stream)->drain(); }
 int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {

@@ -44,6 +44,17 @@ impl Driver {
         unsafe { call!(self, cuDeviceGet(=> out, ordinal as c_int)) }
     }
 
+    /// The number of the calling thread's GPU. As in CUDA's runtime, that is 0 until one is set.
+    pub fn current_ordinal(&self) -> Result<usize> {
+        // SAFETY: the outputs are locals.
+        unsafe {
+            match call!(self, cuCtxGetCurrent(=> out))? {
+                0 => Ok(0),
+                _ => call!(self, cuCtxGetDevice(=> out)).map(|device: c_int| device as usize),
+            }
+        }
+    }
+
     /// Describes a GPU without making a context on it.
     pub fn properties(&self, ordinal: usize) -> Result<Properties> {
         let device = self.device(ordinal)?;

@@ -95,6 +95,7 @@ entry_points! {
         fn cuDeviceGetP2PAttribute(*mut c_int, c_int, c_int, c_int) -> Code;
         fn cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> Code;
         fn cuCtxGetCurrent(*mut Handle) -> Code;
+        fn cuCtxGetDevice(*mut c_int) -> Code;
         fn cuCtxSetCurrent(Handle) -> Code;
         fn cuCtxSynchronize() -> Code;
         fn cuCtxEnablePeerAccess(Handle, c_uint) -> Code;
@@ -130,7 +131,7 @@ entry_points! {
         fn cuFuncSetAttribute(Handle, c_int, c_int) -> Code;
         fn cuOccupancyMaxPotentialClusterSize(*mut c_int, Handle, *const LaunchConfig) -> Code;
         fn cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const c_void, *const c_void) -> Code;
-        fn cuStreamCreate(*mut Handle, c_uint) -> Code;
+        fn cuStreamCreateWithPriority(*mut Handle, c_uint, c_int) -> Code;
         fn cuStreamDestroy_v2(Handle) -> Code;
         fn cuStreamSynchronize(Handle) -> Code;
         fn cuStreamWaitEvent(Handle, Handle, c_uint) -> Code;

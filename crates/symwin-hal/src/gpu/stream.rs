@@ -85,9 +85,20 @@ pub struct OwnedStream {
 impl OwnedStream {
     /// Makes one.
     pub fn new(current: &Current) -> Result<Self> {
+        Self::with_priority(current, 0)
+    }
+
+    /// Makes one whose kernels go before those of ordinary streams.
+    pub fn urgent(current: &Current) -> Result<Self> {
+        Self::with_priority(current, -1)
+    }
+
+    fn with_priority(current: &Current, priority: c_int) -> Result<Self> {
         const NON_BLOCKING: u32 = 1;
         // SAFETY: the output is a local.
-        let handle = unsafe { call!(current.gpu.driver, cuStreamCreate(=> out, NON_BLOCKING)) }?;
+        let handle = unsafe {
+            call!(current.gpu.driver, cuStreamCreateWithPriority(=> out, NON_BLOCKING, priority))
+        }?;
         Ok(Self { gpu: current.gpu, handle })
     }
 

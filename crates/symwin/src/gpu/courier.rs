@@ -110,7 +110,7 @@ fn serve(
     inbox: &Receiver<abi::Message>,
 ) -> Result<()> {
     let current = &gpu.enter_beside_captures()?;
-    let stream = OwnedStream::new(current)?;
+    let stream = OwnedStream::urgent(current)?;
     let (mut list, mut pause) = (Vec::new(), PAUSES[0]);
     loop {
         if list.is_empty() {
