@@ -35,15 +35,24 @@ static Buffer buffer(i32* data, u64 count, u64 part, u64 stride) {
   return {(char*)data, 4 * count, 4 * part, 4 * stride, 0, N, u32((u64(data) | 4 * stride) % 16)};
 }
 
-static void ring(Launch launch, i32* input, i32* output, u32 count, bool in_packets) {
+static void ring(Launch launch, i32* input, i32* output, u32 count, bool in_packets, u64 ticket) {
   launch.flags = kTransfer, launch.slice = kSlot, launch.tile = kBlocks;
   auto message = [&](i32* data, u32 hops) {
     return Message{(char*)data, 4 * count, count, in_packets ? kSlot / 8 : kSlot, u8((launch.rank + hops) % N),
-                   hops == 1, in_packets, u8(u64(data) % 16), 0, launch.input_layout};
+                   hops == 1, in_packets, u8(u64(data) % 16), 0, launch.input_layout, ticket, hops == 1, kOptional};
   };
   TransferLaunch<2> all{launch, {(char*)channels, sizeof channels[0]}, 2, 0, {message(output, N - 1), message(input, 1)}};
   // A block may have no chunk, and must then end by itself.
-  run_kernel(transfer_2, kBlocks, kThreads, &all);
+  auto run = [](TransferLaunch<2> all, u32 flags, u32 turns) {
+    all.launch.flags |= flags, all.turns = turns;
+    run_kernel(transfer_2, kBlocks, kThreads, &all);
+  };
+  if (!ticket) return run(all, 0, 0);
+  // Started messages: a glance, and then a wait for each, beside kernels in the background.
+  run(all, kResumes, 2);
+  std::thread courier([=] { for (u32 i = 0; i < 3; ++i) run(all, kResumes | kBackground, 2); });
+  for (Message& awaited : all.messages) awaited.role = kAwaited, run(all, kResumes, 0);
+  courier.join();
 }
 
 static void run_rank(u32 rank) {
@@ -69,7 +78,7 @@ static void run_rank(u32 rank) {
       run_kernel(barrier, 1, kThreads, &launch);
       continue;
     } else if (kind == kRing) {
-      ring(launch, input, output, count, algorithm < 2);
+      ring(launch, input, output, count, algorithm < 2, own() % 2 * (round + 1));
     } else if (kind == kAllReduce) {
       u32 slice = algorithm == 0 ? count : ceil_div(part, 4) * 4, stride = algorithm == 0 ? 0 : slice;
       launch.flags = kCommon | kForwards, launch.input_place = place(input), launch.output_place = place(output);
