@@ -1,35 +1,58 @@
-"""The devices that tests run on: `cpu`, `cuda` (a real GPU) and `double` (tests/host/cuda.cpp).
+"""The devices that tests run on: `cpu`, `cuda` (a real GPU, also one of AMD's), `double`
+(tests/host/cuda.cpp) and `hipmock` (the double through HIP's table, with 64 lanes).
 
 SYMWIN_TEST_GPU=1 turns a test that is skipped for want of a GPU into a failure.
+SYMWIN_TEST_HIPMOCK=all gives `hipmock` every test of the double, and not only a few.
 """
 
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness.double import build_double
+from harness.double import build_double, hip_headers
 from harness.workers import Workers
 from harness.world import World
 
 ROOT = Path(__file__).parents[1]
-WORLDS = [(d, m) for d in ("cpu", "double", "cuda") for m in ("threads", "processes")]
+WORLDS = [(d, m) for d in ("cpu", "double", "hipmock", "cuda") for m in ("threads", "processes")]
+# Between them, these run every kernel. A file that has none of them gives `hipmock` its first test.
+ON_HIPMOCK = re.compile(
+    r"""test_any_rank_count_and_length.*-3]
+    | test_every_collective_in_every_algorithm.*-3]
+    | test_uneven_counts_where | test_different_counts | test_a_late_rank | test_suspend_gives
+    | test_many_messages_in_one_batch | test_started_and_blocking | test_a_captured_batch
+    | test_ranks_on_different_gpus | test_a_window_starts_zeroed.*processes
+    | test_reduce_keeps_the_order | test_a_gpu_without_clusters
+    | test_every_shape_has.*-3-float32 | test_any_length_matches.*float32""",
+    re.VERBOSE,
+)
+# Workers keep the memory that they free: fresh pages cost more than the work done on them.
+THRIFTY = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 
 
 @functools.cache
-def has_gpu():
-    info = subprocess.check_output([sys.executable, "-m", "symwin", "info", "--json"])
-    return bool(json.loads(info)["devices"])
+def info():
+    return json.loads(subprocess.check_output([sys.executable, "-m", "symwin", "info", "--json"]))
 
 
 @pytest.fixture(scope="session")
 def gpu():
-    if not has_gpu():
+    """The variables that the harness needs to reach this machine's GPU."""
+    if not info()["devices"]:
         (pytest.fail if os.environ.get("SYMWIN_TEST_GPU") == "1" else pytest.skip)("no GPU")
+    paths = {library["name"]: library["path"] for library in info()["libraries"]}
+    is_amd = info()["devices"][0]["device"].startswith("hip")
+    return {"SYMWIN_HIP_LIBRARY": paths["HIP runtime"]} if is_amd else {}
 
 
 @pytest.fixture(scope="session")
@@ -43,17 +66,29 @@ def double():
     }
 
 
+@pytest.fixture(scope="session")
+def hipmock():
+    """The variables that put the test double in the place of HIP and of hiprtc."""
+    library = str(build_double("hip.cpp", flags=["-D__HIP_PLATFORM_AMD__", f"-I{hip_headers()}"]))
+    return {
+        "SYMWIN_HIP_LIBRARY": library,
+        "SYMWIN_HIPRTC_LIBRARY": library,
+        "SYMWIN_CACHE": str(ROOT / "target/double-kernels"),
+    }
+
+
 @pytest.fixture(scope="session", params=WORLDS, ids="-".join)
 def world(request):
     device, mode = request.param
-    environment = {"SYMWIN_LOG": "error", "OPENBLAS_NUM_THREADS": "1"}
-    if device == "double":
-        environment |= request.getfixturevalue("double")
+    environment = {"SYMWIN_LOG": "error", "OPENBLAS_NUM_THREADS": "1", **THRIFTY}
+    if device in ("double", "hipmock"):
+        environment |= request.getfixturevalue(device)
     if device == "cuda":
-        request.getfixturevalue("gpu")
+        environment |= request.getfixturevalue("gpu")
         environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "32" if mode == "threads" else "2"
     workers = Workers(environment)
-    yield World(workers, "cpu" if device == "cpu" else "cuda:0", mode, device == "cuda")
+    first_gpu = "hip:0" if "SYMWIN_HIP_LIBRARY" in environment else "cuda:0"
+    yield World(workers, "cpu" if device == "cpu" else first_gpu, mode, device == "cuda")
     workers.stop()
 
 
@@ -71,11 +106,25 @@ def pytest_collection_modifyitems(config, items):
     runs only what is about them, and the tests of windows.
     """
 
+    def world_of(item):
+        return getattr(item, "callspec", None) and item.callspec.params.get("world")
+
     def applies(item):
-        world = getattr(item, "callspec", None) and item.callspec.params.get("world")
-        marks = [set(mark.args) for mark in item.iter_markers("only")]
+        world, marks = world_of(item), [set(mark.args) for mark in item.iter_markers("only")]
+        if world and world[0] == "hipmock":
+            if item.get_closest_marker("clusters"):
+                return False
+            world = ("double", world[1])
         if world == ("double", "processes") and {"processes"} not in marks:
             return item.path.name == "test_windows.py"
         return all(mark & set(world) for mark in marks)
 
     items[:] = filter(applies, items)
+    if os.environ.get("SYMWIN_TEST_HIPMOCK") != "all":
+        mocked = [item for item in items if "hipmock" in (world_of(item) or ())]
+        chosen = {item for item in mocked if ON_HIPMOCK.match(item.name)}
+        for item in mocked:
+            if all(other.path != item.path for other in chosen):
+                chosen.add(item)
+        dropped = set(mocked) - chosen
+        items[:] = [item for item in items if item not in dropped]

@@ -11,6 +11,7 @@ import pytest
 
 import symwin
 from harness import cuda
+from harness.cuda import device as gpu
 from harness.rank import Rank
 from harness.workers import Worker, Workers
 from symwin import peer
@@ -42,9 +43,9 @@ class Process:
         return result
 
 
-@pytest.fixture(scope="module", params=["double", "cuda"])
+@pytest.fixture(scope="module", params=["double", "hipmock", "cuda"])
 def environment(request):
-    return request.getfixturevalue("gpu" if request.param == "cuda" else "double") or {}
+    return request.getfixturevalue("gpu" if request.param == "cuda" else request.param)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def pair(environment):
         process.worker.stop()
 
 
-only_double = pytest.mark.parametrize("environment", ["double"], indirect=True)
+only_double = pytest.mark.parametrize("environment", ["double", "hipmock"], indirect=True)
 only_cuda = pytest.mark.parametrize("environment", ["cuda"], indirect=True)
 
 
@@ -105,11 +106,12 @@ class Array:
 
 def is_enabled(device, other):
     """Asks the driver to enable it, and undoes that."""
-    context = cuda.make("cuDevicePrimaryCtxRetain", other)
+    prefix = "hipDevice" if cuda.HIP else "cuCtx"
+    target = other if cuda.HIP else cuda.make("cuDevicePrimaryCtxRetain", other)
     cuda.use(device)
-    if cuda.status("cuCtxEnablePeerAccess", context, 0):
+    if cuda.status(f"{prefix}EnablePeerAccess", target, 0):
         return True
-    cuda.call("cuCtxDisablePeerAccess", context)
+    cuda.call(f"{prefix}DisablePeerAccess", target)
     return False
 
 
@@ -140,9 +142,7 @@ def export_quarters(ordinal=0):
 
 @only_double
 def test_the_attributes_of_each_ordered_pair(pair):
-    links = pair[0](
-        lambda: [peer.link(f"cuda:{a}", f"cuda:{b}") for a, b in ["01", "10", "02", "03"]]
-    )
+    links = pair[0](lambda: [peer.link(gpu(a), gpu(b)) for a, b in ["01", "10", "02", "03"]])
     assert links == [
         peer.Link(performance_rank=0, access=True, native_atomics=True, array_access=True),
         peer.Link(performance_rank=0, access=True, native_atomics=True, array_access=False),
@@ -158,13 +158,15 @@ def test_access_is_one_way_and_may_be_asked_for_twice(pair):
         cuda.use(3)
         for call, enabled in [(peer.enable_access, True), (peer.disable_access, False)]:
             for _ in range(2):
-                call("cuda:1", "cuda:2")
+                call(gpu(1), gpu(2))
                 assert cuda.current() == 3
+            # torch would take an error that HIP still remembers for one of its own.
+            assert not cuda.HIP or cuda.status("hipGetLastError") == 0
             assert (is_enabled(1, 2), is_enabled(2, 1)) == (enabled, False)
             cuda.use(3)
-        with pytest.raises(symwin.Unsupported, match="cuda:0 has no peer access to cuda:3"):
-            peer.enable_access("cuda:0", "cuda:3")
-        peer.disable_access("cuda:0", "cuda:3")
+        with pytest.raises(symwin.Unsupported, match=f"{gpu(0)} has no peer access to {gpu(3)}"):
+            peer.enable_access(gpu(0), gpu(3))
+        peer.disable_access(gpu(0), gpu(3))
 
 
 def test_a_pair_is_two_gpus(pair):
@@ -172,13 +174,13 @@ def test_a_pair_is_two_gpus(pair):
     def _():
         for call in [peer.link, peer.enable_access, peer.disable_access]:
             for other, words in [
-                ("cuda:0", "not its own peer"),
-                ("cuda:99", "there is no cuda:99"),
+                (gpu(0), "not its own peer"),
+                (gpu(99), f"there is no {gpu(99)}"),
                 ("cpu", "needs a GPU"),
                 ("cuda", "which GPU"),
             ]:
                 with pytest.raises(symwin.InvalidArgument, match=words):
-                    call("cuda:0", other)
+                    call(gpu(0), other)
 
 
 @only_double
@@ -244,10 +246,10 @@ def test_opening_on_another_gpu_enables_access(pair):
     handle = pair[0](export_quarters, 2)[1]
 
     def open_elsewhere():
-        with peer.open(handle, device="cuda:0") as memory:
+        with peer.open(handle, device=gpu(0)) as memory:
             assert Array.of(memory).values() == [2] and is_enabled(0, 2)
         with pytest.raises(symwin.Error, match="peer access"):
-            peer.open(handle, device="cuda:3")
+            peer.open(handle, device=gpu(3))
 
     for process in pair:
         process(open_elsewhere)
@@ -274,7 +276,7 @@ def test_memory_that_has_no_handle_says_which_allocator_to_use(pair):
         cuda.use(0)
         pooled = Array(cuda.make("cuMemAllocAsync", MIB, 0), MIB)
         managed = Array(cuda.make("cuMemAllocManaged", MIB, 1), MIB)
-        with symwin.init(device="cuda:0") as comm:
+        with symwin.init(device=gpu(0)) as comm:
             window = comm.window(MIB, "uint8").local
             for x, cause in [(pooled, "stream-ordered"), (managed, "managed"), (window, "windows")]:
                 with pytest.raises(symwin.Unsupported, match=f"{cause}.*with cudaMalloc"):
@@ -394,7 +396,7 @@ def test_expandable_segments_are_reduced_but_not_exported(environment):
     def play(job, rank):
         import torch
 
-        with symwin.Comm(job, rank, 2, device="cuda:0", timeout=30.0) as comm:
+        with symwin.Comm(job, rank, 2, device=gpu(0), timeout=30.0) as comm:
             x, graph = torch.ones(MIB, device="cuda"), torch.cuda.CUDAGraph()
             comm.all_reduce(x)
             with torch.cuda.graph(graph):
@@ -406,7 +408,7 @@ def test_expandable_segments_are_reduced_but_not_exported(environment):
             return x.unique().tolist()
 
     workers, job = (
-        Workers({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
+        Workers({**environment, "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
         symwin.unique_id(),
     )
     assert workers.run([functools.partial(play, job, rank) for rank in range(2)]) == [[4], [4]]
@@ -416,12 +418,12 @@ def test_expandable_segments_are_reduced_but_not_exported(environment):
 def test_siblings_share_memory_where_pidfd_getfd_is_denied(environment):
     def play(job, rank, device):
         deny_system_call(PIDFD_GETFD)
-        with symwin.Comm(job, rank, 2, device=device, timeout=30.0) as comm:
+        with symwin.Comm(job, rank, 2, device=device or gpu(), timeout=30.0) as comm:
             r = Rank(comm)
             return r.comm.all_reduce(r.array(np.ones(3, np.float32), "window")).read().tolist()
 
     workers = Workers(environment)
-    for device in ["cpu", "cuda:0"]:
+    for device in ["cpu", None]:
         ranks = [
             functools.partial(play, job, r, device) for job in [symwin.unique_id()] for r in (0, 1)
         ]

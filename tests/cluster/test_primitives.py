@@ -18,6 +18,8 @@ USED = {"ring": (0, 2), "relay": (0, 5), "wait_in_vain": (1, 2), "reduce": (0, 2
 
 def sizes(world):
     """Cluster sizes, and the threads of a block."""
+    if world.vendor == "hip":
+        return [1], 128
     return ([1, 2, 3, 4, 8, 16], 96) if world.real_gpu else ([1, 2, 3, 4], 4)
 
 
@@ -57,7 +59,7 @@ def test_stores_and_loads_reach_the_peer(world, cubins):
     def _(rank):
         run = prober(rank, "ring", cubins)
         shapes = [(n, 3 * n, n) for n in clusters]
-        if threads > 4:
+        if 8 in clusters:
             shapes.append((8, (2, 6, 2), (2, 2, 2)))
         for n, grid, cluster in shapes:
             x = draw(3, n, threads)
@@ -66,6 +68,7 @@ def test_stores_and_loads_reach_the_peer(world, cubins):
             assert (seen[..., 1] == x).all()
 
 
+@pytest.mark.clusters
 def test_a_block_that_returns_early_keeps_its_memory(world):
     threads, clusters = sizes(world)[1], 600 if world.real_gpu else 3
 
@@ -89,6 +92,7 @@ def test_put_moves_any_size_at_any_alignment(world, cubins):
                 assert (seen == np.roll(x, 3, axis=1) + 3).all(), (n, count, shift)
 
 
+@pytest.mark.clusters
 def test_a_wait_for_bytes_that_never_come_ends(world, cubins):
     @world.ranks(1)
     def _(rank):
@@ -126,6 +130,7 @@ def test_each_tile_is_visited_once_in_every_replay(world, cubins):
                 assert (visits[:-1] == 3).all() and not visits[-1].any(), (n, tiles, grid)
 
 
+@pytest.mark.clusters
 def test_a_refused_launch_states_the_limit(world):
     real_gpu = world.real_gpu
 

@@ -146,7 +146,7 @@ def test_suspend_gives_scratch_back_and_keeps_messages_and_graphs(world):
 @pytest.mark.only("threads")
 def test_suspended_memory_really_is_free(world):
     def measure():
-        (comm,) = symwin.Comm.local(1, device="cuda:0")
+        (comm,) = symwin.Comm.local(1, device=cuda.device())
         Rank(comm)
         before = cuda.free_bytes()
         comm.suspend()

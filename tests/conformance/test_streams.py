@@ -102,7 +102,7 @@ def test_one_thread_can_drive_every_rank(world):
     def drive():
         from harness.rank import Rank
 
-        ranks = [Rank(comm) for comm in symwin.Comm.local(3, device="cuda:0", timeout=20.0)]
+        ranks = [Rank(comm) for comm in symwin.Comm.local(3, device=cuda.device(), timeout=20.0)]
         buffers = [r.array(np.full(9, r.rank + 2, np.uint64)) for r in ranks]
         for op in ["max", "prod"]:
             for r, x in zip(ranks, buffers, strict=True):
@@ -120,13 +120,11 @@ def test_ranks_on_different_gpus(world):
             x = r.array(np.full(count, r.rank, np.float32), kind)
             cuda.use((r.rank + 1) % 3)
             r.comm.all_reduce(x)
-            assert cuda.make("cuCtxGetCurrent") == cuda.make(
-                "cuDevicePrimaryCtxRetain", (r.rank + 1) % 3
-            )
+            assert cuda.current() == (r.rank + 1) % 3
             cuda.use(r.rank)
             assert (x.read() == 3).all()
         return r.comm.device
 
-    assert devices == ["cuda:0", "cuda:1", "cuda:2"]
-    with pytest.raises(AssertionError, match="cuda:0 has no peer access to cuda:3"):
+    assert devices == [f"{world.vendor}:{ordinal}" for ordinal in range(3)]
+    with pytest.raises(AssertionError, match=f"{world.device} has no peer access to .*:3"):
         world.run(4, lambda r: None, device="cuda")

@@ -1,17 +1,42 @@
-"""As much of the CUDA driver as the suite needs. It is the same for a GPU and for the double."""
+"""As much of the CUDA driver as the suite needs. It is the same for a GPU and for the double.
+
+Where SYMWIN_HIP_LIBRARY is set, the same calls go to HIP.
+"""
 
 import contextlib
 import ctypes
 import functools
 import os
 
+HIP = os.environ.get("SYMWIN_HIP_LIBRARY")
+VENDOR = "hip" if HIP else "cuda"
+IN_HIP = {
+    "cuCtxGetDevice": "hipGetDevice",
+    "cuCtxSynchronize": "hipDeviceSynchronize",
+    "cuMemAlloc_v2": "hipMalloc",
+    "cuMemAllocAsync": "hipMallocAsync",
+    "cuMemAllocManaged": "hipMallocManaged",
+    "cuMemFree_v2": "hipFree",
+    "cuStreamCreate": "hipStreamCreateWithFlags",
+    "cuEventCreate": "hipEventCreateWithFlags",
+}
+
 
 @functools.cache
 def driver():
-    return ctypes.CDLL(os.environ.get("SYMWIN_CUDA_LIBRARY", "libcuda.so.1"))
+    return ctypes.CDLL(HIP or os.environ.get("SYMWIN_CUDA_LIBRARY", "libcuda.so.1"))
+
+
+def device(ordinal=0):
+    """The name of a GPU. Call it in the worker."""
+    return f"{VENDOR}:{ordinal}"
 
 
 def status(name, *arguments):
+    if HIP and name == "cuMemcpyAsync":
+        arguments = (*arguments[:3], 4, arguments[3])  # hipMemcpyDefault
+    if HIP and name.startswith("cu"):
+        name = IN_HIP.get(name, "hip" + name[2:].removesuffix("_v2"))
     words = [ctypes.c_uint64(a) if isinstance(a, int) else a for a in arguments]
     return getattr(driver(), name)(*words)
 
@@ -29,6 +54,8 @@ def make(name, *arguments):
 
 
 def use(ordinal):
+    if HIP:
+        return call("hipSetDevice", ordinal)
     call("cuInit", 0)
     call("cuCtxSetCurrent", make("cuDevicePrimaryCtxRetain", ordinal))
 

@@ -2,11 +2,18 @@
 
 import fcntl
 import hashlib
+import importlib.util
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 SOURCES, INCLUDE = ROOT / "tests/host", ROOT / "crates/symwin-kernels/include"
+
+
+def hip_headers():
+    """Triton's wheel has a copy of HIP's headers."""
+    triton = importlib.util.find_spec("triton")
+    return Path(triton.origin).parent / "backends/amd/include" if triton else "/opt/rocm/include"
 
 
 def build_double(*names, flags=()):

@@ -1,5 +1,8 @@
 """The plain reference of a reduction, and inputs that make rounding matter."""
 
+import functools
+import threading
+
 import ml_dtypes
 import numpy as np
 
@@ -62,18 +65,30 @@ def reduce(inputs, op="sum", scales=None):
     return rounded
 
 
+DRAWING = threading.Lock()
+
+
 def sample(seed, count, dtype):
     """A third each of ordinary values, of any bit pattern, and of the extremes."""
-    random, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    # Every rank asks for every rank's input, so ranks in one process share the work.
+    with DRAWING:
+        drawn = draw(tuple(np.ravel(seed).tolist()), int(count), np.dtype(dtype))
+    return drawn.copy()
+
+
+@functools.lru_cache(32)
+def draw(seed, count, dtype):
+    random, third = np.random.default_rng(seed), (count + 2) // 3
     noise = random.integers(0, 256, count * dtype.itemsize, np.uint8).view(dtype)
     if dtype.name in INTEGERS:
         info = np.iinfo(dtype)
-        ordinary = random.integers(max(info.min, -9), 10, count).astype(dtype)
+        ordinary = random.integers(max(info.min, -9), 10, third).astype(dtype)
         extremes = np.array([info.min, info.max, 0, 1], dtype)
     else:
         info = ml_dtypes.finfo(dtype)
-        ordinary = (3 * random.standard_normal(count)).astype(dtype)
+        ordinary = (3 * random.standard_normal(third)).astype(dtype)
         extremes = [0.0, -0.0, info.max, info.max, -info.max, info.smallest_subnormal, np.inf]
         extremes = np.array([float(x) for x in extremes]).astype(dtype)
-    choices = [bits(ordinary), bits(noise), random.choice(bits(extremes), count)]
-    return np.choose(np.arange(count) % 3, choices).view(dtype)
+    noise[::3] = ordinary
+    noise[2::3] = random.choice(extremes, count // 3)
+    return noise

@@ -38,10 +38,13 @@ def play(body, rank):
 class World:
     def __init__(self, workers, device, mode, real_gpu):
         self.workers, self.device, self.mode, self.real_gpu = workers, device, mode, real_gpu
+        self.vendor = device.split(":")[0]
 
     def run(self, size, body, **options):
         """Calls `body(rank)` on each of `size` ranks, and gives the results."""
         options = {"device": self.device, "timeout": 30.0, **options}
+        if self.vendor == "hip":
+            options["device"] = options["device"].replace("cuda", "hip")
         if self.mode == "threads":
             return self.workers.run([functools.partial(as_threads, body, size, options)])[0]
         job = symwin.unique_id()

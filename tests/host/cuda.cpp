@@ -19,6 +19,7 @@
 #include <mutex>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "launch.hpp"
 
@@ -29,10 +30,13 @@ using sw::u64;
 
 enum Code { kOk, kInvalid, kNoMemory, kNoContext = 201, kNoPeer = 217, kWrongGpu = 400, kNotFound = 500,
             kBusy = 600, kEnabled = 704, kNotEnabled };
-constexpr int kGpus = 4;
+constexpr int kGpus = 4, kThreads = 2 * sw::arch::kLanes;
 constexpr size_t kMemory = 16ull << 30, kGranule = 1 << 16;
 
-thread_local int current = -1;
+#ifndef FIRST_GPU
+#define FIRST_GPU -1
+#endif
+thread_local int current = FIRST_GPU;
 
 struct Stream {
   int gpu;
@@ -186,7 +190,7 @@ int cuDeviceGetP2PAttribute(int* value, int id, int from, int to) {
   return from == to ? kInvalid : (*value = values[id - 1], kOk);
 }
 int cuDeviceGetAttribute(int* value, int id, int gpu) {
-  std::map<int, int> values{{1, 4}, {10, sw::arch::kLanes}, {16, 10}, {75, 9}, {76, 0}, {133, 0}};
+  std::map<int, int> values{{1, kThreads}, {10, sw::arch::kLanes}, {16, 10}, {75, 9}, {76, 0}, {133, 0}};
   values.insert({{97, kDynamicBytes}, {120, gpu != 3}});
   return values.count(id) ? *value = values[id], kOk : kInvalid;
 }
@@ -299,7 +303,7 @@ int cuModuleGetFunction(Function** function, void* module, const char* name) {
   if (!bytes) return kNotFound;
   return *function = new Function{current, (HostKernel)dlsym(module, name), *bytes}, kOk;
 }
-int cuFuncGetAttribute(int* value, int id, Function*) { return *value = id == 0 ? 4 : 0, kOk; }
+int cuFuncGetAttribute(int* value, int id, Function*) { return *value = id == 0 ? kThreads : 0, kOk; }
 int cuFuncSetAttribute(Function*, int, int) { return kOk; }
 int cuFuncGetParamInfo(Function* function, size_t index, size_t*, size_t* bytes) {
   return *bytes = function->parameter_bytes, index ? kInvalid : kOk;
@@ -311,6 +315,7 @@ int cuLaunchKernelEx(Config* launch, Function* function, char** parameters, void
   Lock lock(state.driver);
   if (function->gpu != current) return kWrongGpu;
   unsigned cluster = launch->cluster(), largest = current == 3 ? 1 : kLargestCluster;
+  if (launch->block[0] > kThreads) return kInvalid;
   if (cluster > largest || launch->grid[0] % cluster || launch->shared > kDynamicBytes) return kInvalid;
   std::string parameter(*parameters, function->parameter_bytes);
   return resolve(launch->stream)->push([=, config = *launch] {

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <utility>
 
 class Fibers final : public sw::arch::Scheduler {
  public:
@@ -14,30 +15,33 @@ class Fibers final : public sw::arch::Scheduler {
 
   Fibers(HostKernel kernel, std::vector<Lane>& lanes, const void* parameter)
       : kernel_(kernel), lanes_(lanes), parameter_(parameter), fibers_(lanes.size()),
-        arrived_(lanes[0].blocks), left_(lanes.size()) {
+        blocks_(lanes[0].blocks, {lanes[0].threads}), left_(lanes.size()) {
     for (Lane& lane : lanes) lane.scheduler = this;
   }
 
-  // When a whole round has only polled, it is another rank's turn: sleep, longer as that goes on.
+  // Once every block has polled in vain for a few rounds, it is another rank's turn.
   void run() {
-    for (sw::u64 since = 0; left_;) {
-      progressed_ = false;
+    for (round_ = 1; left_; ++round_) {
       for (now_ = 0; now_ < fibers_.size(); ++now_) if (!fibers_[now_].parked) resume(fibers_[now_]);
-      if (progressed_ || !since) since = sw::arch::clock_ns();
-      if (!progressed_) usleep(std::min<sw::u64>((sw::arch::clock_ns() - since) / 8000, 2000));
+      auto is_stuck = [](const Block& block) { return !block.left || block.polls >= 4; };
+      if (left_ && std::all_of(blocks_.begin(), blocks_.end(), is_stuck)) sleep();
     }
   }
 
   void sync(const Lane& lane) override {
-    progressed_ = fibers_[now_].parked = true;
-    if (++arrived_[lane.block] == lane.threads) {
-      arrived_[lane.block] = 0;
+    fibers_[now_].parked = true;
+    if (Block& block = blocks_[lane.block]; ++block.arrived == lane.threads) {
+      block.arrived = 0;
       for (unsigned i = 0; i < lane.threads; ++i) fibers_[lane.block * lane.threads + i].parked = false;
     }
-    relax(lane);
+    jump(fibers_[now_].place, home_);
   }
 
-  void relax(const Lane&) override { jump(fibers_[now_].place, home_); }
+  void relax(const Lane& lane) override {
+    Block& block = blocks_[lane.block];
+    block.polls += std::exchange(block.polled_in, round_) != round_;
+    jump(fibers_[now_].place, home_);
+  }
 
  private:
   static constexpr size_t kStackBytes = 256 << 10, kGuardBytes = 64 << 10;
@@ -47,6 +51,20 @@ class Fibers final : public sw::arch::Scheduler {
     char* stack;
     bool parked, ended;
   };
+
+  struct Block {
+    unsigned left, arrived = 0, polls = 0;
+    size_t polled_in = 0;
+  };
+
+  // Sleeps grow with the wait. A stretch that took much longer than the last did some work.
+  void sleep() {
+    sw::u64 now = sw::arch::clock_ns(), stretch = now - woke_;
+    if (stretch > 2 * std::exchange(stretch_, stretch) + 10'000) since_ = now;
+    usleep(std::min<sw::u64>((now - since_) / 8000, 2000));
+    woke_ = sw::arch::clock_ns();
+    for (Block& block : blocks_) block.polls = 0;
+  }
 
   // swapcontext would make a system call each time.
   [[noreturn, gnu::noinline]] static void go(Place to) { __builtin_longjmp(to, 1); }
@@ -70,7 +88,7 @@ class Fibers final : public sw::arch::Scheduler {
   void resume(Fiber& fiber) {
     fiber.stack ? jump(home_, fiber.place) : start(fiber);
     if (!fiber.ended) return;
-    progressed_ = fiber.parked = true, --left_;
+    fiber.parked = true, --left_, --blocks_[lanes_[now_].block].left;
     std::lock_guard lock(spare_.mutex);
     spare_.stacks.push_back(fiber.stack);
   }
@@ -96,9 +114,9 @@ class Fibers final : public sw::arch::Scheduler {
   std::vector<Lane>& lanes_;
   const void* parameter_;
   std::vector<Fiber> fibers_;
-  std::vector<unsigned> arrived_;
-  size_t left_, now_ = 0;
-  bool progressed_ = false;
+  std::vector<Block> blocks_;
+  size_t left_, now_ = 0, round_ = 0;
+  sw::u64 since_ = 0, woke_ = 0, stretch_ = 0;
   Place home_;
 };
 

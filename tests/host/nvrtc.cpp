@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <fstream>
 #include <sstream>
+#include <symwin/arch.cuh>
 
 namespace fs = std::filesystem;
 
@@ -38,7 +39,8 @@ int nvrtcCreateProgram(Unit** unit, const char* source, const char*, int count, 
 int nvrtcCompileProgram(Unit* unit, int, char**) {
   std::stringstream command;
   command << "cd " << unit->folder << " && c++ -std=c++17 -O1 -ffp-contract=off "
-          << "-fno-strict-aliasing -shared -fPIC -I. main.cpp -o main.so 2>log";
+          << "-fno-strict-aliasing -fno-exceptions -fvisibility-inlines-hidden -fno-tree-pta "
+          << "-DSW_HOST_LANES=" << sw::arch::kLanes << " -shared -fPIC -I. main.cpp -o main.so 2>log";
   int status = std::system(command.str().c_str());
   std::string object = slurp(unit->folder / "main.so");
   size_t bytes = object.size();

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 use symwin::peer::Link;
-use symwin::{Error, Result};
-use symwin_hal::gpu::Driver;
+use symwin::{Device, Error, Result};
 use symwin_hal::gpu::jit::{self, Compiler};
+use symwin_hal::gpu::{Driver, Vendor};
 use symwin_hal::host::Isa;
 
 #[derive(clap::Args)]
@@ -73,23 +73,27 @@ pub fn describe(json: bool) -> Result<String> {
 }
 
 impl Library {
-    fn new(name: &'static str, found: Result<((i32, i32), Option<PathBuf>)>) -> Self {
-        match found {
-            Ok(((major, minor), path)) => Self {
+    fn new(name: &'static str, found: Result<(String, Option<PathBuf>)>) -> Self {
+        let (version, path) = found.clone().ok().unzip();
+        let error = found.err().map(|error| error.to_string());
+        Self { name, version, cuda_variant: None, path: path.flatten(), error }
+    }
+
+    /// A vendor's driver and its compiler.
+    fn of(vendor: Vendor) -> [Self; 2] {
+        let names = match vendor {
+            Vendor::Cuda => ["CUDA driver", "NVRTC"],
+            Vendor::Hip => ["HIP runtime", "hiprtc"],
+        };
+        let driver = Driver::of(vendor).and_then(|driver| Ok((driver.version()?, driver.path())));
+        let compiler = Compiler::of(vendor).map(|it| (it.version, it.path.clone()));
+        [(names[0], driver), (names[1], compiler)].map(|(name, found)| Self {
+            cuda_variant: found.as_ref().ok().map(|it| it.0.0).filter(|_| vendor == Vendor::Cuda),
+            ..Self::new(
                 name,
-                version: Some(format!("{major}.{minor}")),
-                cuda_variant: Some(major),
-                path,
-                error: None,
-            },
-            Err(error) => Self {
-                name,
-                version: None,
-                cuda_variant: None,
-                path: None,
-                error: Some(error.to_string()),
-            },
-        }
+                found.map(|((major, minor), path)| (format!("{major}.{minor}"), path)),
+            )
+        })
     }
 }
 
@@ -100,8 +104,8 @@ impl Info {
             let count = driver.device_count()?;
             for ordinal in 0..count {
                 let gpu = driver.properties(ordinal)?;
-                let (device, architecture) =
-                    (format!("cuda:{ordinal}"), format!("sm_{}", gpu.architecture));
+                let device = Device::of(driver.vendor, ordinal).to_string();
+                let architecture = gpu.architecture.to_string();
                 devices.push(Gpu {
                     device,
                     name: gpu.name,
@@ -122,16 +126,7 @@ impl Info {
                 cores: std::thread::available_parallelism().map_or(1, usize::from),
                 simd: Isa::best().name(),
             },
-            libraries: vec![
-                Library::new(
-                    "CUDA driver",
-                    Driver::get().and_then(|driver| Ok((driver.version()?, driver.path()))),
-                ),
-                Library::new(
-                    "NVRTC",
-                    Compiler::get().map(|compiler| (compiler.version, compiler.path.clone())),
-                ),
-            ],
+            libraries: Vendor::ALL.into_iter().flat_map(Library::of).collect(),
             devices,
             peer_access: links.iter().map(reach).collect(),
             links,

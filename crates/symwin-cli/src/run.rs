@@ -14,7 +14,7 @@ pub struct Arguments {
     /// The number of ranks
     #[arg(short = 'n', long, value_parser = crate::rank_count())]
     ranks: usize,
-    /// The ranks' device: cpu, cuda or cuda:N
+    /// The ranks' device: cpu, cuda, cuda:N, hip or hip:N
     #[arg(long, value_parser = crate::device_name)]
     device: Option<String>,
     /// Start a private MPS daemon, so that ranks which share a GPU run on it at the same time

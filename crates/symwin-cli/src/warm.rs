@@ -3,8 +3,8 @@
 use std::sync::Mutex;
 
 use symwin::{DType, Error, Op, Result};
-use symwin_hal::gpu::Driver;
 use symwin_hal::gpu::jit::{self, Compiler, Program};
+use symwin_hal::gpu::{Architecture, Driver};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,13 +20,13 @@ pub struct Arguments {
     /// Also compile the scaled sum
     #[arg(long)]
     scaled: bool,
-    /// The architectures, such as sm_80,sm_90a [default: those of this machine's GPUs]
+    /// The architectures, such as sm_80,sm_90a,gfx942 [default: those of this machine's GPUs]
     #[arg(long, value_delimiter = ',')]
-    arch: Vec<String>,
+    arch: Vec<Architecture>,
 }
 
 pub fn main(arguments: &Arguments) -> Result<()> {
-    let (compiler, targets) = (Compiler::get()?, targets(arguments)?);
+    let targets = targets(arguments)?;
     // Here, unlike in a job, a cache that cannot be written defeats the purpose.
     let cache = jit::cache_folder().unwrap_or_default();
     (std::fs::create_dir_all(&cache).and_then(|()| tempfile::tempfile_in(&cache))).map_err(
@@ -51,8 +51,8 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         targets.iter().flat_map(|target| programs.iter().map(move |&program| (program, target))),
     );
     let worker = || {
-        while let Some((program, target)) = work.lock().ok().and_then(|mut work| work.next()) {
-            compiler.cubin(program, target)?;
+        while let Some((program, &target)) = work.lock().ok().and_then(|mut work| work.next()) {
+            Compiler::of(target.vendor())?.cubin(program, &jit::target(target))?;
             progress.inc(1);
         }
         Ok(())
@@ -67,26 +67,19 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     progress.finish_and_clear();
     crate::say(format_args!(
         "{total} programs for {} are in {}",
-        targets.join(", "),
+        Vec::from_iter(targets.iter().copied().map(jit::target)).join(", "),
         cache.display()
     ))
 }
 
-fn targets(arguments: &Arguments) -> Result<Vec<String>> {
+fn targets(arguments: &Arguments) -> Result<Vec<Architecture>> {
     if !arguments.arch.is_empty() {
-        let parse = |name: &String| {
-            let number =
-                name.strip_prefix("sm_").and_then(|rest| rest.trim_end_matches('a').parse().ok());
-            number.map(jit::target).ok_or_else(|| {
-                Error::InvalidArgument(format!("{name:?} is not an architecture like sm_90"))
-            })
-        };
-        return arguments.arch.iter().map(parse).collect();
+        return Ok(arguments.arch.clone());
     }
     let driver = Driver::if_present()?.ok_or_else(|| {
         Error::InvalidArgument("this machine has no GPU; name the architectures with --arch".into())
     })?;
-    let targets = (0..driver.device_count()?)
-        .map(|ordinal| Ok(jit::target(driver.properties(ordinal)?.architecture)));
+    let targets =
+        (0..driver.device_count()?).map(|ordinal| Ok(driver.properties(ordinal)?.architecture));
     Ok(targets.collect::<Result<std::collections::BTreeSet<_>>>()?.into_iter().collect())
 }

@@ -41,7 +41,7 @@ pub fn set_package_folders(folders: Vec<PathBuf>) {
 }
 
 /// The running Python's package folders, then those of the active virtual or conda environment.
-fn package_folders() -> Vec<PathBuf> {
+pub(crate) fn package_folders() -> Vec<PathBuf> {
     let mut folders = PACKAGE_FOLDERS.lock().unwrap_or_else(PoisonError::into_inner).clone();
     for prefix in ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os) {
         let entries = Path::new(&prefix).join("lib").read_dir().into_iter().flatten().flatten();
@@ -95,6 +95,16 @@ impl Search {
             }
         }
         Err(self.missing(tried))
+    }
+
+    /// Whether the user has named a copy, or the process already has one.
+    pub fn is_asked_for(&self) -> bool {
+        self.is_named() || self.files.iter().any(|file| open(file, libc::RTLD_NOLOAD).is_ok())
+    }
+
+    /// Whether its variable is set.
+    pub fn is_named(&self) -> bool {
+        std::env::var_os(self.variable).is_some_and(|path| !path.is_empty())
     }
 
     fn places(&self) -> Vec<PathBuf> {
@@ -159,11 +169,34 @@ macro_rules! entry_points {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
+        #[allow(dead_code)]
         impl $table {
+            /// Each entry point's name, and the sizes of its arguments.
+            $vis const SIGNATURES: &[(&str, &[usize])] =
+                &[$((stringify!($name), &[$(size_of::<$argument>()),*])),*];
+
             /// Resolves every entry point.
             $vis fn load(library: &$crate::library::Library) -> $crate::Result<Self> {
                 // SAFETY: the table states each function's type as the vendor's header does.
-                unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* }) }
+                unsafe { Self::resolve(|name| library.function(name)) }
+            }
+
+            /// Takes each entry point from `find`.
+            ///
+            /// # Safety
+            /// It gives the address of a function of that entry's type.
+            $vis unsafe fn resolve(
+                find: impl Fn(&str) -> $crate::Result<*const std::ffi::c_void>,
+            ) -> $crate::Result<Self> {
+                Ok(Self {$(
+                    // SAFETY: the caller vouches for the type.
+                    $name: unsafe {
+                        std::mem::transmute::<
+                            *const std::ffi::c_void,
+                            unsafe extern "C" fn($($argument),*) $(-> $result)?,
+                        >(find(stringify!($name))?)
+                    },
+                )*})
             }
         }
     };

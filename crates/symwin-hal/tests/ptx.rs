@@ -1,6 +1,7 @@
 //! Every kernel compiles for every architecture, and orders memory at system scope. A missing `.sys`
 //! would pass every test on one GPU, so the assembly itself is checked.
 
+use symwin_hal::gpu::Vendor;
 use symwin_hal::gpu::jit::{Compiler, Program};
 use symwin_hal::{DType, Operator};
 
@@ -21,7 +22,7 @@ fn flaws(ptx: &str) -> Vec<&str> {
 }
 
 fn check(program: Program, architecture: &str) {
-    let compiler = Compiler::get().expect("scripts/test installs NVRTC");
+    let compiler = Compiler::of(Vendor::Cuda).expect("scripts/test installs NVRTC");
     let compiled =
         compiler.compile(&program.source(), architecture).unwrap_or_else(|e| panic!("{e}"));
     let what = format!("{program:?} for {architecture}");

@@ -17,6 +17,9 @@ pub const HEADERS: &[(&str, &str)] = files!("include":
     "symwin/arch/cuda.cuh",
     "symwin/arch/cuda_cluster.cuh",
     "symwin/arch/cuda_rows.cuh",
+    "symwin/arch/hip.cuh",
+    "symwin/arch/hip_cluster.cuh",
+    "symwin/arch/hip_rows.cuh",
     "symwin/arch/host.cuh",
     "symwin/arch/host_cluster.cuh",
     "symwin/arch/host_rows.cuh",
@@ -85,6 +88,16 @@ impl Program {
     /// The programs that have no parameters.
     pub const FIXED: [Self; 4] = [Self::Barrier, Self::Move, Self::UnevenMove, Self::Transfer];
 
+    /// Programs that have every kernel between them, for checks that must cover all.
+    pub fn samples() -> impl Iterator<Item = Self> {
+        Self::FIXED.into_iter().chain([
+            Self::Reduce { element: "f8e4m3", op: "avg", ranks: 3 },
+            Self::Reduce { element: "i64", op: "prod", ranks: 2 },
+            Self::ReduceNorm { element: "bf16", ranks: 2 },
+            Self::Rows { element: "f16" },
+        ])
+    }
+
     /// The kernels that it defines.
     pub fn kernels(self) -> &'static [&'static str] {
         match self {
@@ -113,5 +126,23 @@ impl Program {
             ),
         };
         body + &abi::assertions()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_samples_have_every_source_and_kernel() {
+        let sources: String = Program::samples().map(Program::source).collect();
+        let kernels: Vec<_> = Program::samples().flat_map(Program::kernels).collect();
+        for (name, text) in SOURCES.iter().filter(|(name, _)| name.ends_with(".cu")) {
+            assert!(sources.contains(&format!("\"{name}\"")), "add {name} to Program::samples");
+            for line in text.lines().filter_map(|line| line.strip_prefix("SW_KERNEL(")) {
+                let kernel = line.split(',').next().unwrap();
+                assert!(kernels.contains(&&kernel), "add {kernel} to Program::samples");
+            }
+        }
     }
 }

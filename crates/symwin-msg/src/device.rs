@@ -1,11 +1,9 @@
 //! The few things that messaging asks of a GPU's driver. UCX does the transfers themselves.
 
-use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use symwin_hal::gpu::{Current, Gpu, OwnedStream, Stream};
-use symwin_hal::library::Search;
+use symwin_hal::gpu::{Current, Driver, Gpu, OwnedStream, Stream, Vendor};
 use symwin_hal::{Error, Result};
 
 use crate::{Memory, Span, ucx};
@@ -13,7 +11,7 @@ use crate::{Memory, Span, ucx};
 /// What one worker knows of GPUs.
 pub(crate) struct Gpus {
     context: Arc<ucx::Context>,
-    /// The GPU of its first CUDA buffer.
+    /// The GPU of its first device buffer.
     first: OnceLock<&'static Gpu>,
 }
 
@@ -33,13 +31,13 @@ impl Gpus {
             if !self.context.supports(memory) {
                 return Err(Error::Unsupported(format!(
                     "this UCX cannot reach {memory} memory: it needs a GPU and its own {memory} \
-                     module, and TLS, if set, must include {memory}_copy"
+                     module, and TLS, if set, must include {memory}_copy; `symwin doctor` says more"
                 )));
             }
-            if memory == Memory::Cuda {
-                let _ = self.first.set(cuda(span)?);
-            }
-            synchronize(span)?;
+            let gpu = gpu_of(span)?;
+            self.first.get_or_init(|| gpu);
+            // SAFETY: a buffer's stream is alive when a call takes the buffer.
+            gpu.enter()?.drain(unsafe { Stream::from_raw(stream) })?;
             done.push((memory, device, stream));
         }
         Ok(())
@@ -53,20 +51,8 @@ impl Gpus {
     }
 }
 
-fn synchronize(span: Span) -> Result<()> {
-    // SAFETY: a buffer's stream is alive when a call takes the buffer.
-    unsafe {
-        match span.memory {
-            Memory::Host => Ok(()),
-            Memory::Cuda => cuda(span)?.enter()?.drain(Stream::from_raw(span.stream)),
-            Memory::Rocm => {
-                on_rocm(span, "hipStreamSynchronize", |hip| (hip.hipStreamSynchronize)(span.stream))
-            }
-        }
-    }
-}
-
-fn cuda(span: Span) -> Result<&'static Gpu> {
+fn gpu_of(span: Span) -> Result<&'static Gpu> {
+    Driver::choose(if span.memory == Memory::Rocm { Vendor::Hip } else { Vendor::Cuda })?;
     Gpu::open(span.device as usize)
 }
 
@@ -82,16 +68,13 @@ pub(crate) unsafe fn copy(from: Span, to: Span) -> Result<()> {
         match device.memory {
             _ if from.len == 0 => {}
             Memory::Host => to.address.copy_from_nonoverlapping(from.address, from.len),
-            Memory::Cuda => {
-                let gpu = cuda(device)?;
+            Memory::Cuda | Memory::Rocm => {
+                let gpu = gpu_of(device)?;
                 let current = gpu.enter_beside_captures()?;
                 let stream = copy_stream(gpu, &current)?;
                 current.copy(from.address as u64, to.address as u64, from.len, stream)?;
                 current.drain(stream)?;
             }
-            Memory::Rocm => on_rocm(device, "hipMemcpy", |hip| {
-                (hip.hipMemcpy)(to.address, from.address, from.len, HIP_MEMCPY_DEFAULT)
-            })?,
         }
     }
     Ok(())
@@ -108,54 +91,4 @@ fn copy_stream(gpu: &'static Gpu, current: &Current) -> Result<Stream> {
     let handle = stream.get();
     streams.push((gpu.ordinal, stream));
     Ok(handle)
-}
-
-const HIP: Search = Search {
-    name: "the HIP runtime",
-    files: &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"],
-    variable: "SYMWIN_HIP_LIBRARY",
-    wheel_folders: &["torch/lib"],
-    system_folders: &["/opt/rocm/lib"],
-    install: "install ROCm's HIP runtime (hip-runtime-amd)",
-};
-
-const HIP_MEMCPY_DEFAULT: c_int = 4;
-
-symwin_hal::entry_points! {
-    struct Hip {
-        fn hipGetDevice(*mut c_int) -> c_int;
-        fn hipSetDevice(c_int) -> c_int;
-        fn hipStreamSynchronize(usize) -> c_int;
-        fn hipMemcpy(*mut u8, *const u8, usize, c_int) -> c_int;
-        fn hipGetErrorName(c_int) -> *const c_char;
-        fn hipGetErrorString(c_int) -> *const c_char;
-    }
-}
-
-/// Makes `call` with the span's GPU as the current one.
-fn on_rocm(span: Span, name: &str, call: impl FnOnce(&Hip) -> c_int) -> Result<()> {
-    static LOADED: OnceLock<Result<Hip>> = OnceLock::new();
-    let hip = LOADED.get_or_init(|| Hip::load(&HIP.load()?)).as_ref().map_err(Error::clone)?;
-    let text = |get: unsafe extern "C" fn(_) -> _, code| {
-        // SAFETY: HIP gives a static string for every code.
-        unsafe { CStr::from_ptr(get(code)) }.to_string_lossy().into()
-    };
-    let check = |call: &str, code: c_int| match code {
-        0 => Ok(()),
-        _ => Err(Error::Native {
-            call: call.into(),
-            code: code.into(),
-            name: text(hip.hipGetErrorName, code),
-            text: text(hip.hipGetErrorString, code),
-        }),
-    };
-    let mut previous = 0;
-    // SAFETY: the output is a local, and HIP checks the numbers.
-    unsafe {
-        check("hipGetDevice", (hip.hipGetDevice)(&mut previous))?;
-        check("hipSetDevice", (hip.hipSetDevice)(span.device as c_int))?;
-        let outcome = check(name, call(hip));
-        (hip.hipSetDevice)(previous);
-        outcome
-    }
 }

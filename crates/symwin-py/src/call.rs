@@ -38,10 +38,7 @@ impl<'py> Turn<'_, 'py> {
 
     /// The call's stream, once its arrays are borrowed.
     pub fn stream(&self) -> PyResult<Option<Stream>> {
-        match self.device {
-            Device::Cuda(ordinal) => self.stream_on(ordinal).map(Some),
-            _ => Ok(None),
-        }
+        self.device.ordinal().map(|ordinal| self.stream_on(ordinal)).transpose()
     }
 
     pub fn borrow(&mut self, object: &Bound<'py, PyAny>) -> PyResult<Held> {

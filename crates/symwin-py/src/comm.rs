@@ -44,7 +44,7 @@ pub struct Comm {
 
 /// Joins the job that `symwin run`, torchrun, mpirun or srun started. Collective.
 ///
-/// With no launcher the job has one rank. `device` is "cpu", "cuda" or "cuda:N", and `timeout`
+/// With no launcher the job has one rank. `device` is "cpu", "cuda", "cuda:N" or "hip:N", and `timeout`
 /// is in seconds; they beat SYMWIN_DEVICE and SYMWIN_TIMEOUT.
 #[pyfunction]
 #[pyo3(signature = (**options))]
@@ -196,8 +196,8 @@ impl Comm {
 
     /// Where its arrays must be: "cpu" or "cuda:N".
     #[getter]
-    fn device(&self) -> String {
-        self.device.to_string()
+    fn device(&self, py: Python<'_>) -> PyResult<String> {
+        options::name_for_torch(py, self.device)
     }
 
     /// How many collective calls this rank has made, which is the number that errors give the last.

@@ -7,7 +7,9 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyDict;
 use symwin::{Config, Device, UniqueId};
+use symwin_hal::gpu::Driver;
 
+use crate::array::torch;
 use crate::error::{self, invalid, raise};
 
 pub fn index(name: &str, value: i64) -> PyResult<usize> {
@@ -23,9 +25,25 @@ pub fn indices(name: &str, values: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
     numbers.into_iter().map(|number| index(&format!("an entry of {name}"), number)).collect()
 }
 
+/// A `device=` argument. A ROCm build of torch calls AMD's GPUs `cuda`, so beside it that is `hip`.
+fn device_name(device: &Bound<'_, PyAny>) -> PyResult<String> {
+    let name = device.str()?.to_cow()?.into_owned();
+    Ok(if torch::is_for_rocm(device.py())? { name.replacen("cuda", "hip", 1) } else { name })
+}
+
+/// The name of `device` that the program's torch takes.
+pub fn name_for_torch(py: Python<'_>, device: Device) -> PyResult<String> {
+    let name = device.to_string();
+    Ok(if torch::is_for_rocm(py)? { name.replacen("hip", "cuda", 1) } else { name })
+}
+
 /// A `device=` argument that names one GPU, by default the first.
 pub fn gpu(device: Option<&Bound<'_, PyAny>>) -> PyResult<Device> {
-    device.map_or(Ok(Device::Cuda(0)), |name| name.str()?.to_cow()?.parse().map_err(raise))
+    match device {
+        Some(device) => device_name(device)?.parse(),
+        None => Driver::get().map(|driver| Device::of(driver.vendor, 0)),
+    }
+    .map_err(raise)
 }
 
 pub fn duration(seconds: f64) -> PyResult<Duration> {
@@ -46,7 +64,7 @@ pub fn config(options: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
     for (name, value) in options.into_iter().flatten() {
         config = match &*name.str()?.to_cow()? {
             "device" | "timeout" | "max_sms" | "name" if value.is_none() => config,
-            "device" => config.device_named(&value.str()?.to_cow()?).map_err(raise)?,
+            "device" => config.device_named(&device_name(&value)?).map_err(raise)?,
             "timeout" => config.timeout(duration(value.extract()?)?),
             "max_sms" => config.max_sms(index("max_sms", value.extract()?)?),
             "name" => config.name(value.extract::<String>()?),

@@ -23,14 +23,18 @@ impl Streams {
     }
 
     pub fn on(&self, py: Python<'_>, device: Device) -> PyResult<Stream> {
-        match (self.given, device) {
-            (None, Device::Cuda(ordinal)) => self.owner.stream(py, ordinal),
-            (given, _) => Ok(given.unwrap_or(Stream::DEFAULT)),
+        match device.ordinal() {
+            Some(ordinal) => self.on_gpu(py, ordinal),
+            None => Ok(self.given.unwrap_or(Stream::DEFAULT)),
         }
     }
 
+    fn on_gpu(&self, py: Python<'_>, ordinal: usize) -> PyResult<Stream> {
+        self.given.map_or_else(|| self.owner.stream(py, ordinal), Ok)
+    }
+
     pub fn borrow<'py>(&mut self, object: &Object<'py>) -> PyResult<Array<'py>> {
-        let array = Array::borrow(object, &|ordinal| self.on(object.py(), Device::Cuda(ordinal)))?;
+        let array = Array::borrow(object, &|ordinal| self.on_gpu(object.py(), ordinal))?;
         if self.owner == Owner::Unknown && array.view().device() != Device::Cpu {
             self.owner = array.owner;
         }

@@ -36,7 +36,7 @@ impl Config {
         self
     }
 
-    /// The device by name: `cpu`, `cuda:N`, or `cuda` to pick a GPU by local rank.
+    /// The device by name: `cpu`, `cuda:N`, `hip:N`, or `cuda` or `hip` to pick a GPU by local rank.
     pub fn device_named(mut self, name: &str) -> Result<Self> {
         self.device = Some(name.parse()?);
         Ok(self)

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use symwin_hal::gpu::{Driver, Gpu};
+use symwin_hal::gpu::{Driver, Gpu, Vendor};
 
 use crate::{Error, Result, invalid};
 
@@ -15,15 +15,40 @@ pub enum Device {
     Cpu,
     /// An NVIDIA GPU, by its number in this process.
     Cuda(usize),
+    /// An AMD GPU, likewise. A process uses GPUs of one kind.
+    Hip(usize),
 }
 
 impl Device {
+    /// Its number, if it is a GPU.
+    #[inline]
+    pub fn ordinal(self) -> Option<usize> {
+        self.gpu().map(|(_, ordinal)| ordinal)
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn of(vendor: Vendor, ordinal: usize) -> Self {
+        match vendor {
+            Vendor::Cuda => Self::Cuda(ordinal),
+            Vendor::Hip => Self::Hip(ordinal),
+        }
+    }
+
+    #[inline]
+    fn gpu(self) -> Option<(Vendor, usize)> {
+        match self {
+            Self::Cpu => None,
+            Self::Cuda(ordinal) => Some((Vendor::Cuda, ordinal)),
+            Self::Hip(ordinal) => Some((Vendor::Hip, ordinal)),
+        }
+    }
+
     /// The driver and the number of a GPU, which `what` needs.
     pub(crate) fn locate(self, what: &str) -> Result<(&'static Driver, usize)> {
-        match self {
-            Self::Cpu => Err(invalid!("{what} needs a GPU, and the device is {self}")),
-            Self::Cuda(ordinal) => Ok((Driver::get()?, ordinal)),
-        }
+        let refuse = || invalid!("{what} needs a GPU, and the device is {self}");
+        let (vendor, ordinal) = self.gpu().ok_or_else(refuse)?;
+        Ok((Driver::choose(vendor)?, ordinal))
     }
 
     /// The GPU, which `what` needs.
@@ -46,9 +71,9 @@ impl FromStr for Device {
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => f.write_str("cpu"),
-            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        match self.gpu() {
+            None => f.write_str("cpu"),
+            Some((vendor, ordinal)) => write!(f, "{vendor}:{ordinal}"),
         }
     }
 }
@@ -59,7 +84,7 @@ pub(crate) enum Choice {
     /// A GPU if there is one, else the CPU.
     Best,
     /// The GPU whose number is the local rank modulo the number of GPUs.
-    AnyCuda,
+    Any(Vendor),
     Exactly(Device),
 }
 
@@ -67,11 +92,12 @@ impl FromStr for Choice {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        match (name, name.strip_prefix("cuda:").map(str::parse)) {
-            ("cpu", _) => Ok(Self::Exactly(Device::Cpu)),
-            ("cuda", _) => Ok(Self::AnyCuda),
-            (_, Some(Ok(ordinal))) => Ok(Self::Exactly(Device::Cuda(ordinal))),
-            _ => Err(invalid!("unknown device {name:?}; use cpu, cuda or cuda:N")),
+        let (kind, ordinal) = name.split_once(':').map_or((name, None), |(k, n)| (k, Some(n)));
+        match (Vendor::ALL.into_iter().find(|v| v.name() == kind), ordinal.map(str::parse)) {
+            _ if name == "cpu" => Ok(Self::Exactly(Device::Cpu)),
+            (Some(vendor), None) => Ok(Self::Any(vendor)),
+            (Some(vendor), Some(Ok(ordinal))) => Ok(Self::Exactly(Device::of(vendor, ordinal))),
+            _ => Err(invalid!("unknown device {name:?}; use cpu, cuda, cuda:N, hip or hip:N")),
         }
     }
 }
@@ -80,10 +106,10 @@ impl Choice {
     pub fn resolve(self, local_rank: usize) -> Result<Device> {
         let driver = match self {
             Self::Exactly(device) => return Ok(device),
-            Self::AnyCuda => Some(Driver::get()?),
+            Self::Any(vendor) => Some(Driver::choose(vendor)?),
             Self::Best => Driver::if_present()?,
         };
         let Some(driver) = driver else { return Ok(Device::Cpu) };
-        Ok(Device::Cuda(local_rank % driver.device_count()?.max(1)))
+        Ok(Device::of(driver.vendor, local_rank % driver.device_count()?.max(1)))
     }
 }

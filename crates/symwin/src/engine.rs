@@ -65,7 +65,7 @@ impl Profile {
     fn of(device: Device, config: &Config) -> Result<Self> {
         let gpu = match device {
             Device::Cpu => None,
-            Device::Cuda(ordinal) => Some(gpu::Profile::of(ordinal, config)?),
+            _ => Some(gpu::Profile::of(device, config)?),
         };
         Ok(Self {
             process: Lifeline::own()?.process,
@@ -116,7 +116,7 @@ impl Engine {
             bootstrap.all_gather(Ok((profile, vec![])), &mut Patience::before_job(&limits))??;
         let profiles: Vec<Profile> = shares.into_iter().map(|(profile, _)| profile).collect();
         let kinds =
-            profiles.iter().map(|profile| if profile.gpu.is_some() { "cuda" } else { "cpu" });
+            profiles.iter().map(|profile| profile.gpu.as_ref().map_or("cpu", gpu::Profile::kind));
         unanimous("the kind of device", kinds.enumerate())?;
         unanimous(
             "`reproducible`",
@@ -131,7 +131,7 @@ impl Engine {
                 cpu::Engine::new(&job, &bootstrap, cores, config.calls_made)
                     .map(|e| Self::Cpu(e.into()))
             }
-            Device::Cuda(ordinal) => {
+            Device::Cuda(ordinal) | Device::Hip(ordinal) => {
                 let gpus: Vec<_> = profiles.into_iter().filter_map(|profile| profile.gpu).collect();
                 gpu::Engine::new(&job, &bootstrap, ordinal, &gpus, config)
                     .map(|e| Self::Gpu(e.into()))

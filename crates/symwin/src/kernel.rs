@@ -65,7 +65,7 @@ impl Kernel {
 
     /// The GPU that it runs on.
     pub fn device(&self) -> Device {
-        Device::Cuda(self.gpu.ordinal)
+        Device::of(self.gpu.properties.architecture.vendor(), self.gpu.ordinal)
     }
 
     /// Queues the kernel on `stream`, with the bytes of each parameter. A launch that breaks a limit

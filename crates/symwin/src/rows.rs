@@ -64,10 +64,10 @@ fn normalize(
     }
     match x.device() {
         _ if x.is_empty() => Ok(()),
-        Device::Cuda(ordinal) => gpu::rows::normalize(ordinal, (x, out), length, norm, stream),
         Device::Cpu => Err(Error::Unsupported(
             "softmax and rms_norm need a GPU, and the input is on cpu".into(),
         )),
+        gpu => gpu::rows::normalize(gpu.open("a norm")?, (x, out), length, norm, stream),
     }
 }
 

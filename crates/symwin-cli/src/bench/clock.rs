@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use symwin::{Comm, Device, Op, Result};
+use symwin::{Comm, Op, Result};
 use symwin_hal::gpu::{Event, Gpu, Graph, OwnedStream};
 
 const REPEATS: usize = 9;
@@ -14,7 +14,7 @@ pub struct Clock {
 impl Clock {
     /// Moves the communicator to a stream that can be captured. The clock must outlive its calls.
     pub fn new(comm: &mut Comm) -> Result<Self> {
-        let Device::Cuda(ordinal) = comm.device() else { return Ok(Self { gpu: None }) };
+        let Some(ordinal) = comm.device().ordinal() else { return Ok(Self { gpu: None }) };
         let gpu = Gpu::open(ordinal)?;
         let stream = OwnedStream::new(&gpu.enter()?)?;
         comm.set_stream(Some(stream.get()));

@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use symwin::{Comm, Config, DType, Error, Result};
-use symwin_hal::gpu::Driver;
+use symwin_hal::gpu::{Driver, Vendor};
 
 use crate::launch::Launch;
 use crate::mps;
@@ -96,8 +96,9 @@ pub fn main(arguments: &Arguments, command: &[OsString]) -> Result<u8> {
     }
     let gpus = match named.as_deref() {
         Some("cpu") => 0,
-        Some("cuda") => Driver::get()?.device_count()?,
-        Some(_) => Driver::get().map(|_| 1)?,
+        Some("cuda") => Driver::choose(Vendor::Cuda)?.device_count()?,
+        Some("hip") => Driver::choose(Vendor::Hip)?.device_count()?,
+        Some(_) => 1,
         None => Driver::if_present()?.map_or(Ok(0), Driver::device_count)?,
     };
     let ranks = arguments.ranks.unwrap_or(gpus.clamp(2, symwin::MAX_RANKS));

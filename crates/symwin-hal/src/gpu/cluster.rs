@@ -113,7 +113,7 @@ impl Limits {
             )
         } else if geometry.is_clustered() && !self.clusters {
             return Err(Error::Unsupported(format!(
-                "cluster {cluster:?} needs sm_90 or newer; this GPU's limit is one block"
+                "cluster {cluster:?} needs sm_90 or newer, from NVIDIA; this GPU's limit is one block"
             )));
         } else {
             return Ok(());
@@ -186,7 +186,7 @@ impl Current {
         parameters: &[*const c_void],
         (stream, overlap): (Stream, bool),
     ) -> Result<()> {
-        let overlap = overlap && self.gpu.properties.architecture >= 90;
+        let overlap = overlap && self.gpu.properties.architecture.is_hopper_or_later();
         // SAFETY: the driver copies the parameters before it returns; the caller vouches for the rest.
         geometry.with_config(stream, overlap, |config| unsafe {
             call!(

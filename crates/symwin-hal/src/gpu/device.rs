@@ -7,6 +7,8 @@ use std::sync::{Mutex, PoisonError};
 use serde::{Deserialize, Serialize};
 
 use super::driver::{Driver, Handle, call};
+use super::hip;
+use super::vendor::{Architecture, Vendor};
 use crate::{Error, Result};
 
 /// What a GPU is.
@@ -16,8 +18,8 @@ pub struct Properties {
     pub name: String,
     /// The same in every process, whichever GPUs each can see.
     pub uuid: [u8; 16],
-    /// The compute capability, as in `sm_90`.
-    pub architecture: u32,
+    /// Its instruction set.
+    pub architecture: Architecture,
     /// The number of multiprocessors.
     pub sms: usize,
     /// The threads of a warp.
@@ -37,7 +39,8 @@ impl Driver {
         let count = self.device_count()?;
         if ordinal >= count {
             return Err(Error::InvalidArgument(format!(
-                "there is no cuda:{ordinal}: this process sees {count} GPU(s)"
+                "there is no {}:{ordinal}: this process sees {count} GPU(s)",
+                self.vendor
             )));
         }
         // SAFETY: the output is a local.
@@ -73,14 +76,24 @@ impl Driver {
             )
         };
         // The numbers are those of `CUdevice_attribute`.
+        let (architecture, clusters) = match self.vendor {
+            Vendor::Cuda => (
+                Architecture::Sm((attribute(75)? * 10 + attribute(76)?) as u32),
+                attribute(120)? != 0,
+            ),
+            Vendor::Hip => {
+                let failed = |code| self.describe("cuGetDeviceProperties", code);
+                (hip::architecture(device).map_err(failed)?.parse()?, false)
+            }
+        };
         Ok(Properties {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             uuid,
-            architecture: (attribute(75)? * 10 + attribute(76)?) as u32,
+            architecture,
             sms: attribute(16)?,
             lanes: attribute(10)?,
             max_threads: attribute(1)?,
-            clusters: attribute(120)? != 0,
+            clusters,
             memory_bytes,
             mps: attribute(133).ok().map(|enabled| enabled != 0),
         })
@@ -110,7 +123,7 @@ impl Gpu {
     /// GPU number `ordinal`.
     pub fn open(ordinal: usize) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&'static Gpu>> = Mutex::new(Vec::new());
-        let driver = Driver::get()?;
+        let driver = Driver::choose(Driver::get()?.vendor)?;
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(gpu) = open.iter().find(|gpu| gpu.ordinal == ordinal) {
             return Ok(gpu);
@@ -154,6 +167,13 @@ impl Gpu {
         {
             crate::log!(DEBUG, "while releasing a GPU object: {error}");
         }
+    }
+}
+
+impl std::fmt::Display for Gpu {
+    /// Its name, as in `cuda:0`.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.driver.vendor, self.ordinal)
     }
 }
 

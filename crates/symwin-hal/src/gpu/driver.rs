@@ -1,9 +1,12 @@
-//! The table of CUDA driver entry points, and the types that they take.
+//! The table of driver entry points, and the types that they take. They have CUDA's names, and
+//! `hip.rs` fills the same table from HIP.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use super::hip;
+use super::vendor::Vendor;
 use crate::fork::Origin;
 use crate::library::{Library, Search};
 use crate::{Error, Result, entry_points};
@@ -19,7 +22,7 @@ const SEARCH: Search = Search {
 
 /// An opaque object of the driver: a context, stream, event, module, function or graph.
 pub type Handle = usize;
-type Code = c_int;
+pub type Code = c_int;
 
 pub const OUT_OF_MEMORY: Code = 2;
 /// The stub that toolkits ship for linking, and a real driver with no GPU to drive.
@@ -36,6 +39,7 @@ pub struct Location {
 
 /// `CUmemAllocationProp`
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct AllocationProperties {
     pub kind: c_int,
     pub handle_types: c_int,
@@ -169,54 +173,119 @@ pub struct Driver {
     pub(super) api: Api,
     pub(super) origin: Origin,
     pub(super) library: Library,
+    /// Whose it is.
+    pub vendor: Vendor,
+}
+
+/// The driver of every GPU that this process opens, once it has asked for one.
+static CHOSEN: OnceLock<&'static Driver> = OnceLock::new();
+
+fn search(vendor: Vendor) -> Search {
+    match vendor {
+        Vendor::Cuda => SEARCH,
+        Vendor::Hip => hip::SEARCH,
+    }
 }
 
 impl Driver {
-    /// Loads the driver on first use.
-    pub fn get() -> Result<&'static Self> {
-        static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
-        let driver = DRIVER.get_or_init(Self::load).as_ref().map_err(Clone::clone)?;
-        if driver.origin.forked() {
-            return Err(Error::Unsupported(
-                "CUDA was initialised before this process was forked, and cannot be used in it; \
-                 start ranks with `spawn`"
-                    .into(),
-            ));
-        }
-        Ok(driver)
+    /// A vendor's driver, which is loaded on first use.
+    pub fn of(vendor: Vendor) -> Result<&'static Self> {
+        static DRIVERS: [OnceLock<Result<Driver>>; 2] = [const { OnceLock::new() }; 2];
+        let driver = DRIVERS[vendor as usize].get_or_init(|| Self::load(vendor));
+        driver.as_ref().map_err(Clone::clone)?.unless_forked()
     }
 
-    /// The driver, or `None` on a machine that has no driver or no GPU. A driver that is there and
-    /// broken is an error.
+    /// Makes a vendor's driver that of this process, which has one at most.
+    #[inline]
+    pub fn choose(vendor: Vendor) -> Result<&'static Self> {
+        let driver = Self::of(vendor)?;
+        match CHOSEN.get_or_init(|| driver).vendor {
+            chosen if chosen == vendor => Ok(driver),
+            chosen => Err(Error::Unsupported(format!(
+                "this process already uses {chosen} devices, and cannot use {vendor} ones as well"
+            ))),
+        }
+    }
+
+    /// This process's driver: the one chosen, else the first that has a GPU. Without any, it is the
+    /// error of the likelier one.
+    pub fn get() -> Result<&'static Self> {
+        if let Some(driver) = Self::if_present()? {
+            return Ok(driver);
+        }
+        let is_installed =
+            |&vendor: &Vendor| !matches!(Self::of(vendor), Err(Error::MissingLibrary { .. }));
+        Self::of(Self::order().into_iter().find(is_installed).unwrap_or(Vendor::Cuda))
+    }
+
+    /// This process's driver, or `None` on a machine that has no driver or no GPU. A driver that is
+    /// there and broken is an error.
     pub fn if_present() -> Result<Option<&'static Self>> {
-        match Self::get() {
+        if let Some(driver) = CHOSEN.get() {
+            return driver.unless_forked().map(Some);
+        }
+        Self::order().into_iter().find_map(|v| Self::of_if_present(v).transpose()).transpose()
+    }
+
+    /// The same for one vendor.
+    pub fn of_if_present(vendor: Vendor) -> Result<Option<&'static Self>> {
+        match Self::of(vendor) {
             Ok(driver) => Ok(Some(driver)),
-            Err(Error::MissingLibrary { .. }) if std::env::var_os(SEARCH.variable).is_none() => {
-                Ok(None)
-            }
+            Err(Error::MissingLibrary { .. }) if !search(vendor).is_named() => Ok(None),
             Err(Error::Native { code, .. }) if NO_GPU.contains(&(code as Code)) => Ok(None),
             Err(error) => Err(error),
         }
     }
 
-    fn load() -> Result<Self> {
-        let library = SEARCH.load()?;
-        let driver = Self { api: Api::load(&library)?, origin: Origin::here(), library };
+    /// CUDA comes first, unless the process has shown that it means HIP, as a ROCm torch does.
+    fn order() -> [Vendor; 2] {
+        static MEANS_HIP: OnceLock<bool> = OnceLock::new();
+        let means_hip = MEANS_HIP.get_or_init(|| !SEARCH.is_named() && hip::SEARCH.is_asked_for());
+        if *means_hip { [Vendor::Hip, Vendor::Cuda] } else { Vendor::ALL }
+    }
+
+    #[inline]
+    fn unless_forked(&'static self) -> Result<&'static Self> {
+        if self.origin.forked() {
+            return Err(Error::Unsupported(format!(
+                "{} was initialised before this process was forked, and cannot be used in it; \
+                 start ranks with `spawn`",
+                self.vendor.name().to_uppercase()
+            )));
+        }
+        Ok(self)
+    }
+
+    fn load(vendor: Vendor) -> Result<Self> {
+        // Decide before a library that is loaded here could be taken for the program's wish.
+        Self::order();
+        let library = search(vendor).load()?;
+        let api = match vendor {
+            Vendor::Cuda => Api::load(&library),
+            Vendor::Hip => hip::table(&library),
+        }?;
+        let driver = Self { api, origin: Origin::here(), library, vendor };
         // SAFETY: it takes no pointers.
-        unsafe { call!(driver, cuInit(0)) }?;
-        Ok(driver)
+        let mut started = unsafe { call!(driver, cuInit(0)) };
+        if let Err(Error::Native { text, code: 100, .. }) = &mut started {
+            *text += "; `symwin doctor` says what to check";
+        }
+        started.map(|()| driver)
     }
 
     /// The file that was loaded.
     pub fn path(&self) -> Option<PathBuf> {
-        self.library.path_of("cuInit")
+        self.library.path_of(&self.name_of("cuInit"))
     }
 
-    /// The newest CUDA that it supports, as (major, minor).
+    /// The newest CUDA that it supports, or HIP's own version, as (major, minor).
     pub fn version(&self) -> Result<(i32, i32)> {
         // SAFETY: the output is a local.
         let version: c_int = unsafe { call!(self, cuDriverGetVersion(=> out)) }?;
-        Ok((version / 1000, version % 1000 / 10))
+        Ok(match self.vendor {
+            Vendor::Cuda => (version / 1000, version % 1000 / 10),
+            Vendor::Hip => (version / 10_000_000, version / 100_000 % 100),
+        })
     }
 
     /// The number of GPUs that this process can see.
@@ -241,8 +310,15 @@ impl Driver {
         if code == 0 { Ok(()) } else { Err(self.describe(call, code)) }
     }
 
+    fn name_of(&self, entry_point: &str) -> String {
+        match self.vendor {
+            Vendor::Cuda => entry_point.into(),
+            Vendor::Hip => hip::name_of(entry_point),
+        }
+    }
+
     #[cold]
-    fn describe(&self, call: &str, code: Code) -> Error {
+    pub(super) fn describe(&self, call: &str, code: Code) -> Error {
         let text = |lookup: unsafe extern "C" fn(Code, *mut *const c_char) -> Code| {
             let mut text = std::ptr::null();
             // SAFETY: on success the driver gives a static C string.
@@ -254,7 +330,7 @@ impl Driver {
             }
         };
         Error::Native {
-            call: call.into(),
+            call: self.name_of(call),
             code: code.into(),
             name: text(self.api.cuGetErrorName),
             text: text(self.api.cuGetErrorString),

@@ -1,4 +1,4 @@
-//! Compiling kernels with NVRTC. They go all the way to cubin, because a driver refuses PTX from a
+//! Compiling kernels with NVRTC, or with hiprtc, which has the same interface. They go all the way to cubin, because a driver refuses PTX from a
 //! newer compiler than its own.
 
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -10,6 +10,7 @@ pub use symwin_kernels::Program;
 use super::cache::Entry;
 pub use super::cache::{folder as cache_folder, include_folder};
 use super::driver::Driver;
+use super::vendor::{Architecture, Vendor};
 use crate::library::{Library, Search};
 use crate::{Error, Result, entry_points};
 
@@ -25,6 +26,13 @@ const SEARCH: Search = Search {
 /// A driver of CUDA 12 cannot load what NVRTC 13 compiles.
 const SEARCH_12: Search =
     Search { files: &["libnvrtc.so.12"], install: "pip install 'symwin[cu12]'", ..SEARCH };
+
+const SEARCH_HIP: Search = Search {
+    name: "hiprtc",
+    files: &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"],
+    variable: "SYMWIN_HIPRTC_LIBRARY",
+    ..super::hip::SEARCH
+};
 
 type Unit = usize;
 type Texts = *const *const c_char;
@@ -47,25 +55,26 @@ entry_points! {
     }
 }
 
-/// What to compile for, given a compute capability. From Hopper on, the suffix enables the
-/// generation's own instructions.
-pub fn target(architecture: u32) -> String {
-    format!("sm_{architecture}{}", if architecture >= 90 { "a" } else { "" })
+/// What to compile for on a GPU. From Hopper on, the suffix enables the generation's own
+/// instructions.
+pub fn target(architecture: Architecture) -> String {
+    format!("{architecture}{}", if architecture.is_hopper_or_later() { "a" } else { "" })
 }
 
 /// The results of one compilation.
 pub struct Compiled {
     /// What the driver loads.
     pub cubin: Vec<u8>,
-    /// The assembly that it was made from.
+    /// The assembly that it was made from. hiprtc gives none.
     pub ptx: String,
     /// The compiler's warnings.
     pub log: String,
 }
 
-/// NVRTC, loaded.
+/// NVRTC or hiprtc, loaded.
 pub struct Compiler {
     api: Api,
+    vendor: Vendor,
     /// The file that was loaded.
     pub path: Option<PathBuf>,
     /// (major, minor)
@@ -73,14 +82,23 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    /// Loads NVRTC on first use.
+    /// The compiler for this process's GPUs.
     pub fn get() -> Result<&'static Self> {
-        static COMPILER: OnceLock<Result<Compiler>> = OnceLock::new();
-        COMPILER.get_or_init(Self::load).as_ref().map_err(Clone::clone)
+        Self::of(Driver::get().map_or(Vendor::Cuda, |driver| driver.vendor))
     }
 
-    fn load() -> Result<Self> {
-        let driver = Driver::get().and_then(Driver::version).ok();
+    /// A vendor's compiler, which is loaded on first use.
+    pub fn of(vendor: Vendor) -> Result<&'static Self> {
+        static COMPILERS: [OnceLock<Result<Compiler>>; 2] = [const { OnceLock::new() }; 2];
+        let load = || match vendor {
+            Vendor::Cuda => Self::load_nvrtc(),
+            Vendor::Hip => Self::load_hiprtc(),
+        };
+        COMPILERS[vendor as usize].get_or_init(load).as_ref().map_err(Clone::clone)
+    }
+
+    fn load_nvrtc() -> Result<Self> {
+        let driver = Driver::of(Vendor::Cuda).and_then(Driver::version).ok();
         let old_driver = driver.is_some_and(|(major, _)| major < 13);
         let library: Library = if old_driver { SEARCH_12 } else { SEARCH }.load()?;
         let (api, path) = (Api::load(&library)?, library.path_of("nvrtcVersion"));
@@ -101,13 +119,46 @@ impl Compiler {
                 path.unwrap_or_default().display()
             )));
         }
-        Ok(Self { api, path, version })
+        Ok(Self { api, vendor: Vendor::Cuda, path, version })
+    }
+
+    fn load_hiprtc() -> Result<Self> {
+        let library = SEARCH_HIP.load()?;
+        let rename = |name: &str| {
+            name.replace("nvrtc", "hiprtc").replace("CUBIN", "Code").replace("PTX", "Bitcode")
+        };
+        // SAFETY: hiprtc's functions have the types of NVRTC's.
+        let api = unsafe { Api::resolve(|name| library.function(&rename(name))) }?;
+        let mut version = (0, 0);
+        // SAFETY: the outputs are locals.
+        unsafe { (api.nvrtcVersion)(&raw mut version.0, &raw mut version.1) };
+        Ok(Self { api, vendor: Vendor::Hip, path: library.path_of("hiprtcVersion"), version })
+    }
+
+    /// `NVRTC` or `hiprtc`.
+    pub fn name(&self) -> &'static str {
+        match self.vendor {
+            Vendor::Cuda => SEARCH.name,
+            Vendor::Hip => SEARCH_HIP.name,
+        }
+    }
+
+    /// Differs between releases. hiprtc's own version stays the same, so its file stands for it.
+    fn release(&self) -> String {
+        match self.vendor {
+            Vendor::Cuda => format!("{:?}", self.version),
+            Vendor::Hip => {
+                let file = self.path.as_ref().and_then(|path| path.canonicalize().ok());
+                let bytes = file.as_ref().and_then(|file| Some(file.metadata().ok()?.len()));
+                format!("{:?} {bytes:?}", file.as_ref().map(|file| file.file_name()))
+            }
+        }
     }
 
     /// The cubin of `program` for an architecture such as `sm_90`, from the disk cache if it is there.
     pub fn cubin(&self, program: Program, architecture: &str) -> Result<Vec<u8>> {
         let (source, options) = (program.source(), self.options(architecture));
-        let version = format!("{:?}", self.version);
+        let version = self.release();
         let texts = symwin_kernels::files().map(|&(_, text)| text);
         let inputs = [&source, &version].into_iter().chain(&options).map(String::as_str);
         let entry = cache_folder().map(|folder| Entry::new(&folder, inputs.chain(texts)));
@@ -133,6 +184,12 @@ impl Compiler {
 
     fn options(&self, architecture: &str) -> Vec<String> {
         // A fused multiply-add would round differently from the CPU.
+        if self.vendor == Vendor::Hip {
+            let target = format!("--offload-arch={architecture}");
+            // Clang would warn of each loop that it cannot unroll.
+            let options = [&target, "-std=c++17", "-ffp-contract=off", "-O3", "-Wno-pass-failed"];
+            return options.map(String::from).into();
+        }
         let mut options =
             vec![format!("-arch={architecture}"), "-std=c++17".into(), "--fmad=false".into()];
         if self.version >= (12, 1) {
@@ -181,7 +238,10 @@ impl Compiler {
                 |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned();
             let compiled = Compiled {
                 cubin: output(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
-                ptx: text(output(api.nvrtcGetPTXSize, api.nvrtcGetPTX)),
+                ptx: match self.vendor {
+                    Vendor::Cuda => text(output(api.nvrtcGetPTXSize, api.nvrtcGetPTX)),
+                    Vendor::Hip => String::new(),
+                },
                 log: text(output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)),
             };
             (api.nvrtcDestroyProgram)(&raw mut unit);
@@ -190,8 +250,10 @@ impl Compiler {
             }
             Err(Error::Native {
                 call: format!(
-                    "compiling for {architecture} with NVRTC {}.{}",
-                    self.version.0, self.version.1
+                    "compiling for {architecture} with {} {}.{}",
+                    self.name(),
+                    self.version.0,
+                    self.version.1
                 ),
                 code: code.into(),
                 name: CStr::from_ptr((api.nvrtcGetErrorString)(code)).to_string_lossy().into(),

@@ -39,9 +39,9 @@ impl Current {
 
     /// The error for `bytes` that cannot be had.
     pub fn shortage(&self, bytes: usize) -> Error {
-        let (ordinal, free) = (self.gpu.ordinal, self.free_bytes().unwrap_or(0));
+        let (gpu, free) = (self.gpu, self.free_bytes().unwrap_or(0));
         Error::InvalidArgument(format!(
-            "{bytes} bytes do not fit in the memory of cuda:{ordinal}, which has {free} bytes free"
+            "{bytes} bytes do not fit in the memory of {gpu}, which has {free} bytes free"
         ))
     }
 

@@ -4,11 +4,13 @@ mod cache;
 mod cluster;
 mod device;
 mod driver;
+mod hip;
 pub mod jit;
 mod memory;
 mod module;
 mod peer;
 mod stream;
+mod vendor;
 
 pub use cluster::{Geometry, Limits};
 pub use device::{Current, Gpu, Properties};
@@ -17,3 +19,4 @@ pub use memory::{AddressRange, Allocation, Physical, Pinned};
 pub use module::Kernel;
 pub use peer::{Extent, Link, Unshareable};
 pub use stream::{Event, Graph, OwnedStream, Stream};
+pub use vendor::{Architecture, Vendor};

@@ -51,7 +51,7 @@ impl Current {
             shared_bytes: 0,
             stream: stream.as_raw(),
             attributes: &attribute,
-            attribute_count: (self.gpu.properties.architecture >= 90).into(),
+            attribute_count: self.gpu.properties.architecture.is_hopper_or_later().into(),
         };
         let parameters = [std::ptr::from_ref(parameter).cast()];
         // SAFETY: the driver copies the parameter before it returns; the caller vouches for the rest.

@@ -2,7 +2,11 @@
 // arch/cuda.cuh documents the functions; the other forms follow it.
 #pragma once
 
-#if defined(__CUDACC__)
+#if defined(__HIP__)
+#include <symwin/arch/hip.cuh>
+#include <symwin/arch/hip_cluster.cuh>
+#include <symwin/arch/hip_rows.cuh>
+#elif defined(__CUDACC__)
 #include <symwin/arch/cuda.cuh>
 #include <symwin/arch/cuda_cluster.cuh>
 #include <symwin/arch/cuda_rows.cuh>

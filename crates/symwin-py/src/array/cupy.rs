@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use pyo3::prelude::*;
 use pyo3::{intern, sync::PyOnceLock};
 use symwin::{DType, Device};
+use symwin_hal::gpu::Vendor;
 
 use super::{Array, Description, imported};
 use crate::stream::Owner;
@@ -12,6 +13,7 @@ use crate::stream::Owner;
 struct CuPy {
     ndarray: Py<PyAny>,
     get_current_stream: Py<PyAny>,
+    vendor: Vendor,
     /// The last dtype seen. NumPy takes microseconds to spell one out.
     last_dtype: Mutex<Option<(Py<PyAny>, DType)>>,
 }
@@ -26,6 +28,15 @@ fn cupy(py: Python<'_>) -> PyResult<Option<&CuPy>> {
         PyResult::Ok(CuPy {
             ndarray: cupy.getattr("ndarray")?.unbind(),
             get_current_stream: cupy.getattr("cuda")?.getattr("get_current_stream")?.unbind(),
+            vendor: match cupy
+                .getattr("cuda")?
+                .getattr("runtime")?
+                .getattr("is_hip")?
+                .is_truthy()?
+            {
+                true => Vendor::Hip,
+                false => Vendor::Cuda,
+            },
             last_dtype: Mutex::new(None),
         })
     };
@@ -56,7 +67,7 @@ pub(super) fn borrow<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Array<'
     let shape: Vec<usize> = object.getattr(intern!(py, "shape"))?.extract()?;
     let strides: Vec<isize> = object.getattr(intern!(py, "strides"))?.extract()?;
     let address = data.getattr(intern!(py, "ptr"))?.extract()?;
-    let device = Device::Cuda(data.getattr(intern!(py, "device_id"))?.extract()?);
+    let device = Device::of(cupy.vendor, data.getattr(intern!(py, "device_id"))?.extract()?);
     let description =
         Description { address, shape: &shape, strides: Some(&strides), dtype, device };
     Array::new(description, true, Owner::CuPy).map(Some)

@@ -65,6 +65,7 @@ fn code(dtype: DType) -> u8 {
 pub fn device_code(device: Device) -> [i32; 2] {
     match device {
         Device::Cuda(ordinal) => [2, ordinal as i32],
+        Device::Hip(ordinal) => [10, ordinal as i32],
         _ => [1, 0],
     }
 }
@@ -72,8 +73,9 @@ pub fn device_code(device: Device) -> [i32; 2] {
 fn device([kind, ordinal]: [i32; 2]) -> PyResult<Device> {
     match kind {
         // The host's memory, also when pinned; a GPU's, also when managed.
-        1 | 3 => Ok(Device::Cpu),
+        1 | 3 | 11 => Ok(Device::Cpu),
         2 | 13 => Ok(Device::Cuda(ordinal as usize)),
+        10 => Ok(Device::Hip(ordinal as usize)),
         _ => Err(invalid!(
             "the array is on a device of DLPack type {kind}, which symwin does not support"
         )),
@@ -85,9 +87,11 @@ pub(super) fn borrow<'py>(
     stream: &dyn Fn(usize) -> PyResult<Stream>,
 ) -> PyResult<Array<'py>> {
     let options = PyDict::new(object.py());
-    if let Device::Cuda(ordinal) = device(object.call_method0("__dlpack_device__")?.extract()?)? {
-        // DLPack calls the legacy default stream 1.
-        options.set_item("stream", stream(ordinal)?.as_raw().max(1))?;
+    // DLPack calls the legacy default stream 1 on CUDA, and 0 on ROCm.
+    match device(object.call_method0("__dlpack_device__")?.extract()?)? {
+        Device::Cuda(ordinal) => options.set_item("stream", stream(ordinal)?.as_raw().max(1))?,
+        Device::Hip(ordinal) => options.set_item("stream", stream(ordinal)?.as_raw())?,
+        _ => {}
     }
     options.set_item("max_version", (1, 1))?;
     let capsule = object.call_method("__dlpack__", (), Some(&options)).or_else(|_| {

@@ -78,9 +78,11 @@ pub(super) fn borrow<'py>(
         (false, _) => Device::Cpu,
         // An empty array has no address to tell its GPU by, and no call looks at its device.
         (true, 0) => Device::Cuda(0),
-        (true, _) => Device::Cuda(
-            Driver::get().and_then(|driver| driver.device_of(address as u64)).map_err(raise)?,
-        ),
+        // Libraries for ROCm offer this interface too.
+        (true, _) => {
+            let driver = Driver::get().map_err(raise)?;
+            Device::of(driver.vendor, driver.device_of(address as u64).map_err(raise)?)
+        }
     };
     let description =
         Description { address, shape: &shape, strides: strides.as_deref(), dtype, device };

@@ -3,6 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::{intern, sync::PyOnceLock};
 use symwin::{DType, Device};
+use symwin_hal::gpu::Vendor;
 
 use super::{Array, Description, imported};
 use crate::error::invalid;
@@ -11,6 +12,8 @@ use crate::stream::Owner;
 struct Torch {
     tensor: Py<PyAny>,
     dtypes: Vec<(Py<PyAny>, DType)>,
+    /// Whose GPUs it calls `cuda`.
+    vendor: Vendor,
     cuda_is_initialized: Py<PyAny>,
     /// Missing from builds without CUDA.
     current_raw_stream: Option<Py<PyAny>>,
@@ -27,6 +30,10 @@ fn torch(py: Python<'_>) -> PyResult<Option<&Torch>> {
         PyResult::Ok(Torch {
             tensor: torch.getattr("Tensor")?.unbind(),
             dtypes: DType::ALL.iter().filter_map(dtype).collect(),
+            vendor: match torch.getattr("version")?.getattr("hip")?.is_none() {
+                true => Vendor::Cuda,
+                false => Vendor::Hip,
+            },
             cuda_is_initialized: torch.getattr("cuda")?.getattr("is_initialized")?.unbind(),
             current_raw_stream: torch
                 .getattr("_C")?
@@ -36,6 +43,11 @@ fn torch(py: Python<'_>) -> PyResult<Option<&Torch>> {
     };
     // It fails while another thread is still importing torch, and then there is no tensor yet.
     Ok(TORCH.get_or_try_init(py, read).ok())
+}
+
+/// Whether the program has imported a ROCm build of torch.
+pub fn is_for_rocm(py: Python<'_>) -> PyResult<bool> {
+    Ok(torch(py)?.is_some_and(|torch| torch.vendor == Vendor::Hip))
 }
 
 pub fn has_started_cuda(py: Python<'_>) -> PyResult<bool> {
@@ -59,7 +71,7 @@ pub(super) fn borrow<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Array<'
     let known = torch.dtypes.iter().find(|(known, _)| dtype.is(known));
     let dtype = known.map_or_else(|| super::dtype(&dtype), |&(_, dtype)| Ok(dtype))?;
     let device = if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
-        Device::Cuda(call(intern!(py, "get_device"))?.extract()?)
+        Device::of(torch.vendor, call(intern!(py, "get_device"))?.extract()?)
     } else if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
         Device::Cpu
     } else {

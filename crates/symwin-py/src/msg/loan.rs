@@ -4,8 +4,7 @@
 //! the object is only put aside then, and released by the next call.
 
 use std::ffi::CStr;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::task::Wake;
 
@@ -19,9 +18,6 @@ use super::operation::Alarm;
 use crate::array::Array;
 use crate::error::invalid;
 use crate::stream::Owner;
-
-/// torch and CuPy call every GPU `cuda`. This is set if those of this machine are AMD's.
-pub static GPUS_ARE_ROCM: AtomicBool = AtomicBool::new(false);
 
 static RETURNED: Mutex<Vec<Hold>> = Mutex::new(Vec::new());
 
@@ -140,8 +136,8 @@ fn hold_plain(object: &Bound<'_, PyAny>, purpose: Use) -> PyResult<Option<(Hold,
     let Ok(view) = array.view().slice(..) else { return Ok(None) };
     let (address, len) = (view.as_ptr(), view.len() * view.dtype().size());
     let span = match view.device() {
-        Device::Cuda(ordinal) => {
-            let memory = if GPUS_ARE_ROCM.load(Relaxed) { Memory::Rocm } else { Memory::Cuda };
+        gpu @ (Device::Cuda(ordinal) | Device::Hip(ordinal)) => {
+            let memory = if gpu == Device::Hip(ordinal) { Memory::Rocm } else { Memory::Cuda };
             let stream = array.owner.stream(py, ordinal)?.as_raw();
             Span::device(memory, ordinal as u32, address as usize, len, stream)
         }

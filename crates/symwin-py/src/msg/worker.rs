@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use symwin::msg::{self, Context, Memory, Options, WorkerAddress};
 
 use super::endpoint::{Endpoint, Object, claiming, host_and_port, tags};
-use super::loan::{GPUS_ARE_ROCM, Loan, Use};
+use super::loan::{Loan, Use};
 use super::message::{Described, Message, describe};
 use super::operation::{Alarm, start};
 use super::region::Region;
@@ -48,9 +47,6 @@ impl Worker {
             .py()
             .detach(|| Context::new(&options).and_then(|context| Ok((context.worker()?, context))));
         let (worker, context) = started.map_err(raise)?;
-        if context.supports(Memory::Rocm) && !context.supports(Memory::Cuda) {
-            GPUS_ARE_ROCM.store(true, Relaxed);
-        }
         let all = [Memory::Host, Memory::Cuda, Memory::Rocm].into_iter();
         let memory_types = all.filter(|&m| context.supports(m)).map(|m| m.to_string()).collect();
         Ok(Self { worker, memory_types })

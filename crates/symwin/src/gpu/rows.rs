@@ -107,13 +107,13 @@ pub(super) fn matrix(view: &View<'_>, length: usize, run: usize) -> Matrix {
 
 /// The arguments have been checked, and there is at least one row.
 pub(crate) fn normalize(
-    ordinal: usize,
+    gpu: &'static Gpu,
     (x, out): (&View<'_>, &View<'_>),
     length: usize,
     norm: Norm<'_>,
     stream: Stream,
 ) -> Result<()> {
-    let (gpu, run) = (Gpu::open(ordinal)?, PACK_BYTES / x.dtype().size());
+    let run = PACK_BYTES / x.dtype().size();
     let (kernels, room) = load(gpu, x.dtype())?;
     let (rows, packs) = (x.len() / length, length.div_ceil(run));
     let Spread { blocks, threads, share, held } = room.spread(packs);
@@ -134,7 +134,8 @@ pub(crate) fn normalize(
     };
     let aligned =
         [&launch.input, &launch.output, &weight].iter().all(|m| m.access == Access::Packs);
-    let clusters = rows.min(i32::MAX as usize / blocks);
+    // HIP counts the threads of a grid in 32 bits.
+    let clusters = rows.min(u32::MAX as usize / (blocks * threads));
     let geometry = Geometry {
         shared_bytes: (held * PACK_BYTES) as u32,
         ..Geometry::new((clusters * blocks) as u32, threads as u32).in_clusters_of(blocks as u32)

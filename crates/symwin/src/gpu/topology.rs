@@ -3,14 +3,14 @@
 use std::sync::Once;
 
 use serde::{Deserialize, Serialize};
-use symwin_hal::gpu::{Driver, Gpu, Properties};
+use symwin_hal::gpu::{Driver, Gpu, Properties, Vendor};
 use symwin_kernels::abi::MAX_BLOCKS;
 
 use crate::blame::Ranks;
 use crate::bootstrap::launcher::Place;
 use crate::job::Job;
 use crate::plan::{Link, Topology};
-use crate::{Config, Error, Result, invalid};
+use crate::{Config, Device, Error, Result, invalid};
 
 /// Between GPUs the links set the pace, and more SMs would only be taken from the caller's kernels.
 const SMS_BETWEEN_GPUS: usize = 32;
@@ -24,28 +24,45 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
-    pub fn of(ordinal: usize, config: &Config) -> Result<Self> {
-        let gpu = Gpu::open(ordinal)?.properties.clone();
+    pub fn of(device: Device, config: &Config) -> Result<Self> {
+        let gpu = device.open("this communicator")?;
         if config.max_sms == Some(0) {
             return Err(invalid!("max_sms must be at least 1"));
         }
-        check_architecture(Gpu::open(ordinal)?)?;
-        let crowd = match (gpu.mps, Place::from_env()) {
+        check_architecture(gpu)?;
+        check_runtime(Driver::get()?)?;
+        let crowd = match (gpu.properties.mps, Place::from_env()) {
             (Some(true), Ok(place)) => place.size.div_ceil(Driver::get()?.device_count()?.max(1)),
             _ => 1,
         };
-        Ok(Self { gpu, max_sms: config.max_sms, crowd })
+        Ok(Self { gpu: gpu.properties.clone(), max_sms: config.max_sms, crowd })
+    }
+
+    /// The kind of device, as in `cuda`.
+    pub fn kind(&self) -> &'static str {
+        self.gpu.architecture.vendor().name()
     }
 }
 
-pub(super) fn check_architecture(Gpu { ordinal, properties: gpu, .. }: &Gpu) -> Result<()> {
-    if gpu.architecture < 80 {
-        return Err(Error::Unsupported(format!(
-            "cuda:{ordinal} ({}) is sm_{}, and symwin needs sm_80 or newer",
-            gpu.name, gpu.architecture
-        )));
+pub(super) fn check_architecture(gpu: &Gpu) -> Result<()> {
+    let Properties { name, architecture, .. } = &gpu.properties;
+    architecture.shortfall().map_or(Ok(()), |needed| {
+        Err(Error::Unsupported(format!(
+            "{gpu} ({name}) is {architecture}, and symwin needs {needed}"
+        )))
+    })
+}
+
+/// Earlier releases of HIP cannot map fine-grained memory, and take a descriptor in another way.
+fn check_runtime(driver: &Driver) -> Result<()> {
+    match (driver.vendor, driver.version()?) {
+        (Vendor::Hip, version @ (major, minor)) if version < (7, 1) => {
+            Err(Error::Unsupported(format!(
+                "a communicator needs ROCm 7.1 or newer, and this HIP runtime is {major}.{minor}"
+            )))
+        }
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// The ranks on the same GPU as `rank`, with itself.
@@ -107,8 +124,9 @@ pub(super) fn check_access(job: &Job, gpus: &[Profile]) -> Result<()> {
             && from != to
             && !driver.can_access(from, to)?
         {
+            let [from, to] = [from, to].map(|ordinal| Device::of(driver.vendor, ordinal));
             return Err(Error::Unsupported(format!(
-                "cuda:{from} has no peer access to cuda:{to}, the GPU of rank {peer}; `symwin info` shows which GPUs have"
+                "{from} has no peer access to {to}, the GPU of rank {peer}; `symwin info` shows which GPUs have"
             )));
         }
     }
