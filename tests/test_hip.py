@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import sys
 import types
 from pathlib import Path
@@ -45,6 +46,12 @@ def test_the_real_runtime_with_no_device(runtime):
     run = cli("bench", "--device", "hip", **runtime)
     assert run.returncode == 1
     assert "hipInit failed: hipErrorNoDevice (100): no ROCm-capable device" in run.stderr
+
+    report = cli("doctor", **runtime)
+    assert report.returncode == 0, report.stdout
+    assert re.search(
+        r"absent +HIP runtime +it is installed, and finds no GPU.*/dev/kfd", report.stdout
+    )
 
     def start():
         with pytest.raises(symwin.Native, match=r"no ROCm-capable device.*symwin doctor"):

@@ -6,6 +6,7 @@
 // as the real driver may.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -195,7 +196,10 @@ int cuDeviceGetAttribute(int* value, int id, int gpu) {
   return values.count(id) ? *value = values[id], kOk : kInvalid;
 }
 
-int cuDevicePrimaryCtxRetain(u64* context, int gpu) { return *context = gpu + 1, kOk; }
+int cuDevicePrimaryCtxRetain(u64* context, int gpu) {
+  if (getenv("DOUBLE_DIES")) raise(SIGKILL);
+  return *context = gpu + 1, kOk;
+}
 int cuCtxGetCurrent(u64* context) { return *context = current + 1, kOk; }
 int cuCtxGetDevice(int* gpu) { return *gpu = current, kOk; }
 int cuCtxSetCurrent(u64 context) { return current = context - 1, kOk; }

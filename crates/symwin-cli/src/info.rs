@@ -72,6 +72,14 @@ pub fn describe(json: bool) -> Result<String> {
     if json { crate::json(&info) } else { Ok(info.to_string()) }
 }
 
+/// Those of a vendor's driver and compiler.
+pub fn library_names(vendor: Vendor) -> [&'static str; 2] {
+    match vendor {
+        Vendor::Cuda => ["CUDA driver", "NVRTC"],
+        Vendor::Hip => ["HIP runtime", "hiprtc"],
+    }
+}
+
 impl Library {
     fn new(name: &'static str, found: Result<(String, Option<PathBuf>)>) -> Self {
         let (version, path) = found.clone().ok().unzip();
@@ -81,10 +89,7 @@ impl Library {
 
     /// A vendor's driver and its compiler.
     fn of(vendor: Vendor) -> [Self; 2] {
-        let names = match vendor {
-            Vendor::Cuda => ["CUDA driver", "NVRTC"],
-            Vendor::Hip => ["HIP runtime", "hiprtc"],
-        };
+        let names = library_names(vendor);
         let driver = Driver::of(vendor).and_then(|driver| Ok((driver.version()?, driver.path())));
         let compiler = Compiler::of(vendor).map(|it| (it.version, it.path.clone()));
         [(names[0], driver), (names[1], compiler)].map(|(name, found)| Self {

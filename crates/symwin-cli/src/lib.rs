@@ -2,11 +2,13 @@
 //! The command line is stable; this crate's Rust interface is internal.
 
 mod bench;
+mod doctor;
 mod info;
 mod launch;
 mod mps;
 mod run;
 mod shipped;
+mod ucx;
 mod warm;
 
 use std::ffi::OsString;
@@ -24,6 +26,8 @@ enum Command {
     Run(run::Arguments),
     /// Show the libraries and devices that symwin finds
     Info(info::Arguments),
+    /// Try each route for real, and say how to mend what fails
+    Doctor(doctor::Arguments),
     /// Check and time a collective
     Bench(bench::Arguments),
     /// Fill the kernel cache, as for a container image
@@ -35,6 +39,7 @@ pub fn main(program: &[OsString], arguments: &[OsString]) -> u8 {
     let outcome = match Command::try_parse_from(["symwin".into()].iter().chain(arguments)) {
         Ok(Command::Run(arguments)) => run::main(&arguments),
         Ok(Command::Info(arguments)) => info::main(&arguments).map(|()| 0),
+        Ok(Command::Doctor(arguments)) => doctor::main(&arguments, program),
         Ok(Command::Bench(parsed)) => bench::main(&parsed, &[program, arguments].concat()),
         Ok(Command::Warm(arguments)) => warm::main(&arguments).map(|()| 0),
         Err(usage) => {

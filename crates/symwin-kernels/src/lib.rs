@@ -91,7 +91,7 @@ impl Program {
     /// Programs that have every kernel between them, for checks that must cover all.
     pub fn samples() -> impl Iterator<Item = Self> {
         Self::FIXED.into_iter().chain([
-            Self::Reduce { element: "f8e4m3", op: "avg", ranks: 3 },
+            Self::Reduce { element: "f8e4m3", op: "avg", ranks: 2 },
             Self::Reduce { element: "i64", op: "prod", ranks: 2 },
             Self::ReduceNorm { element: "bf16", ranks: 2 },
             Self::Rows { element: "f16" },

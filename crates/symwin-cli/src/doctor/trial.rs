@@ -1,0 +1,136 @@
+//! What a rank of a trial runs. It prints what it saw, or why it failed.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use symwin::msg::{Buffer, BufferMut, Context, Endpoint, Options, Span, Wait, Worker};
+use symwin::{Array, Comm, Config, Error, Result};
+use symwin_hal::gpu::Driver;
+
+use crate::ucx;
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// Enough for the protocols of long messages.
+const BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Trial {
+    Collective,
+    SharedMemory,
+    Tcp,
+    GpuBuffer,
+}
+
+impl Trial {
+    pub fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
+
+    /// Gives the exit status.
+    pub fn run(self) -> Result<u8> {
+        let outcome = match self {
+            Self::Collective => collective(),
+            Self::SharedMemory => host_message("sm"),
+            Self::Tcp => host_message("tcp"),
+            Self::GpuBuffer => gpu_message(),
+        };
+        let status = outcome.is_err().into();
+        crate::say(outcome.unwrap_or_else(|error| error.to_string())).map(|()| status)
+    }
+}
+
+fn pattern(rank: usize, bytes: usize) -> Vec<u8> {
+    (0..bytes).map(|i| ((i + 7 * rank) % 251) as u8).collect()
+}
+
+fn compare(got: &[u8], expected: &[u8]) -> Result<()> {
+    if got == expected {
+        Ok(())
+    } else {
+        Err(Error::Unsupported("the data arrived changed".into()))
+    }
+}
+
+/// A short and a long all-gather, into ordinary memory and into a window.
+fn collective() -> Result<String> {
+    let mut comm = Comm::from_env(&Config::new().timeout(TIMEOUT))?;
+    let (rank, size) = (comm.rank(), comm.size());
+    for bytes in [64, BYTES] {
+        let expected: Vec<_> = (0..size).flat_map(|rank| pattern(rank, bytes)).collect();
+        let (mut input, mut plain) = (comm.array::<u8>(bytes)?, comm.array::<u8>(size * bytes)?);
+        let mut window = comm.window::<u8>(size * bytes)?;
+        comm.copy(&pattern(rank, bytes), &mut input)?;
+        for mut output in [plain.view_mut(), window.local_mut()] {
+            let mut got = vec![0u8; size * bytes];
+            comm.all_gather(&input, &mut output)?;
+            comm.synchronize()?;
+            comm.copy(output.as_view(), &mut got)?;
+            compare(&got, &expected)?;
+        }
+    }
+    comm.close()?;
+    Ok(match size {
+        1 => "compiles and runs kernels".into(),
+        _ => format!("{size} processes read and write each other's memory"),
+    })
+}
+
+/// Two workers of this process, joined by `transports` alone and never past the loopback.
+fn connect(transports: &str) -> Result<([Endpoint; 2], [Worker; 2])> {
+    let mut options = Options::default();
+    options.ucx.extend([("TLS".into(), transports.into()), ("NET_DEVICES".into(), "lo".into())]);
+    let context = Context::new(&options)?;
+    let [a, b] = [context.worker()?, context.worker()?];
+    let reach =
+        |from: &Worker, to: &Worker| from.connect_worker(&to.address()?).wait_timeout(TIMEOUT);
+    Ok(([reach(&a, &b)?, reach(&b, &a)?], [a, b]))
+}
+
+fn deliver<B: BufferMut>(transports: &str, message: impl Buffer, inbox: B) -> Result<(B, String)> {
+    let ([near, far], _workers) = connect(transports)?;
+    let inbox = std::thread::scope(|scope| {
+        // If the send fails, so does the receive.
+        scope.spawn(|| near.send(message, 0).wait_timeout(TIMEOUT).map(drop));
+        far.recv_into(inbox, 0).wait_timeout(TIMEOUT)
+    })?;
+    Ok((inbox.0, format!("a message crossed by {}", near.transports().join(", "))))
+}
+
+fn host_message(transports: &str) -> Result<String> {
+    let (got, text) = deliver(transports, pattern(0, BYTES), vec![0; BYTES])?;
+    compare(&got, &pattern(0, BYTES)).map(|()| text)
+}
+
+struct OnGpu(Array<u8>, Span);
+
+// SAFETY: the span is that of the array, which this owns, and the default stream is always alive.
+unsafe impl Buffer for OnGpu {
+    fn span(&self) -> Span {
+        self.1
+    }
+}
+
+// SAFETY: as above.
+unsafe impl BufferMut for OnGpu {
+    fn span_mut(&mut self) -> Span {
+        self.1
+    }
+}
+
+fn gpu_message() -> Result<String> {
+    let mut comm = Comm::from_env(&Config::new().timeout(TIMEOUT))?;
+    let (memory, ordinal) = (ucx::memory(Driver::get()?.vendor), comm.device().ordinal());
+    let new = || {
+        let array = comm.array::<u8>(BYTES)?;
+        let address = array.view().as_ptr().addr();
+        Ok::<_, Error>(OnGpu(
+            array,
+            Span::device(memory, ordinal.unwrap_or(0) as u32, address, BYTES, 0),
+        ))
+    };
+    let (mut message, inbox, mut got) = (new()?, new()?, vec![0u8; BYTES]);
+    comm.copy(&pattern(0, BYTES), &mut message.0)?;
+    let (inbox, text) = deliver(&format!("sm,tcp,{memory}"), message, inbox)?;
+    comm.copy(&inbox.0, &mut got)?;
+    compare(&got, &pattern(0, BYTES)).map(|()| text)
+}
