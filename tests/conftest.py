@@ -85,7 +85,8 @@ def world(request):
         environment |= request.getfixturevalue(device)
     if device == "cuda":
         environment |= request.getfixturevalue("gpu")
-        environment["CUDA_DEVICE_MAX_CONNECTIONS"] = "32" if mode == "threads" else "2"
+        queues = "32" if mode == "threads" else "2"
+        environment |= {"CUDA_DEVICE_MAX_CONNECTIONS": queues, "GPU_MAX_HW_QUEUES": queues}
     workers = Workers(environment)
     first_gpu = "hip:0" if "SYMWIN_HIP_LIBRARY" in environment else "cuda:0"
     yield World(workers, "cpu" if device == "cpu" else first_gpu, mode, device == "cuda")

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -32,8 +33,11 @@ def runtime():
     """The variables that name the real runtime of scripts/install-rocm."""
     folder = Path(__file__).parents[1] / "target/rocm/lib"
     if not folder.exists():
-        give_up = pytest.fail if "SYMWIN_TEST_ROCM" in os.environ else pytest.skip
-        give_up("HIP's runtime is not installed; scripts/install-rocm installs it")
+        reason = "the check of HIP's real runtime was skipped; scripts/install-rocm installs it"
+        assert "SYMWIN_TEST_ROCM" not in os.environ, reason
+        # A warning is printed, unlike the reason for a skip.
+        warnings.warn(reason, stacklevel=1)
+        pytest.skip(reason)
     if os.path.exists("/dev/kfd"):
         pytest.skip("this machine has an AMD GPU")
     return {
@@ -99,6 +103,7 @@ def test_info(hipmock):
     libraries = {library["name"]: library for library in info["libraries"]}
     assert libraries["HIP runtime"]["version"] == "7.1"
     assert libraries["hiprtc"]["path"] == hipmock["SYMWIN_HIPRTC_LIBRARY"]
+    assert info["ucx_modules"] == ["cuda"]
     assert info["peer_access"][0] == [True, True, True, False]
 
 

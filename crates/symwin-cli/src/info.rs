@@ -10,6 +10,8 @@ use symwin_hal::gpu::jit::{self, Compiler};
 use symwin_hal::gpu::{Driver, Vendor};
 use symwin_hal::host::Isa;
 
+use crate::ucx;
+
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Print JSON
@@ -30,6 +32,8 @@ struct Info {
     peer_access: Vec<Vec<bool>>,
     /// `links[a][b]`: all that the driver says of that way. A GPU has none to itself.
     links: Vec<Vec<Option<Link>>>,
+    /// Which of `cuda`, `rocm` and `ib` UCX was built with.
+    ucx_modules: Option<Vec<&'static str>>,
     cache: Option<PathBuf>,
 }
 
@@ -135,6 +139,7 @@ impl Info {
             devices,
             peer_access: links.iter().map(reach).collect(),
             links,
+            ucx_modules: symwin::msg::Library::load().ok().as_ref().map(ucx::modules),
             cache: jit::cache_folder(),
         })
     }
@@ -159,8 +164,12 @@ impl Display for Info {
                 .version
                 .as_ref()
                 .map(|version| format!("{version}, {}", path(&library.path)));
+            // The places tried would fill the screen. The JSON has them.
             let text = found.or(library.error.clone()).unwrap_or_default();
-            write!(f, "\n{:13}{}", library.name, text.replace('\n', &format!("\n{:13}", "")))?;
+            write!(f, "\n{:13}{}", library.name, text.lines().next().unwrap_or_default())?;
+        }
+        if let Some(modules) = &self.ucx_modules {
+            write!(f, "\n{:13}{}", "UCX modules", ucx::describe(modules))?;
         }
         write!(f, "\n{:13}{}", "kernel cache", path(&self.cache))?;
         if self.links.len() < 2 {

@@ -24,8 +24,7 @@ pub fn modules(library: &Library) -> Vec<&'static str> {
 }
 
 /// As in `built with cuda, without rocm, without ib`.
-pub fn describe(library: &Library) -> String {
-    let has = modules(library);
+pub fn describe(has: &[&str]) -> String {
     let each = MODULES
         .map(|name| format!("{} {name}", if has.contains(&name) { "with" } else { "without" }));
     format!("built {}", each.join(", "))

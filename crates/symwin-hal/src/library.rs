@@ -113,6 +113,7 @@ impl Search {
         }
         let packages = package_folders();
         let wheels = packages.iter().flat_map(|p| self.wheel_folders.iter().map(|w| p.join(w)));
+        let wheels = wheels.filter(|folder| folder.is_dir());
         // An empty folder leaves the bare file name, which the system's loader searches for.
         let system = [""].iter().chain(self.system_folders).map(PathBuf::from);
         let conda = std::env::var_os("CONDA_PREFIX").map(|prefix| Path::new(&prefix).join("lib"));

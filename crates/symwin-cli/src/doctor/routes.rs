@@ -109,7 +109,10 @@ fn messaging(doctor: &mut Doctor<'_>, vendors: &[Vendor]) -> Result<()> {
         }
         Err(error) => return doctor.report("UCX", Absent(error.to_string())).map(drop),
     };
-    doctor.report("UCX", Works(format!("{}, {}", library.version, ucx::describe(&library))))?;
+    doctor.report(
+        "UCX",
+        Works(format!("{}, {}", library.version, ucx::describe(&ucx::modules(&library)))),
+    )?;
     let remedy = "Check the UCX_* variables; UCX_LOG_LEVEL=debug shows what UCX finds.";
     for (route, trial) in [("UCX shared memory", Trial::SharedMemory), ("UCX TCP", Trial::Tcp)] {
         doctor.report(route, doctor.attempt(trial, (1, "cpu"), remedy))?;
