@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import errno
 import functools
+import os
 import struct
 
 import numpy as np
@@ -297,16 +298,17 @@ def test_bad_handles(pair):
             ({"allocation": good.allocation + b"\0"}, "64 bytes, not 65"),
             ({"allocation": "text"}, "64 bytes, not 'text'"),
             ({"offset_bytes": 3 * MIB + 1}, "not within the allocation"),
+            ({"exporter": -1}, "does not name an exporter"),
             ({"offset_bytes": -1}, "negative"),
             ({"shape": (2**62, 3)}, "not within the allocation"),
             ({"shape": (2**62, 4)}, "larger than any memory"),
         ]:
             with pytest.raises(symwin.InvalidArgument, match=words):
                 peer.open(dataclasses.replace(good, **change))
-        with pytest.raises(symwin.InvalidArgument, match="must be a MemoryHandle"):
+        with pytest.raises(symwin.InvalidArgument, match="class MemoryHandle, not bytes"):
             peer.open(good.allocation)
         with pytest.raises(symwin.InvalidArgument, match="64 bytes, not 3"):
-            peer.Event.open(b"abc")
+            peer.Event.open(peer.EventHandle(b"abc"))
         with peer.open(good) as memory:
             assert Array.of(memory).values() == [4]
 
@@ -314,27 +316,49 @@ def test_bad_handles(pair):
         process(refuse)
 
 
-def test_handles_of_an_exporter_that_has_gone(environment, pair):
+@pytest.fixture(scope="module")
+def orphans(environment):
+    """The handles of an exporter that has ended, and has not been reaped yet."""
+
     def export():
         kept["event"] = peer.Event()
         return export_quarters()[0], kept["event"].handle
 
     exporter = Process(environment)
-    memory, event = exporter(export)
-    exporter.worker.stop()
+    handles = exporter(export)
+    exporter.worker.pipe.close()
+    os.waitid(os.P_PID, exporter.worker.process.pid, os.WEXITED | os.WNOWAIT)
+    return exporter.worker, handles
+
+
+def test_handles_of_an_exporter_that_has_gone(pair, orphans):
+    exporter, handles = orphans
+    pid = exporter.process.pid
+
+    def refuse():
+        for attempt, handle in zip([peer.open, peer.Event.open], handles, strict=True):
+            with pytest.raises(symwin.PeerLost, match=f"process {pid} of this host, has gone"):
+                attempt(handle)
+        assert Array.full(8, 5).values() == [5]
+
+    pair[1](refuse)
+    exporter.stop()
+    pair[1](refuse)
+
+
+@only_double
+def test_a_handle_that_the_driver_refuses_has_its_error(pair, orphans):
+    handles = [dataclasses.replace(handle, exporter=None) for handle in orphans[1]]
 
     @pair[1]
     def _():
-        for call, attempt in [
-            ("IpcOpenMemHandle", lambda: peer.open(memory)),
-            ("IpcOpenEventHandle", lambda: peer.Event.open(event)),
-        ]:
+        for attempt, handle in zip([peer.open, peer.Event.open], handles, strict=True):
             with pytest.raises(symwin.Native, match="its exporter has gone") as caught:
-                attempt()
+                attempt(handle)
             error = caught.value
-            assert call in error.call and error.code > 0 and "ERROR" in error.name.upper()
-            assert f"{error.name} ({error.code}): {error.text}" in str(error)
-        assert Array.full(8, 5).values() == [5]
+            assert error.call.startswith("hipIpcOpen" if cuda.HIP else "cuIpcOpen")
+            assert error.code == 1 and "DOUBLE" in error.name.upper()
+            assert str(error) == f"{error.call} failed: {error.name} (1): {error.text}"
 
 
 def test_an_event_orders_the_streams_of_two_processes(pair):

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyDict, PyTuple};
-use symwin::peer::{self, Handle, MemoryHandle};
+use pyo3::types::{PyDict, PyTuple};
+use symwin::peer::{self, EventHandle, Exporter, Handle, MemoryHandle};
 use symwin::{DType, Device, Error};
 
 use crate::array::{self, dlpack, interface};
@@ -15,9 +15,24 @@ use crate::rows::Streams;
 
 type Object<'py> = Bound<'py, PyAny>;
 
-fn handle(bytes: &Object<'_>) -> PyResult<Handle> {
+/// The dataclass `name` of `symwin.peer`.
+fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Object<'py>> {
+    py.import("symwin.peer")?.getattr(name)
+}
+
+/// The driver's bytes, in `field`, and the exporter of a handle of the class `name`.
+fn read(handle: &Object<'_>, name: &str, field: &str) -> PyResult<(Handle, Option<Exporter>)> {
+    if !handle.is_instance(&class(handle.py(), name)?)? {
+        return Err(invalid!(
+            "the handle must be of the class {name}, not {}",
+            handle.get_type().name()?
+        ));
+    }
+    let (bytes, exporter) = (handle.getattr(field)?, handle.getattr("exporter")?);
     let refuse = |_| invalid!("an IPC handle is {} bytes, not {bytes:?}", Handle::BYTES);
-    Handle::from_bytes(&bytes.extract::<PyBackedBytes>().map_err(refuse)?).map_err(raise)
+    let bytes = Handle::from_bytes(&bytes.extract::<PyBackedBytes>().map_err(refuse)?);
+    let refuse = |_| invalid!("{exporter:?} does not name an exporter");
+    Ok((bytes.map_err(raise)?, exporter.extract::<Option<u128>>().map_err(refuse)?.map(Exporter)))
 }
 
 #[pyfunction]
@@ -59,13 +74,20 @@ fn copy<'py>(
     Ok(out)
 }
 
+/// A handle by which processes on this host can `open` a contiguous GPU array.
+///
+/// It gives them the whole allocation that `x` is a part of. Keep `x` until they have closed it.
 #[pyfunction]
-fn export(x: Object<'_>) -> PyResult<(Bound<'_, PyBytes>, usize, usize, &'static str)> {
-    let array = Streams::new(None)?.borrow(&x)?;
+fn export(x: Object<'_>) -> PyResult<Object<'_>> {
+    let (py, array) = (x.py(), Streams::new(None)?.borrow(&x)?);
     let view = array.view();
-    let (count, dtype) = (view.len(), view.dtype().name());
-    let handle = detached(x.py(), || peer::export(view))?;
-    Ok((PyBytes::new(x.py(), handle.allocation.as_bytes()), handle.offset_bytes, count, dtype))
+    let shape = (x.getattr("shape"))
+        .or_else(|_| x.getattr("__cuda_array_interface__")?.get_item("shape"))
+        .and_then(|shape| shape.extract());
+    let shape = PyTuple::new(py, shape.unwrap_or_else(|_| vec![view.len()]))?;
+    let (dtype, handle) = (view.dtype().name(), detached(py, || peer::export(view))?);
+    let (bytes, exporter) = (handle.allocation.as_bytes(), handle.exporter.map(|it| it.0));
+    class(py, "MemoryHandle")?.call1((bytes, handle.offset_bytes, shape, dtype, exporter))
 }
 
 /// Memory from `open`. Wrap it, without a copy, with any library's `from_dlpack`.
@@ -84,24 +106,25 @@ impl Memory {
     }
 }
 
+/// Maps exported memory on `device`, by default the first GPU, with peer access if needed.
+///
+/// In the process that exported it, the result is an alias.
 #[pyfunction]
-fn open(
-    allocation: Object<'_>,
-    offset_bytes: i64,
-    shape: Object<'_>,
-    dtype: Object<'_>,
-    device: Option<Object<'_>>,
-) -> PyResult<Memory> {
-    let (shape, dtype) = (options::indices("the shape", &shape)?, array::dtype(&dtype)?);
+#[pyo3(signature = (handle, *, device=None))]
+fn open(handle: Object<'_>, device: Option<Object<'_>>) -> PyResult<Memory> {
+    let (py, (allocation, exporter)) = (handle.py(), read(&handle, "MemoryHandle", "allocation")?);
+    let shape = options::indices("the shape", &handle.getattr("shape")?)?;
+    let dtype = array::dtype(&handle.getattr("dtype")?)?;
     let handle = MemoryHandle {
-        allocation: handle(&allocation)?,
-        offset_bytes: index("offset_bytes", offset_bytes)?,
+        allocation,
+        exporter,
+        offset_bytes: index("offset_bytes", handle.getattr("offset_bytes")?.extract()?)?,
         bytes: (shape.iter().try_fold(dtype.size(), |bytes, &length| bytes.checked_mul(length)))
             .ok_or_else(|| invalid!("the shape {shape:?} is larger than any memory"))?,
     };
     let device = gpu(device.as_ref())?;
     // SAFETY: the manual says what the exporter takes on; Python cannot enforce it.
-    let memory = detached(allocation.py(), || unsafe { peer::open(&handle, dtype, device) })?;
+    let memory = detached(py, || unsafe { peer::open(&handle, dtype, device) })?;
     Ok(Memory { memory: Mutex::new(Some(memory.into())), shape, dtype, device })
 }
 
@@ -181,14 +204,17 @@ impl Event {
     #[staticmethod]
     #[pyo3(signature = (handle, *, device=None))]
     fn open(handle: Object<'_>, device: Option<Object<'_>>) -> PyResult<Self> {
-        let (py, handle, device) = (handle.py(), self::handle(&handle)?, gpu(device.as_ref())?);
-        detached(py, || peer::Event::open(&handle, device)).map(Self)
+        let (event, exporter) = read(&handle, "EventHandle", "event")?;
+        let device = gpu(device.as_ref())?;
+        detached(handle.py(), || peer::Event::open(&EventHandle { event, exporter }, device))
+            .map(Self)
     }
 
-    /// The 64 bytes by which other processes `open` it.
+    /// The handle by which other processes `open` it.
     #[getter]
-    fn handle<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        Ok(PyBytes::new(py, detached(py, || self.0.handle())?.as_bytes()))
+    fn handle<'py>(&self, py: Python<'py>) -> PyResult<Object<'py>> {
+        let EventHandle { event, exporter } = detached(py, || self.0.handle())?;
+        class(py, "EventHandle")?.call1((event.as_bytes(), exporter.map(|it| it.0)))
     }
 
     /// Moves the event to the present end of the current stream.

@@ -15,7 +15,8 @@
 pub use symwin_hal::gpu::Link;
 use symwin_hal::gpu::{self, Gpu};
 
-pub use crate::gpu::ipc::{Event, Handle, Memory, MemoryHandle, export, open};
+pub use crate::gpu::exporter::Exporter;
+pub use crate::gpu::ipc::{Event, EventHandle, Handle, Memory, MemoryHandle, export, open};
 use crate::{Device, Error, Result, Stream, View, ViewMut, invalid};
 
 /// The numbers of two different GPUs.

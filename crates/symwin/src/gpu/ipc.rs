@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use symwin_hal::gpu::{self, Current, Extent, Gpu, IpcHandle, Unshareable};
 
+use super::exporter::Exporter;
 use super::traffic::{Deferred, Traffic};
 use crate::{DType, Device, Error, Result, Stream, View, ViewMut, invalid, lock};
 
@@ -49,6 +50,17 @@ pub struct MemoryHandle {
     pub offset_bytes: usize,
     /// The length of the range.
     pub bytes: usize,
+    /// Without it, only the driver can tell that the exporter has gone, and it may not.
+    pub exporter: Option<Exporter>,
+}
+
+/// An event, from [`Event::handle`] or from another library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct EventHandle {
+    /// The event.
+    pub event: Handle,
+    /// As in a [`MemoryHandle`].
+    pub exporter: Option<Exporter>,
 }
 
 /// The last handle made for each address, and the GPU and allocation that it is of.
@@ -73,7 +85,12 @@ pub fn export<'a>(buffer: impl Into<View<'a>>) -> Result<MemoryHandle> {
         };
         exported.insert(extent.base, (allocation, view.device(), extent));
         let offset_bytes = (address - extent.base) as usize;
-        Ok(MemoryHandle { allocation, offset_bytes, bytes: view.bytes() })
+        Ok(MemoryHandle {
+            allocation,
+            offset_bytes,
+            bytes: view.bytes(),
+            exporter: Exporter::own(),
+        })
     };
     export().map_err(|error| current.unshareable(address).map_or(error, refuse_export))
 }
@@ -144,7 +161,8 @@ impl Drop for Lease {
 /// The exporter keeps the memory until the result is dropped, and does not use it while a call
 /// here writes it, or write it while one reads it.
 pub unsafe fn open(handle: &MemoryHandle, dtype: DType, device: Device) -> Result<Memory> {
-    let &MemoryHandle { allocation, offset_bytes, bytes } = handle;
+    let &MemoryHandle { allocation, offset_bytes, bytes, exporter } = handle;
+    exporter.map_or(Ok(()), Exporter::check)?;
     if !bytes.is_multiple_of(dtype.size()) {
         return Err(invalid!("{bytes} bytes are not a whole number of {dtype}"));
     }
@@ -217,7 +235,7 @@ static SHARED: Mutex<BTreeMap<Handle, Weak<Shared>>> = Mutex::new(BTreeMap::new(
 
 struct Shared {
     event: gpu::Event,
-    handle: OnceLock<Handle>,
+    handle: OnceLock<EventHandle>,
 }
 
 /// A point in a stream's work, which streams of other processes can wait for. It counts as reached
@@ -236,14 +254,15 @@ impl Event {
     }
 
     /// The event that `handle` names, for the streams of `device`. Its maker must keep it meanwhile.
-    pub fn open(handle: &Handle, device: Device) -> Result<Self> {
+    pub fn open(handle: &EventHandle, device: Device) -> Result<Self> {
+        handle.exporter.map_or(Ok(()), Exporter::check)?;
         let current = device.open("an event")?.enter_beside_captures()?;
-        let own = lock(&SHARED).get(handle).and_then(Weak::upgrade);
+        let own = lock(&SHARED).get(&handle.event).and_then(Weak::upgrade);
         let shared = match own {
             Some(shared) => shared,
             None => {
                 let event =
-                    gpu::Event::open(&current, IpcHandle(handle.0)).map_err(explain_open)?;
+                    gpu::Event::open(&current, IpcHandle(handle.event.0)).map_err(explain_open)?;
                 Arc::new(Shared { event, handle: (*handle).into() })
             }
         };
@@ -255,15 +274,15 @@ impl Event {
     }
 
     /// The handle by which other processes [`open`](Self::open) it.
-    pub fn handle(&self) -> Result<Handle> {
+    pub fn handle(&self) -> Result<EventHandle> {
         let mut all = lock(&SHARED);
         if let Some(&handle) = self.shared.handle.get() {
             return Ok(handle);
         }
-        let handle = Handle(self.shared.event.export(&self.enter()?)?.0);
+        let event = Handle(self.shared.event.export(&self.enter()?)?.0);
         all.retain(|_, event| event.strong_count() > 0);
-        all.insert(handle, Arc::downgrade(&self.shared));
-        Ok(*self.shared.handle.get_or_init(|| handle))
+        all.insert(event, Arc::downgrade(&self.shared));
+        Ok(*self.shared.handle.get_or_init(|| EventHandle { event, exporter: Exporter::own() }))
     }
 
     /// The GPU whose streams it is for.

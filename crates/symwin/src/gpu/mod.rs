@@ -1,6 +1,7 @@
 //! Collectives and messages on a GPU: each collective, or batch of messages, is one kernel launch.
 
 mod courier;
+pub(crate) mod exporter;
 pub(crate) mod ipc;
 mod kernels;
 mod memory;
