@@ -259,7 +259,9 @@ int cuMemHostRegister_v2(void*, size_t, unsigned) { return current < 0 ? kNoCont
 int cuMemHostUnregister(void*) { return Lock(state.driver), idle(); }
 int cuMemHostGetDevicePointer_v2(void** device, void* host, unsigned) { return *device = host, kOk; }
 int cuMemsetD8Async(void* to, unsigned char byte, size_t bytes, Stream* stream) {
-  return resolve(stream)->push([=] { memset(to, byte, bytes); });
+  // A hole in shared memory reads as zeros, and most of a communicator's is never touched again.
+  bool whole = !byte && (u64(to) | bytes) % getpagesize() == 0;
+  return resolve(stream)->push([=] { if (!whole || madvise(to, bytes, MADV_REMOVE)) memset(to, byte, bytes); });
 }
 int cuMemcpyAsync(void* to, void* from, size_t bytes, Stream* stream) {
   return resolve(stream)->push([=] { memcpy(to, from, bytes); });
