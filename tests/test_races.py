@@ -7,13 +7,14 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 KERNELS = HERE.parent / "crates/symwin-kernels"
+COLLECTIVES = ("barrier", "move", "reduce", "transfer")
 
 
-def sanitize(kernels, folder, program="host/races.cpp"):
+def sanitize(kernels, folder, program="host/races.cpp", names=COLLECTIVES):
     flags = ["-std=c++17", "-O1", "-g", "-fsanitize=thread", "-fno-strict-aliasing"]
-    flags += ["-Wall", "-Wextra", "-Werror", f"-I{KERNELS}/include", f"-I{kernels}"]
+    flags += ["-Wall", "-Wextra", "-Werror", f"-I{kernels}", f"-I{KERNELS}/include"]
     flags += ["-DSW_TYPE=i32", "-DSW_OP=sum", "-DSW_RANKS=3", "-x", "c++"]
-    sources = [kernels / f"{name}.cu" for name in ("barrier", "move", "reduce", "transfer")]
+    sources = [kernels / f"{name}.cu" for name in names]
     sources.append(HERE / program)
     subprocess.run(["c++", *flags, *sources, "-o", folder / "races"], check=True)
     # Older sanitizers cannot start where addresses are randomised as widely as they now are.
@@ -37,5 +38,19 @@ def test_a_weakened_release_is_caught(tmp_path):
 
 
 def test_the_cluster_primitives_have_no_race(tmp_path):
-    run = sanitize(KERNELS / "kernels", tmp_path, "cluster/races.cpp")
+    run = sanitize(KERNELS / "kernels", tmp_path, "cluster/races.cpp", names=())
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_the_memory_model_of_kernels_has_no_race(tmp_path):
+    run = sanitize(KERNELS / "kernels", tmp_path, "device/races.cpp", names=())
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_a_signal_that_does_not_acquire_is_caught(tmp_path):
+    header = shutil.copytree(KERNELS / "include", tmp_path / "include") / "symwin/signal.cuh"
+    header.write_text(
+        header.read_text().replace("seen = arch::load_acquire", "seen = arch::load_relaxed")
+    )
+    run = sanitize(tmp_path / "include", tmp_path, "device/races.cpp", names=())
+    assert "ThreadSanitizer: data race" in run.stderr

@@ -7,7 +7,8 @@
 use std::path::PathBuf;
 
 /// The name of each library's crate, and that of its file.
-const LIBRARIES: &[(&str, &str)] = &[("symwin_nccl", "libsymwin_nccl.so")];
+const LIBRARIES: &[(&str, &str)] =
+    &[("symwin_c", "libsymwin.so"), ("symwin_nccl", "libsymwin_nccl.so")];
 
 fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");

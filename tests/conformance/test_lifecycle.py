@@ -22,6 +22,8 @@ def members(r, comm):
 def test_split_by_color_and_key_with_an_opt_out(world):
     @world.ranks(5)
     def groups(r):
+        # Loading its kernel later could wait for the rank that opts out, which waits to close.
+        members(r, r.comm)
         comm = r.comm.split([7, -1, 7, None, 7][r.rank], key=[2, 0, 1, 0, 1][r.rank])
         if comm is None:
             return None

@@ -36,6 +36,29 @@ def test_past_two_and_four_gibibytes(world, kind, count):
             assert np.array_equal(seen[:length], expected[:length]), start
 
 
+@pytest.mark.only("cpu", "cuda")
+@pytest.mark.only("threads")
+def test_a_put_of_exactly_four_gibibytes(world):
+    count = 2**32
+    if not world.real_gpu and host_bytes_free() < 3 * count:
+        pytest.skip("needs memory to spare")
+
+    @world.ranks(2)
+    def _(r):
+        window, ready = r.comm.window(count, "uint8"), r.comm.signals(1)[0]
+        own, mark = r.part(window.local), np.zeros(1, np.uint8)
+        places = [0, 2**31 - 1, 2**31, count - 1]
+        if r.rank == 0:
+            for value, place in enumerate(places, 1):
+                mark[0] = value
+                r.copy(mark.ctypes.data, own.address + place, 1)
+            return window.put(1, own, signal=ready), r.sync()
+        ready.wait(stream=r.stream)
+        for value, place in enumerate(places, 1):
+            r.copy(own.address + place, mark.ctypes.data, 1)
+            assert mark[0] == value
+
+
 @pytest.mark.only("cuda")
 @pytest.mark.only("threads")
 def test_a_rank_takes_at_most_64_mib_of_device_memory(world):

@@ -5,21 +5,27 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 use symwin::peer::Link;
-use symwin::{Device, Error, Result};
+use symwin::{Device, Result};
 use symwin_hal::gpu::jit::{self, Compiler};
 use symwin_hal::gpu::{Driver, Vendor};
 use symwin_hal::host::Isa;
 
-use crate::ucx;
+use crate::{flags, ucx};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// Print only the folder that holds the device headers
-    #[arg(long, conflicts_with = "json")]
+    /// Print only the folder that holds the headers
+    #[arg(long, conflicts_with_all = ["json", "cflags", "libs"])]
     include: bool,
+    /// Print the compiler's flags for symwin.h and the device headers
+    #[arg(long, conflicts_with = "json")]
+    cflags: bool,
+    /// Print the linker's flags for libsymwin.so, which suit nvcc too
+    #[arg(long, conflicts_with = "json")]
+    libs: bool,
 }
 
 #[derive(Serialize)]
@@ -63,9 +69,10 @@ struct Gpu {
 
 pub fn main(arguments: &Arguments) -> Result<()> {
     if arguments.include {
-        let folder = jit::include_folder()
-            .map_err(|error| Error::os("writing the headers to the cache", error))?;
-        return crate::say(folder.display());
+        return crate::say(flags::include_folder()?.display());
+    }
+    if arguments.cflags || arguments.libs {
+        return crate::say(flags::line(arguments.cflags, arguments.libs)?);
     }
     crate::say(describe(arguments.json)?)
 }

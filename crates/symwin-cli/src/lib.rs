@@ -3,6 +3,7 @@
 
 mod bench;
 mod doctor;
+mod flags;
 mod info;
 mod launch;
 mod mps;

@@ -108,7 +108,9 @@ SW_FN bool are_whole(const Buffer& buffer, u64 first, u32 count) {
 
 // The address of what `peer` has at `word`, and whether that is in the same window as `own`.
 SW_FN bool locate(const Place& own, u32 peer, u64 word, Pack*& address) {
-  address = (Pack*)(own.window.base + peer * own.window.stride) + (word & ((1ull << 40) - 1));
+  bool listed = own.word != 0 && own.window.stride == 0;
+  address = (Pack*)(listed ? ((char**)own.window.base)[peer] : own.window.base + peer * own.window.stride);
+  address += word & ((1ull << 40) - 1);
   return own.word != 0 && word >> 40 == own.word >> 40;
 }
 

@@ -94,6 +94,7 @@ struct Layout {
 struct Place {
   // Zero if they may not; else the window's id above 40 bits of offset in packs.
   u64 word;
+  // A registered window has no stride, and its base is a table of the parts' addresses.
   Symmetric window;
 };
 

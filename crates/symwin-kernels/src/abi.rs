@@ -202,6 +202,10 @@ pub(crate) fn assertions() -> String {
         ("sizeof(Buffer)", size_of::<Buffer>()),
         ("sizeof(Launch)", size_of::<Launch>()),
     ];
-    let lines = equal.map(|(name, value)| format!("static_assert({name} == {value});\n"));
-    format!("{}static_assert(sizeof(Scratch) <= {SCRATCH_BYTES});\n", lines.concat())
+    format!("{}static_assert(sizeof(Scratch) <= {SCRATCH_BYTES});\n", assert_equal(&equal))
+}
+
+/// C++ that fails to compile unless each expression has its value.
+pub(crate) fn assert_equal(pairs: &[(&str, usize)]) -> String {
+    pairs.iter().map(|(name, value)| format!("static_assert({name} == {value});\n")).collect()
 }

@@ -3,6 +3,7 @@
 //! `include/symwin` is the device API. `kernels` holds the collectives, which are written with it.
 
 pub mod abi;
+pub mod device;
 pub mod rows;
 
 macro_rules! files {
@@ -13,21 +14,30 @@ macro_rules! files {
 
 /// The public headers: the name under which each is included, and its text.
 pub const HEADERS: &[(&str, &str)] = files!("include":
+    "symwin.h",
     "symwin/arch.cuh",
     "symwin/arch/cuda.cuh",
     "symwin/arch/cuda_cluster.cuh",
+    "symwin/arch/cuda_device.cuh",
     "symwin/arch/cuda_rows.cuh",
     "symwin/arch/hip.cuh",
     "symwin/arch/hip_cluster.cuh",
+    "symwin/arch/hip_device.cuh",
     "symwin/arch/hip_rows.cuh",
     "symwin/arch/host.cuh",
     "symwin/arch/host_cluster.cuh",
+    "symwin/arch/host_device.cuh",
     "symwin/arch/host_rows.cuh",
     "symwin/cluster.cuh",
+    "symwin/device.cuh",
     "symwin/float.cuh",
+    "symwin/handle.h",
     "symwin/reduce.cuh",
+    "symwin/signal.cuh",
     "symwin/team.cuh",
     "symwin/types.cuh",
+    "symwin/watch.cuh",
+    "symwin/window.cuh",
 );
 
 const SOURCES: &[(&str, &str)] = files!("kernels":
@@ -35,9 +45,11 @@ const SOURCES: &[(&str, &str)] = files!("kernels":
     "buffer.cuh",
     "call.cuh",
     "fault.cuh",
+    "inline.cu",
     "layout.cuh",
     "matrix.cuh",
     "move.cu",
+    "one_sided.cu",
     "packet.cuh",
     "reduce.cu",
     "reduce_norm.cu",
@@ -61,6 +73,8 @@ pub enum Program {
     UnevenMove,
     /// Sends and receives.
     Transfer,
+    /// Puts, gets and signals from the host.
+    OneSided,
     /// All-reduce, residual add and RMSNorm in one.
     ReduceNorm {
         /// A type of `symwin/types.cuh`.
@@ -86,7 +100,8 @@ pub enum Program {
 
 impl Program {
     /// The programs that have no parameters.
-    pub const FIXED: [Self; 4] = [Self::Barrier, Self::Move, Self::UnevenMove, Self::Transfer];
+    pub const FIXED: [Self; 5] =
+        [Self::Barrier, Self::Move, Self::UnevenMove, Self::Transfer, Self::OneSided];
 
     /// Programs that have every kernel between them, for checks that must cover all.
     pub fn samples() -> impl Iterator<Item = Self> {
@@ -104,6 +119,7 @@ impl Program {
             Self::Barrier => &["barrier", "announce"],
             Self::ReduceNorm { .. } => rows::NORM_KERNELS,
             Self::Rows { .. } => rows::KERNELS,
+            Self::OneSided => device::KERNELS,
             Self::Move => &["move_one_shot", "move_bulk"],
             Self::UnevenMove => &["move_uneven"],
             Self::Transfer => &["transfer_2", "transfer_16", "transfer_128"],
@@ -117,6 +133,7 @@ impl Program {
             Self::Barrier => "#include \"barrier.cu\"\n".into(),
             Self::ReduceNorm { element, ranks } => rows::norm_source(element, ranks),
             Self::Rows { element } => rows::source(element),
+            Self::OneSided => device::source(),
             Self::Move => "#include \"move.cu\"\n".into(),
             Self::UnevenMove => "#define SW_UNEVEN\n#include \"move.cu\"\n".into(),
             Self::Transfer => "#include \"transfer.cu\"\n".into(),
@@ -125,7 +142,7 @@ impl Program {
                  #include \"reduce.cu\"\n"
             ),
         };
-        body + &abi::assertions()
+        format!("#define SW_FLAT_BLOCKS\n{body}{}", abi::assertions())
     }
 }
 

@@ -1,16 +1,18 @@
 //! `symwin.Comm`.
 
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
-use symwin::{Device, Handle};
+use pyo3::types::{PyBytes, PyDict};
+use symwin::{Device, DeviceHandle, Handle, Resources, View};
 
 use crate::batch::{self, Batch, Entry};
 use crate::call::{Method, Request, State, Turn};
+use crate::device_comm::DeviceComm;
 use crate::error::{detached, invalid, raise};
 use crate::options::{self, config, index, indices};
 use crate::pending::{Creation, Transfer};
+use crate::signal::Signals;
 use crate::stream::{self, Owner};
 use crate::window::Window;
 
@@ -30,7 +32,7 @@ pub struct Comm {
     device: Device,
     /// This rank's number, from 0.
     #[pyo3(get)]
-    rank: usize,
+    pub rank: usize,
     /// The number of ranks.
     #[pyo3(get)]
     size: usize,
@@ -79,6 +81,16 @@ impl Comm {
             ));
         }
         self.batchable_turn(py, stream)
+    }
+
+    /// A handle for a kernel, unless the communicator is closed.
+    pub fn bytes_of<'py>(
+        &self,
+        py: Python<'py>,
+        handle: DeviceHandle,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        self.lock().map_or(Ok(()), |mut state| state.open().map(drop))?;
+        Ok(PyBytes::new(py, handle.as_bytes()))
     }
 
     fn batchable_turn<'a, 'py>(
@@ -196,7 +208,7 @@ impl Comm {
 
     /// Where its arrays must be: "cpu" or "cuda:N".
     #[getter]
-    fn device(&self, py: Python<'_>) -> PyResult<String> {
+    pub fn device(&self, py: Python<'_>) -> PyResult<String> {
         options::name_for_torch(py, self.device)
     }
 
@@ -421,13 +433,63 @@ impl Comm {
     }
 
     /// Makes a zeroed window with this shape on each rank. Collective.
-    fn window(&self, shape: Object<'_>, dtype: Object<'_>) -> PyResult<Window> {
+    fn window(this: &This<'_>, shape: Object<'_>, dtype: Object<'_>) -> PyResult<Window> {
         let lengths = shape
             .extract()
             .map_or_else(|_| indices("the shape", &shape), |n| Ok(vec![index("the length", n)?]))?;
         let dtype = crate::array::dtype(&dtype)?;
-        let window = self.turn(shape.py(), None)?.run(|comm| comm.raw_window(&lengths, dtype))?;
-        Ok(Window { window: Arc::new(window), rank: self.rank })
+        let window =
+            this.get().turn(shape.py(), None)?.run(|comm| comm.raw_window(&lengths, dtype))?;
+        Ok(Window::new(this, window, None))
+    }
+
+    /// Makes a window of each rank's contiguous array `x`, with its contents. Collective.
+    ///
+    /// The window keeps `x` alive. Keep the window until the peers have finished with it.
+    fn register<'py>(this: &This<'py>, x: Object<'py>) -> PyResult<Window> {
+        let mut turn = this.get().turn(x.py(), None)?;
+        let mut held = turn.borrow(&x)?;
+        held.check_writable()?;
+        let shape = x.getattr("shape").and_then(|shape| indices("the shape", &shape));
+        let shape = shape.unwrap_or_else(|_| vec![View::from(&held).len()]);
+        // SAFETY: the window holds the array, and the manual says how long to keep the window.
+        let window = turn.run(|comm| unsafe { comm.register_shaped(&mut held, &shape) })?;
+        Ok(Window::new(this, window, Some(held)))
+    }
+
+    /// Makes `count` signals, which start at zero. Collective.
+    fn signals(this: &This<'_>, count: i64) -> PyResult<Signals> {
+        let count = index("count", count)?;
+        let signals = this.get().turn(this.py(), None)?.run(|comm| comm.signals(count))?;
+        Ok(Signals { signals, comm: this.clone().unbind() })
+    }
+
+    /// Makes what a kernel takes as its communicator, with these resources of its own. Collective.
+    #[pyo3(signature = (*, barriers=1, counters=0, contexts=1))]
+    fn device_comm(
+        this: &This<'_>,
+        barriers: i64,
+        counters: i64,
+        contexts: i64,
+    ) -> PyResult<DeviceComm> {
+        let resources = Resources::new()
+            .barriers(index("barriers", barriers)?)
+            .counters(index("counters", counters)?)
+            .contexts(index("contexts", contexts)?);
+        let inner = this.get().turn(this.py(), None)?.run(|comm| comm.device_comm(resources))?;
+        Ok(DeviceComm { inner, comm: this.clone().unbind() })
+    }
+
+    /// The ranks whose windows this one reaches by loads and stores, with itself.
+    #[getter]
+    fn mapped_ranks(&self) -> PyResult<Vec<usize>> {
+        Ok(self.lock()?.open()?.mapped_ranks().collect())
+    }
+
+    /// Whether atomic operations work on the windows of every mapped rank. Signals work either way.
+    #[getter]
+    fn has_native_atomics(&self) -> PyResult<bool> {
+        Ok(self.lock()?.open()?.has_native_atomics())
     }
 
     /// Waits for the calls made so far and for the stream, and raises any fault.

@@ -4,8 +4,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyFloat, PyInt, PyMemoryView, PyString, PyTuple};
 use symwin::Geometry;
 
+use crate::device_comm::DeviceComm;
 use crate::error::{detached, invalid};
 use crate::rows::Streams;
+use crate::signal::{Signal, Signals};
+use crate::window::Window;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -43,6 +46,18 @@ impl Kernel {
         if let Ok(memory) = PyMemoryView::from(object) {
             return memory.call_method0("tobytes")?.extract();
         }
+        if object.is_instance_of::<Window>()
+            || object.is_instance_of::<Signal>()
+            || object.is_instance_of::<Signals>()
+            || object.is_instance_of::<DeviceComm>()
+        {
+            let (home, device) =
+                (crate::options::gpu(Some(&object.getattr("device")?)), self.0.device());
+            if home.ok() != Some(device) {
+                return Err(invalid!("{object} is not on the kernel's GPU, {device}"));
+            }
+            return object.getattr("handle")?.extract();
+        }
         if object.is_instance_of::<PyInt>() || object.is_instance_of::<PyFloat>() {
             return Err(invalid!(
                 "the argument {object} has no size; use a NumPy or ctypes scalar"
@@ -78,7 +93,8 @@ impl Kernel {
     /// Queues the kernel on the current stream. `grid` counts blocks, as `cluster` does.
     ///
     /// A GPU array is passed as the address of its first element. A NumPy or ctypes value, or
-    /// `bytes`, is passed by value. A launch that breaks a limit is refused, with that limit.
+    /// `bytes`, is passed by value, as is the handle of a window, a signal or a `DeviceComm`.
+    /// A launch that breaks a limit is refused, with that limit.
     #[pyo3(signature = (*arguments, grid, block, cluster=None, shared_bytes=0, stream=None))]
     fn launch<'py>(
         &self,

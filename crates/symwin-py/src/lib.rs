@@ -4,6 +4,7 @@ mod array;
 mod batch;
 mod call;
 mod comm;
+mod device_comm;
 mod error;
 mod kernel;
 mod logging;
@@ -12,6 +13,7 @@ mod options;
 mod peer;
 mod pending;
 mod rows;
+mod signal;
 mod stream;
 mod window;
 
@@ -53,6 +55,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<pending::Creation>()?;
     module.add_class::<pending::Transfer>()?;
     module.add_class::<kernel::Kernel>()?;
+    device_comm::register(module)?;
+    module.add_class::<signal::Signal>()?;
+    module.add_class::<signal::Signals>()?;
     module.add_class::<window::Window>()?;
     module.add_class::<window::WindowPart>()?;
     module.add_function(wrap_pyfunction!(comm::init, module)?)?;

@@ -68,6 +68,7 @@ pub fn config(options: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
             "timeout" => config.timeout(duration(value.extract()?)?),
             "max_sms" => config.max_sms(index("max_sms", value.extract()?)?),
             "name" => config.name(value.extract::<String>()?),
+            "_deny_atomics" => config.deny_atomics(value.extract()?),
             "reproducible" => config.reproducible(value.extract()?),
             // SAFETY: the manual says what the caller takes on; Python cannot enforce it.
             "order_streams" => unsafe { config.order_streams(value.extract()?) },

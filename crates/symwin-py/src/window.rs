@@ -4,20 +4,44 @@ use std::sync::Arc;
 
 use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyTuple};
 use symwin::{Device, RawWindow, View};
 
-use crate::array::{dlpack, interface};
+use crate::array::{Held, dlpack, interface};
+use crate::comm::Comm;
 use crate::error::raise;
 use crate::options::index;
+use crate::signal::{Amount, Signal};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// A window, and the array that it was registered from.
+struct Memory {
+    raw: RawWindow,
+    _array: Option<Held>,
+}
+
+impl std::ops::Deref for Memory {
+    type Target = RawWindow;
+
+    fn deref(&self) -> &RawWindow {
+        &self.raw
+    }
+}
 
 /// Memory of which every rank holds an equal part, and maps everyone else's.
 ///
 /// It stays valid while this object, a part of it or an array made from a part lives.
 #[pyclass(frozen, module = "symwin")]
 pub struct Window {
-    pub window: Arc<RawWindow>,
-    pub rank: usize,
+    window: Arc<Memory>,
+    comm: Py<Comm>,
+}
+
+impl Window {
+    pub fn new(comm: &Bound<'_, Comm>, raw: RawWindow, array: Option<Held>) -> Self {
+        Self { window: Arc::new(Memory { raw, _array: array }), comm: comm.clone().unbind() }
+    }
 }
 
 #[pymethods]
@@ -25,7 +49,7 @@ impl Window {
     /// This rank's part. Collectives on it, or on aligned slices of it, skip staging.
     #[getter]
     fn local(&self) -> WindowPart {
-        WindowPart { window: self.window.clone(), rank: self.rank }
+        WindowPart { window: self.window.clone(), rank: self.comm.get().rank }
     }
 
     /// The part of rank `peer`, as this rank maps it. Order accesses to it with a barrier.
@@ -33,6 +57,58 @@ impl Window {
         let part = WindowPart { window: self.window.clone(), rank: index("peer", peer)? };
         part.view()?;
         Ok(part)
+    }
+
+    /// Copies `x` to the part of rank `peer`, from element `offset` on.
+    ///
+    /// Then the peer's `signal`, if one is given, goes up by `amount`.
+    #[pyo3(signature = (peer, x, *, offset=0, signal=None, amount=Amount(1), stream=None))]
+    fn put<'py>(
+        &self,
+        peer: i64,
+        x: Object<'py>,
+        offset: i64,
+        signal: Option<&Signal>,
+        amount: Amount,
+        stream: Option<Object<'py>>,
+    ) -> PyResult<()> {
+        let (peer, offset) = (index("peer", peer)?, index("offset", offset)?);
+        let mut turn = self.comm.get().turn(x.py(), stream)?;
+        let x = turn.borrow(&x)?;
+        turn.run(|comm| match signal {
+            Some(signal) => {
+                self.window.put_signal(comm, peer, &x, offset, (&signal.signal, amount.0))
+            }
+            None => self.window.put(comm, peer, &x, offset),
+        })
+    }
+
+    /// Fills `out` from the part of rank `peer`, from element `offset` on, and returns it.
+    #[pyo3(signature = (peer, out, *, offset=0, stream=None))]
+    fn get<'py>(
+        &self,
+        peer: i64,
+        out: Object<'py>,
+        offset: i64,
+        stream: Option<Object<'py>>,
+    ) -> PyResult<Object<'py>> {
+        let (peer, offset) = (index("peer", peer)?, index("offset", offset)?);
+        let mut turn = self.comm.get().turn(out.py(), stream)?;
+        let mut held = turn.borrow(&out)?;
+        held.check_writable()?;
+        turn.run(|comm| self.window.get(comm, peer, &mut held, offset)).map(|()| out)
+    }
+
+    /// The bytes that a kernel takes as an `sw::Window`.
+    #[getter]
+    fn handle<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        self.comm.get().bytes_of(py, self.window.device_handle())
+    }
+
+    /// "cpu" or "cuda:N".
+    #[getter]
+    fn device(&self, py: Python<'_>) -> PyResult<String> {
+        self.comm.get().device(py)
     }
 
     /// The shape of each rank's part.
@@ -48,14 +124,14 @@ impl Window {
     }
 
     fn __repr__(&self) -> String {
-        format!("{:?}", self.window)
+        format!("{:?}", self.window.raw)
     }
 }
 
 /// One rank's part of a window. Wrap it, without a copy, with any library's `from_dlpack`.
 #[pyclass(frozen, module = "symwin")]
 pub struct WindowPart {
-    window: Arc<RawWindow>,
+    window: Arc<Memory>,
     rank: usize,
 }
 
@@ -123,6 +199,6 @@ impl WindowPart {
     }
 
     fn __repr__(&self) -> String {
-        format!("<the part of rank {} of {:?}>", self.rank, self.window)
+        format!("<the part of rank {} of {:?}>", self.rank, self.window.raw)
     }
 }

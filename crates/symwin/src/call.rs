@@ -330,12 +330,7 @@ fn check_buffers(
         ));
     }
     for (role, view) in [("input", input), ("output", output)] {
-        if view.device() != device && !view.is_empty() {
-            return Err(invalid!(
-                "the {role} is on {}, and the communicator on {device}",
-                view.device()
-            ));
-        }
+        view.check_on(role, device)?;
         if view.len() > MAX_COUNT {
             return Err(invalid!(
                 "the {role} has {} elements, and the limit is {MAX_COUNT}",
@@ -343,9 +338,7 @@ fn check_buffers(
             ));
         }
     }
-    if !output.layout.is_contiguous() && output.layout.may_repeat(output.dtype().size()) {
-        return Err(invalid!("elements of the output share memory, as in a broadcast array"));
-    }
+    output.check_elements_apart()?;
     if !in_place && input.may_overlap(output) {
         return Err(invalid!(
             "the output (at {:#x}) partly overlaps the input (at {:#x}); use the in-place form or a separate buffer",

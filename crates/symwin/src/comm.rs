@@ -14,11 +14,11 @@ use crate::config::checked_timeout;
 use crate::engine::{Engine, Request};
 use crate::job::{Job, Patience, Subject};
 use crate::memory::Windows;
-use crate::signature::{Kind, MAX_COUNT, Signature};
+use crate::signature::{Kind, Signature};
 use crate::transfer::Held;
 use crate::{
-    Array, Config, DType, Device, Element, Error, MAX_RANKS, RawWindow, Result, Stream, UniqueId,
-    View, ViewMut, Window, invalid,
+    Array, Config, Device, Element, Error, MAX_RANKS, Result, Stream, UniqueId, View, ViewMut,
+    invalid,
 };
 
 /// One rank's end of a group of ranks.
@@ -124,6 +124,16 @@ impl Comm {
         self.job.size
     }
 
+    /// The ranks whose windows this one reaches by loads and stores, with itself.
+    pub fn mapped_ranks(&self) -> std::ops::Range<usize> {
+        0..self.size()
+    }
+
+    /// Whether atomic operations work on the windows of every mapped rank. Signals work either way.
+    pub fn has_native_atomics(&self) -> bool {
+        self.engine.anchor().has_atomics()
+    }
+
     /// Where its buffers must be.
     pub fn device(&self) -> Device {
         self.device
@@ -156,34 +166,6 @@ impl Comm {
             .synchronize()
             .and_then(|()| self.engine.check())
             .map_err(|error| self.note(error))
-    }
-
-    /// Collective. Makes a zeroed window with `count` elements on each rank.
-    pub fn window<T: Element>(&mut self, count: usize) -> Result<Window<T>> {
-        Ok(Window { raw: self.raw_window(&[count], T::DTYPE)?, element: PhantomData })
-    }
-
-    /// Collective. Like [`window`](Self::window), with a shape and a type chosen at run time.
-    pub fn raw_window(&mut self, shape: &[usize], dtype: DType) -> Result<RawWindow> {
-        let count = shape.iter().try_fold(1usize, |count, &length| count.checked_mul(length));
-        let Some(count) =
-            count.filter(|&count| count <= MAX_COUNT / dtype.size() && shape.len() <= 64)
-        else {
-            return Err(invalid!(
-                "a window of shape {shape:?} and dtype {dtype} is larger than any memory"
-            ));
-        };
-        let signature = Signature { count, dtype, ..Signature::of(Kind::Window) };
-        self.meet(signature)?;
-        let id = self.windows.next_id()?;
-        self.agree(signature, "the shape of a window", format!("{shape:?}"))?;
-        let bytes = signature.bytes();
-        let memory = Arc::new(self.with_peers(signature, |engine, peers, patience| {
-            engine.symmetric(peers, bytes, patience)
-        })??);
-        let (rank, size) = (self.rank(), self.size());
-        self.windows.insert(id, rank, &memory);
-        Ok(RawWindow { memory, shape: shape.into(), dtype, device: self.device, rank, size })
     }
 
     /// Makes `count` zeroed elements of ordinary memory on the communicator's device.

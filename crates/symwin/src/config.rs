@@ -21,6 +21,7 @@ pub struct Config {
     pub(crate) max_sms: Option<usize>,
     pub(crate) interrupt: Option<Interrupt>,
     pub(crate) calls_made: u64,
+    pub(crate) denies_atomics: bool,
 }
 
 impl Config {
@@ -89,6 +90,13 @@ impl Config {
     #[doc(hidden)]
     pub fn calls_made(mut self, calls: u64) -> Self {
         self.calls_made = calls;
+        self
+    }
+
+    /// Acts as if the GPUs had no atomics between them, to test that on a machine where they have.
+    #[doc(hidden)]
+    pub fn deny_atomics(mut self, deny: bool) -> Self {
+        self.denies_atomics = deny;
         self
     }
 

@@ -7,10 +7,12 @@ use serde::{Deserialize, Serialize};
 use crate::blame::unanimous;
 use crate::bootstrap::Bootstrap;
 use crate::call::Scale;
+use crate::device_comm::Anchor;
 use crate::job::{Job, Lifeline, Limits, Patience, Process};
 use crate::memory::{Symmetric, Windows};
+use crate::one_sided::Access;
 use crate::plan::Topology;
-use crate::signature::Signature;
+use crate::signature::{Kind, Signature};
 use crate::{Config, Device, Result, Stream, UniqueId, View, cpu, gpu};
 
 /// A validated collective call.
@@ -164,6 +166,12 @@ impl Engine {
         fn test(&mut, ticket: u64) -> Result<bool>;
         /// Whether a message's buffer may be dropped.
         fn has_released(&, ticket: u64) -> bool;
+
+        fn anchor(&) -> &Arc<Anchor>;
+        /// Loads the kernels of puts and signals, if a window of this kind calls for that now.
+        fn prepare_one_sided(&mut, _kind: Kind) -> Result<()> = Ok(());
+        /// Runs a put, a get or a signal's call on the CPU, or queues it on a GPU.
+        fn access(&mut, access: &Access<'_>) -> Result<()>;
 
         fn set_stream(&mut, stream: Option<Stream>) -> () = ();
         /// Refuses a call that waits for the device while the stream is being captured.

@@ -8,7 +8,7 @@ use crate::{Result, View, invalid};
 
 /// A window's id takes 24 bits of a place, and an offset the other 40.
 const OFFSET_BITS: u32 = 40;
-const ALIGNMENT: usize = 16;
+pub(crate) const ALIGNMENT: usize = 16;
 
 /// One part for each rank, all mapped at `base + rank * stride`. Parts start zeroed.
 pub(crate) struct Symmetric {
@@ -30,18 +30,26 @@ impl Symmetric {
 pub(crate) struct Place {
     /// Zero for ordinary memory; else the window's id above the offset in units of 16 bytes.
     pub word: u64,
+    /// With no stride, the base is a table of the parts' addresses, on the communicator's device.
     pub base: usize,
     pub stride: usize,
+    /// The size of each part.
+    pub bytes: usize,
 }
 
 impl Place {
     /// The address of the buffer that `peer` has at `word`, if that is in the same window as this
-    /// one and has room for `bytes`.
+    /// one and has room for `bytes`. Only for the CPU.
     #[inline]
     pub fn locate(self, peer: usize, word: u64, bytes: usize) -> Option<usize> {
         let offset = (word & ((1 << OFFSET_BITS) - 1)) as usize * ALIGNMENT;
         let shared = self.word != 0 && word >> OFFSET_BITS == self.word >> OFFSET_BITS;
-        (shared && offset + bytes <= self.stride).then(|| self.base + peer * self.stride + offset)
+        let part = || match self.stride {
+            // SAFETY: a place with a word is in a live window, whose table has every rank.
+            0 => unsafe { *std::ptr::with_exposed_provenance::<usize>(self.base).add(peer) },
+            stride => self.base + peer * stride,
+        };
+        (shared && offset + bytes <= self.bytes).then(|| part() + offset)
     }
 }
 
@@ -56,6 +64,7 @@ struct Known {
     id: u64,
     base: usize,
     stride: usize,
+    bytes: usize,
     alive: Weak<Symmetric>,
 }
 
@@ -69,14 +78,38 @@ impl Windows {
         Ok(self.made)
     }
 
-    pub fn insert(&mut self, id: u64, rank: usize, memory: &Arc<Symmetric>) {
+    /// This rank's part is `bytes` from `start`. Every rank's is aligned.
+    pub fn insert(&mut self, id: u64, (start, bytes): (usize, usize), memory: &Arc<Symmetric>) {
         self.by_address.retain(|_, known| known.alive.strong_count() > 0);
-        let known =
-            Known { id, base: memory.base, stride: memory.stride, alive: Arc::downgrade(memory) };
-        self.by_address.insert(memory.part(rank), known);
+        let known = Known {
+            id,
+            base: memory.base,
+            stride: memory.stride,
+            bytes,
+            alive: Arc::downgrade(memory),
+        };
+        self.by_address.insert(start, known);
     }
 
-    /// The bytes of this rank's parts.
+    /// The id of the allocated window in whose own part a contiguous view lies, and its offset there.
+    pub fn find(&self, view: &View<'_>) -> Option<(u64, usize)> {
+        self.around(view).filter(|(known, _)| known.stride != 0).map(|(known, at)| (known.id, at))
+    }
+
+    /// The memory of the window `id`, if this rank still has it.
+    pub fn get(&self, id: u64) -> Option<Arc<Symmetric>> {
+        self.by_address.values().find(|known| known.id == id)?.alive.upgrade()
+    }
+
+    #[inline]
+    fn around(&self, view: &View<'_>) -> Option<(&Known, usize)> {
+        let (start, known) = self.by_address.range(..=view.address).next_back()?;
+        let offset = view.address - start;
+        let inside = offset.saturating_add(view.bytes()) <= known.bytes;
+        (inside && known.alive.strong_count() > 0).then_some((known, offset))
+    }
+
+    /// The bytes of this rank's parts, without registered ones.
     pub fn bytes(&self) -> usize {
         self.by_address
             .values()
@@ -88,16 +121,13 @@ impl Windows {
     /// A buffer that is strided or unaligned counts as ordinary memory wherever it lies.
     #[inline]
     pub fn place(&self, view: &View<'_>) -> Place {
-        let Some((start, known)) = self.by_address.range(..=view.address).next_back() else {
+        let suits = |&(_, offset): &(_, usize)| {
+            offset.is_multiple_of(ALIGNMENT) && view.layout.is_contiguous()
+        };
+        let Some((known, offset)) = self.around(view).filter(suits) else {
             return Place::default();
         };
-        let offset = view.address - start;
-        let inside =
-            offset.saturating_add(view.bytes()) <= known.stride && known.alive.strong_count() > 0;
-        if !inside || !offset.is_multiple_of(ALIGNMENT) || !view.layout.is_contiguous() {
-            return Place::default();
-        }
         let word = known.id << OFFSET_BITS | (offset / ALIGNMENT) as u64;
-        Place { word, base: known.base, stride: known.stride }
+        Place { word, base: known.base, stride: known.stride, bytes: known.bytes }
     }
 }

@@ -21,6 +21,9 @@ macro_rules! kinds {
 kinds! {
     Barrier = "barrier",
     Window = "window",
+    Register = "register",
+    Signals = "signals",
+    DeviceComm = "device_comm",
     Close = "close",
     Split = "split",
     Grow = "grow",
@@ -117,7 +120,8 @@ impl fmt::Display for Signature {
         let Self { kind, count, dtype, op, root } = *self;
         write!(f, "{}(", self.name())?;
         match kind {
-            Barrier | Close | Split | Suspend | Resume => {}
+            Barrier | DeviceComm | Close | Split | Suspend | Resume => {}
+            Signals => write!(f, "count={count}")?,
             Grow => write!(f, "size={count}")?,
             AllReduceRmsNorm => {
                 write!(f, "tokens={}, hidden={}, dtype={dtype}", count >> 16, count & 0xffff)?

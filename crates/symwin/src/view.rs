@@ -118,6 +118,27 @@ impl<'a> View<'a> {
         Ok(Self { address: self.address + start * self.dtype.size(), count: end - start, ..self })
     }
 
+    /// Refuses elements that are not on the communicator's `device`.
+    #[inline]
+    pub(crate) fn check_on(&self, role: &str, device: Device) -> Result<()> {
+        if self.device != device && !self.is_empty() {
+            return Err(invalid!(
+                "the {role} is on {}, and the communicator on {device}",
+                self.device
+            ));
+        }
+        Ok(())
+    }
+
+    /// Refuses an output whose elements are not all distinct.
+    #[inline]
+    pub(crate) fn check_elements_apart(&self) -> Result<()> {
+        if !self.layout.is_contiguous() && self.layout.may_repeat(self.dtype.size()) {
+            return Err(invalid!("elements of the output share memory, as in a broadcast array"));
+        }
+        Ok(())
+    }
+
     /// No elements.
     #[inline]
     pub(crate) fn nothing(dtype: DType) -> Self {

@@ -3,8 +3,12 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use symwin_kernels::device::Handle;
+
+use crate::device_comm::Anchor;
 use crate::memory::Symmetric;
-use crate::{DType, Device, Element, Result, View, ViewMut, invalid};
+use crate::signature::{Kind, MAX_COUNT, Signature};
+use crate::{Comm, DType, Device, DeviceHandle, Element, Result, View, ViewMut, invalid};
 
 /// A window of `T`, from [`Comm::window`](crate::Comm::window). Collectives on it, or on aligned
 /// ranges of it, skip staging.
@@ -19,11 +23,87 @@ pub struct Window<T> {
 /// A [`Window`] whose element type is known at run time.
 pub struct RawWindow {
     pub(crate) memory: Arc<Symmetric>,
-    pub(crate) shape: Vec<usize>,
-    pub(crate) dtype: DType,
-    pub(crate) device: Device,
-    pub(crate) rank: usize,
-    pub(crate) size: usize,
+    /// Where the parts of a registered window are. Its `memory` is this table, on the device.
+    pub(crate) parts: Option<Vec<usize>>,
+    pub(crate) anchor: Arc<Anchor>,
+    id: u64,
+    shape: Vec<usize>,
+    dtype: DType,
+    device: Device,
+}
+
+impl Comm {
+    /// Collective. Makes a zeroed window with `count` elements on each rank.
+    pub fn window<T: Element>(&mut self, count: usize) -> Result<Window<T>> {
+        Ok(Window { raw: self.raw_window(&[count], T::DTYPE)?, element: PhantomData })
+    }
+
+    /// Collective. Like [`window`](Self::window), with a shape and a type chosen at run time.
+    pub fn raw_window(&mut self, shape: &[usize], dtype: DType) -> Result<RawWindow> {
+        let count = shape.iter().try_fold(1usize, |count, &length| count.checked_mul(length));
+        let Some(count) =
+            count.filter(|&count| count <= MAX_COUNT / dtype.size() && shape.len() <= 64)
+        else {
+            return Err(invalid!(
+                "a window of shape {shape:?} and dtype {dtype} is larger than any memory"
+            ));
+        };
+        let signature = Signature { count, dtype, ..Signature::of(Kind::Window) };
+        let id = self.begin_window(signature, "the shape of a window", format!("{shape:?}"))?;
+        let window = self.allocate_window(signature, id, shape)?;
+        self.windows.insert(
+            id,
+            (window.address(self.rank()), window.memory.stride),
+            &window.memory,
+        );
+        Ok(window)
+    }
+
+    /// Checks that all ranks make this call with the same `value`, and gives the new window's id.
+    pub(crate) fn begin_window(
+        &mut self,
+        signature: Signature,
+        subject: &str,
+        value: String,
+    ) -> Result<u64> {
+        self.meet(signature)?;
+        let id = self.windows.next_id()?;
+        self.engine.prepare_one_sided(signature.kind).map_err(|error| self.fail(error))?;
+        self.agree(signature, subject, value).map(|()| id)
+    }
+
+    /// Zeroed memory for the window `id`, of the signature's dtype.
+    pub(crate) fn allocate_window(
+        &mut self,
+        signature: Signature,
+        id: u64,
+        shape: &[usize],
+    ) -> Result<RawWindow> {
+        let bytes = shape.iter().product::<usize>() * signature.dtype.size();
+        let memory = self.with_peers(signature, |engine, peers, patience| {
+            engine.symmetric(peers, bytes, patience)
+        })??;
+        Ok(self.wrap_window(id, memory, shape, signature.dtype))
+    }
+
+    pub(crate) fn wrap_window(
+        &self,
+        id: u64,
+        memory: Symmetric,
+        shape: &[usize],
+        dtype: DType,
+    ) -> RawWindow {
+        let (memory, anchor) = (Arc::new(memory), self.engine.anchor().clone());
+        RawWindow {
+            memory,
+            parts: None,
+            anchor,
+            id,
+            shape: shape.into(),
+            dtype,
+            device: self.device,
+        }
+    }
 }
 
 impl RawWindow {
@@ -34,18 +114,18 @@ impl RawWindow {
 
     /// This rank's part.
     pub fn local(&self) -> View<'_> {
-        self.part(self.rank)
+        self.part(self.anchor.rank())
     }
 
     /// This rank's part, to write.
     pub fn local_mut(&mut self) -> ViewMut<'_> {
-        ViewMut(self.part(self.rank))
+        ViewMut(self.local())
     }
 
     /// The part of rank `peer`, as this rank maps it. Order accesses to it with a barrier.
     pub fn peer(&self, peer: usize) -> Result<View<'_>> {
-        if peer >= self.size {
-            return Err(invalid!("there is no rank {peer} among {} ranks", self.size));
+        if peer >= self.anchor.size() {
+            return Err(invalid!("there is no rank {peer} among {} ranks", self.anchor.size()));
         }
         Ok(self.part(peer))
     }
@@ -55,8 +135,26 @@ impl RawWindow {
         self.peer(peer).map(ViewMut)
     }
 
+    /// What a kernel takes as an `sw::Window`. It is valid while this window lives.
+    pub fn device_handle(&self) -> DeviceHandle {
+        DeviceHandle(self.range(0, self.local().bytes()))
+    }
+
+    /// The handle of `bytes` bytes from byte `offset` on.
+    #[inline]
+    pub(crate) fn range(&self, offset: usize, bytes: usize) -> Handle {
+        let (base, stride) = (self.memory.base as u64, self.memory.stride as u64);
+        let (offset, bytes, id) = (offset as u64, bytes as u64, self.id as u32);
+        Handle { base, stride, offset, bytes, id, ..self.anchor.handle }
+    }
+
+    #[inline]
+    pub(crate) fn address(&self, rank: usize) -> usize {
+        self.parts.as_ref().map_or_else(|| self.memory.part(rank), |parts| parts[rank])
+    }
+
     fn part(&self, rank: usize) -> View<'_> {
-        let data = std::ptr::with_exposed_provenance(self.memory.part(rank));
+        let data = std::ptr::with_exposed_provenance(self.address(rank));
         // SAFETY: the part is mapped while `self` lives, and on a GPU until queued work has run.
         unsafe { View::from_raw_parts(data, self.shape.iter().product(), self.dtype, self.device) }
     }

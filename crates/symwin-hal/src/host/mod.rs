@@ -1,5 +1,6 @@
 //! The CPU as a device: shared memory, sleeping, and vectorised reductions.
 
+pub mod backing;
 mod float;
 pub mod futex;
 pub mod memory;

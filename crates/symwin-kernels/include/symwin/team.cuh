@@ -13,7 +13,15 @@ struct Thread {
   SW_FN bool all(bool value) const { return value; }
 };
 
-// The threads of a one-dimensional block.
+// The threads of one warp, in a block of whole warps.
+struct Warp {
+  SW_FN u32 index() const { return arch::thread_index() % arch::kLanes; }
+  SW_FN u32 size() const { return arch::kLanes; }
+  SW_FN void sync() const { arch::warp_sync(); }
+  SW_FN bool all(bool value) const { return arch::warp_all(value); }
+};
+
+// The threads of a block, with x running fastest.
 struct Block {
   SW_FN u32 index() const { return arch::thread_index(); }
   SW_FN u32 size() const { return arch::thread_count(); }

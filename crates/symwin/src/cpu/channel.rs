@@ -61,7 +61,7 @@ pub(super) struct Channel {
     call: u64,
     signature: u64,
     scale: u64,
-    crowded: bool,
+    pub crowded: bool,
     /// They progress while a step waits.
     pub messages: Messages,
 }

@@ -1,9 +1,11 @@
 //! Collectives and messages on the CPU, through shared memory.
 
 mod channel;
+pub mod interpreter;
 mod memory;
 mod messages;
 mod moves;
+mod one_sided;
 mod reduce;
 mod remote;
 mod strided;
@@ -14,8 +16,10 @@ use std::sync::Arc;
 use symwin_hal::host::Isa;
 
 use self::channel::Channel;
+pub(crate) use self::one_sided::read_count;
 pub(crate) use self::strided::Packed;
 use crate::bootstrap::Bootstrap;
+use crate::device_comm::Anchor;
 use crate::engine::{Message, Request};
 use crate::job::{Job, Patience};
 use crate::memory::Symmetric;
@@ -27,6 +31,7 @@ pub(crate) struct Engine {
     job: Arc<Job>,
     channel: Channel,
     isa: Isa,
+    anchor: Arc<Anchor>,
 }
 
 /// The cores that the calling thread may run on, as a bit mask.
@@ -54,6 +59,7 @@ impl Engine {
             job: job.clone(),
             channel: Channel::new(job, bootstrap, crowded, calls_made)?,
             isa: Isa::best(),
+            anchor: interpreter::anchor(job),
         })
     }
 

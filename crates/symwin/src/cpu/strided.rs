@@ -45,12 +45,24 @@ impl<'a> Packed<'a> {
     }
 
     fn for_each_run(&self, visit: impl Fn(*mut u8, *mut u8, usize)) {
-        let (original, mut flat) = (&self.original, self.view.as_ptr());
-        if !original.layout.is_contiguous() {
-            original.layout.for_each_run(original.dtype().size(), |offset, bytes| {
-                visit(original.as_ptr().wrapping_offset(offset), flat, bytes);
-                flat = flat.wrapping_add(bytes);
-            });
+        if !self.original.layout.is_contiguous() {
+            for_each_run(&self.original, self.view.as_ptr(), visit);
         }
     }
+}
+
+/// Calls `visit` with each contiguous run of `view`, its place in a copy at `flat`, and its bytes.
+#[inline]
+pub(super) fn for_each_run(
+    view: &View<'_>,
+    mut flat: *mut u8,
+    visit: impl Fn(*mut u8, *mut u8, usize),
+) {
+    if view.layout.is_contiguous() {
+        return visit(view.as_ptr(), flat, view.bytes());
+    }
+    view.layout.for_each_run(view.dtype().size(), |offset, bytes| {
+        visit(view.as_ptr().wrapping_offset(offset), flat, bytes);
+        flat = flat.wrapping_add(bytes);
+    });
 }

@@ -21,6 +21,10 @@ pub(super) trait Awaited {
     fn watched(&self) -> Ranks;
     /// Changes whenever it moves.
     fn progress(&self) -> u64;
+    /// What errors call it, if that changes while it waits.
+    fn subject(&self) -> Option<Subject> {
+        None
+    }
 }
 
 /// `crowded` says that ranks outnumber cores, so spinning would only delay a peer.
@@ -89,6 +93,7 @@ fn rest(job: &Job, subject: Subject, awaited: &mut impl Awaited) -> Result<bool>
 /// Fails if the wait must end.
 pub(super) fn review(patience: &mut Patience<'_>, awaited: &mut impl Awaited) -> Result<()> {
     let before = awaited.progress();
+    awaited.subject().into_iter().for_each(|subject| patience.set_subject(subject));
     // A peer that has gone is only lost if what it left behind lets nothing move.
     patience.review(awaited.missing(), || match awaited.poll() {
         Ok(false) if awaited.progress() == before => awaited.missing(),

@@ -213,6 +213,11 @@ impl Memory {
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut(self.view())
     }
+
+    /// What keeps it mapped. Dropping that never waits.
+    pub(crate) fn into_lease(mut self) -> Box<dyn std::any::Any + Send + Sync> {
+        Box::new(self.lease.take())
+    }
 }
 
 impl Drop for Memory {

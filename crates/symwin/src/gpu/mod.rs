@@ -7,12 +7,14 @@ mod kernels;
 mod memory;
 mod messages;
 mod monitor;
+mod one_sided;
 mod parameters;
 mod queue;
 mod reduce_norm;
 pub(crate) mod rows;
 mod topology;
 mod traffic;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,6 +46,8 @@ pub(crate) struct Engine {
     topology: Topology,
     /// Whether every rank's GPU has clusters.
     clustered: bool,
+    /// The most blocks of a put or get.
+    copy_blocks: usize,
     kernels: Kernels,
     queue: Queue,
     watched: Arc<Watched>,
@@ -92,7 +96,10 @@ impl Engine {
         let mut base = Launch { rank: job.rank as u16, size: job.size as u16, ..Launch::default() };
         base.scratch =
             abi::Symmetric { base: scratch.part(0), stride: scratch.part_bytes() as u64 };
-        let watched = Arc::new(Watched::new(gpu, current, job, (scratch, channels), queue.lane())?);
+        let has_atomics = topology::has_atomics(job, gpus).map(|has| has && !config.denies_atomics);
+        let watch = watch::Watch::new(&allocator, bootstrap, has_atomics, patience)?;
+        let watched =
+            Arc::new(Watched::new(gpu, current, job, (scratch, channels, watch), queue.lane())?);
         base.status = watched.status_address();
         let monitor = Monitor::start(&watched)?;
         let clustered = gpus.iter().all(|profile| profile.gpu.clusters);
@@ -100,6 +107,7 @@ impl Engine {
             gpu,
             topology,
             clustered,
+            copy_blocks: topology::copy_blocks(topology, gpus),
             kernels,
             queue,
             watched,
@@ -333,6 +341,7 @@ impl Engine {
         self.synchronize()?;
         self.drop_messages();
         self.suspended_at = self.finished_calls()?;
+        self.watched.watch.set_alarm(0);
         // SAFETY: every rank's kernels have ended, and calls are refused until `resume`.
         unsafe { lock(&self.watched.scratch).clear() }
     }
@@ -342,12 +351,13 @@ impl Engine {
         bootstrap: &Bootstrap,
         patience: &mut Patience<'_>,
     ) -> Result<Result<()>> {
-        self.allocator().fill(
+        let filled = self.allocator().fill(
             &mut lock(&self.watched.scratch),
             bootstrap,
             &counts(self.suspended_at),
             patience,
-        )
+        )?;
+        Ok(filled.map(|()| self.watched.watch.set_alarm(self.watched.alarm)))
     }
 
     pub fn abandon(&mut self) -> Result<()> {

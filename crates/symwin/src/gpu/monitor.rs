@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 
 use symwin_hal::gpu::{AddressRange, Current, Gpu, Pinned};
 use symwin_kernels::abi::{self, Report, Status};
+use symwin_kernels::device::ALARM_OFFSET;
 
 use super::traffic::{Deferred, Lane};
+use super::watch::Watch;
 use crate::blame::Ranks;
 use crate::job::{Job, Subject, TICK, WARN_AFTER};
 use crate::memory::Symmetric;
@@ -26,6 +28,10 @@ pub(super) struct Watched {
     gpu: &'static Gpu,
     status: usize,
     status_address: u64,
+    /// Where this rank's fault words are, while the scratch is mapped.
+    pub alarm: u64,
+    /// Before the scratch, so that no kernel is led to its alarm once that is dropped.
+    pub watch: Watch,
     pub scratch: Deferred<Mutex<AddressRange>>,
     pub channels: Symmetric,
     _pinned: Deferred<Pinned>,
@@ -38,12 +44,14 @@ impl Watched {
         gpu: &'static Gpu,
         current: &Current,
         job: &Arc<Job>,
-        (scratch, channels): (AddressRange, Symmetric),
+        (scratch, channels, watch): (AddressRange, Symmetric, Watch),
         lane: Arc<Lane>,
     ) -> Result<Self> {
         let pinned = Pinned::new(current, size_of::<Status>())?;
         let (status, status_address) =
             (pinned.host().expose_provenance(), pinned.address(current)?);
+        let alarm = scratch.part(job.rank) + ALARM_OFFSET as u64;
+        watch.set_alarm(alarm);
         let (scratch, _pinned) =
             (Deferred::new(gpu, Mutex::new(scratch)), Deferred::new(gpu, pinned));
         let watched = Self {
@@ -51,6 +59,8 @@ impl Watched {
             gpu,
             status,
             status_address,
+            alarm,
+            watch,
             scratch,
             channels,
             _pinned,
@@ -84,6 +94,7 @@ impl Watched {
     /// Fails if a kernel of this rank has.
     #[inline]
     pub fn collect_fault(&self) -> Result<()> {
+        self.watch.collect_fault(&self.job)?;
         match self.status().fault.reason.load(Acquire) {
             0 => Ok(()),
             reason => Err(self.explain(reason)),
@@ -124,25 +135,7 @@ impl Watched {
                     status.signatures[..job.size].iter().map(|word| word.load(Relaxed));
                 job.mismatch(status.fault.call.load(Relaxed), signatures)
             }
-            _ => {
-                // The kernel was told of the fault. Whoever found it says more, unless it has died.
-                let since = Instant::now();
-                while reason != abi::PEER_GONE
-                    && job.check().is_ok()
-                    && since.elapsed() < RELAY_TIME
-                {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-                let gone = job.gone();
-                let lost =
-                    [Ranks(gone.0 & missing.0), gone].into_iter().find(|ranks| !ranks.is_empty());
-                job.fail(match lost {
-                    Some(lost) => subject.lost(Some(job), lost),
-                    None => {
-                        Error::Aborted(format!("{subject} failed on a peer, which did not say why"))
-                    }
-                })
-            }
+            _ => relayed_fault(job, subject, missing, reason == abi::PEER_GONE),
         }
     }
 
@@ -151,7 +144,9 @@ impl Watched {
         let status = self.status();
         self.refresh_timeout();
         status.gone.store(self.job.gone().0, Release);
-        if self.collect_fault().and_then(|()| self.job.check()).is_err() {
+        let failed = self.collect_fault().and_then(|()| self.job.check()).is_err();
+        self.watch.exchange_news(&self.job, failed);
+        if failed {
             status.stop.store(1, Relaxed);
         } else if status.stall.reason.load(Acquire) != 0 {
             let call = status.stall.call.load(Relaxed);
@@ -168,6 +163,20 @@ impl Watched {
             .and_then(|current| self.lane.last_call.is_reached(&current))
             == Ok(false)
     }
+}
+
+/// The fault of a kernel that was told to stop. Whoever found it says more, unless it `has_gone`.
+pub(super) fn relayed_fault(job: &Job, subject: Subject, missing: Ranks, has_gone: bool) -> Error {
+    let since = Instant::now();
+    while !has_gone && job.check().is_ok() && since.elapsed() < RELAY_TIME {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    let gone = job.gone();
+    let lost = [Ranks(gone.0 & missing.0), gone].into_iter().find(|ranks| !ranks.is_empty());
+    job.fail(match lost {
+        Some(lost) => subject.lost(Some(job), lost),
+        None => Error::Aborted(format!("{subject} failed on a peer, which did not say why")),
+    })
 }
 
 fn read(report: &Report) -> (Subject, Ranks) {

@@ -9,7 +9,7 @@ use crate::signature::Kind;
 use crate::spans::Spans;
 use crate::{MAX_RANKS, View};
 
-fn layout(view: &View<'_>) -> abi::Layout {
+pub(super) fn layout(view: &View<'_>) -> abi::Layout {
     let dims = &view.layout.dims;
     let mut layout = abi::Layout {
         element_bytes: view.dtype().size() as u32,
@@ -23,7 +23,7 @@ fn layout(view: &View<'_>) -> abi::Layout {
 }
 
 /// Zero if the view is contiguous and aligned, and `offsets` keep that alignment.
-fn misfit(view: &View<'_>, offsets: usize) -> u8 {
+pub(super) fn misfit(view: &View<'_>, offsets: usize) -> u8 {
     ((view.address | offsets) % PACK_BYTES) as u8 | u8::from(!view.layout.is_contiguous())
 }
 

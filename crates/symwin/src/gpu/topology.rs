@@ -93,6 +93,13 @@ pub(super) fn agree(job: &Job, gpus: &[Profile]) -> Result<Topology> {
     Ok(Topology { ranks: job.size, link, blocks, threads: gpu.max_threads, lanes: gpu.lanes })
 }
 
+/// A copy waits for nobody, so its blocks need not all fit at once. Within one GPU it takes a block
+/// for each tile, which keeps the memory busier than a fixed share of the SMs does.
+pub(super) fn copy_blocks(topology: Topology, gpus: &[Profile]) -> usize {
+    let is_free = topology.link == Link::OneGpu && gpus.iter().all(|gpu| gpu.max_sms.is_none());
+    if is_free { 1 << 20 } else { topology.blocks }
+}
+
 /// One rank warns for the job, and once for its process.
 fn warn_of_time_slicing(job: &Job, gpus: &[Profile]) {
     static WARNED: Once = Once::new();
@@ -111,16 +118,21 @@ fn warn_of_time_slicing(job: &Job, gpus: &[Profile]) {
     }
 }
 
+/// The number in this process of each rank's GPU, where it can see that.
+fn ordinals(driver: &Driver, gpus: &[Profile]) -> Result<Vec<Option<usize>>> {
+    let visible: Result<Vec<_>> =
+        (0..driver.device_count()?).map(|n| Ok(driver.properties(n)?.uuid)).collect();
+    let visible = visible?;
+    Ok(gpus.iter().map(|rank| visible.iter().position(|uuid| *uuid == rank.gpu.uuid)).collect())
+}
+
 /// Refuses a peer's GPU that this process can see and not reach. For one that it cannot see, the
 /// mapping itself is the test.
 pub(super) fn check_access(job: &Job, gpus: &[Profile]) -> Result<()> {
     let driver = Driver::get()?;
-    let visible: Result<Vec<_>> =
-        (0..driver.device_count()?).map(|n| Ok(driver.properties(n)?.uuid)).collect();
-    let visible = visible?;
-    let ordinal = |rank: usize| visible.iter().position(|uuid| *uuid == gpus[rank].gpu.uuid);
+    let ordinals = ordinals(driver, gpus)?;
     for peer in 0..job.size {
-        if let (Some(from), Some(to)) = (ordinal(job.rank), ordinal(peer))
+        if let (Some(from), Some(to)) = (ordinals[job.rank], ordinals[peer])
             && from != to
             && !driver.can_access(from, to)?
         {
@@ -131,4 +143,14 @@ pub(super) fn check_access(job: &Job, gpus: &[Profile]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether this rank's GPU is known to have native atomics on that of every peer.
+pub(super) fn has_atomics(job: &Job, gpus: &[Profile]) -> Result<bool> {
+    let driver = Driver::get()?;
+    let ordinals = ordinals(driver, gpus)?;
+    ordinals.iter().try_fold(true, |all, to| match ordinals[job.rank].zip(*to) {
+        Some((from, to)) => Ok(all && (from == to || driver.link(from, to)?.native_atomics)),
+        None => Ok(false),
+    })
 }

@@ -160,14 +160,19 @@ impl Job {
         if self.origin.forked() {
             return error;
         }
-        if let Error::Aborted(why) = &error {
-            // To its peers, a rank that gives up on purpose is lost.
-            let message = format!("rank {} gave up: {why}", self.rank);
-            let _ = self.check().map(|()| self.fault.set(error));
-            self.board.post_fault(self.rank, &Error::PeerLost { ranks: vec![self.rank], message });
-        } else {
-            self.board.post_fault(self.rank, &error);
+        if let Error::Aborted(_) = error {
+            return self.give_up(error);
         }
+        self.board.post_fault(self.rank, &error);
+        self.first_fault()
+    }
+
+    /// Like [`fail`](Self::fail), for an error that is this rank's alone. To its peers it is lost.
+    #[cold]
+    pub fn give_up(&self, error: Error) -> Error {
+        let message = format!("rank {} gave up: {error}", self.rank);
+        let _ = self.check().map(|()| self.fault.set(error));
+        self.board.post_fault(self.rank, &Error::PeerLost { ranks: vec![self.rank], message });
         self.first_fault()
     }
 
@@ -185,6 +190,16 @@ impl Job {
     /// The ranks that will make no more calls: they have died, or dropped the communicator.
     pub fn gone(&self) -> Ranks {
         Ranks(self.dead().0 | self.board.left().0 | self.shunned.load(Ordering::Relaxed))
+    }
+
+    /// The ranks whose loss ends a signal wait, which cannot know whom it waits for: those that died
+    /// or were excluded, and all the peers once none is left.
+    pub fn lost_to_signals(&self) -> Ranks {
+        let gone = self.gone();
+        if gone.iter().filter(|&rank| rank != self.rank).count() + 1 == self.size {
+            return Ranks(gone.0 & !(1 << self.rank));
+        }
+        Ranks(gone.0 & !self.board.left().0)
     }
 
     /// Treats `ranks` as gone from now on.

@@ -21,6 +21,14 @@ pub(crate) enum Subject {
     Call(u64, u64),
     /// Sends and receives, which have no numbers.
     Transfer,
+    /// The count wanted, and the count seen.
+    Signal(u64, u64),
+    /// A barrier inside a kernel, by its index.
+    KernelBarrier(u64),
+    /// Either of those, in a kernel that was told to stop.
+    KernelWait,
+    /// An add to a signal of this rank, between GPUs without atomics.
+    Add(u64),
 }
 
 impl Display for Subject {
@@ -28,6 +36,10 @@ impl Display for Subject {
         match *self {
             Self::Creation => f.write_str("the creation of a communicator"),
             Self::Transfer => f.write_str("send/recv"),
+            Self::Signal(..) => f.write_str("a signal wait"),
+            Self::KernelBarrier(index) => write!(f, "barrier {index} of a kernel"),
+            Self::KernelWait => f.write_str("a wait for a signal or barrier"),
+            Self::Add(peer) => write!(f, "an add to a signal of rank {peer}"),
             Self::Call(number, signature) => {
                 write!(
                     f,
@@ -42,6 +54,17 @@ impl Display for Subject {
 impl Subject {
     /// "waited 2 s for rank 1", with what each missing rank last did where that is known.
     fn stalled(self, job: Option<&Job>, missing: Ranks, waited: Duration) -> String {
+        let seconds = waited.as_secs_f64();
+        match self {
+            Self::Signal(wanted, seen) => {
+                let rank = job.map_or(0, |job| job.rank);
+                return format!(
+                    "after {seconds:.1} s: rank {rank} wants the count {wanted}, and has seen {seen}"
+                );
+            }
+            Self::Add(_) => return format!("after {seconds:.1} s: a stuck rank holds its lock"),
+            _ => {}
+        }
         let whereabouts = |rank| {
             if let (Self::Transfer, Some((number, last))) =
                 (self, job.and_then(|job| job.board.last_call(rank)))
@@ -68,7 +91,7 @@ impl Subject {
             }
         };
         let details: String = missing.iter().map(whereabouts).collect();
-        format!("after {:.1} s of waiting for {missing}{details}", waited.as_secs_f64())
+        format!("after {seconds:.1} s of waiting for {missing}{details}")
     }
 
     pub fn warn(self, job: Option<&Job>, missing: Ranks, waited: Duration) {
@@ -165,6 +188,11 @@ impl<'a> Patience<'a> {
     pub fn before_job(limits: &'a Limits) -> Self {
         let (subject, since) = (Subject::Creation, Instant::now());
         Self { limits, job: None, subject, since, next_review: TICK / 2, warned: false }
+    }
+
+    /// Brings the wording of its warning and errors up to date.
+    pub fn set_subject(&mut self, subject: Subject) {
+        self.subject = subject;
     }
 
     pub fn waited(&self) -> Duration {

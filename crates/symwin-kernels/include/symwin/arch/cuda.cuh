@@ -19,8 +19,14 @@ constexpr u32 kLanes = 32;
 // How often a waiter polls between looks at the clock: about a millisecond's worth.
 constexpr u32 kPollsPerCheck = 4096;
 
+// The library's own blocks have one dimension, and say so.
+#ifdef SW_FLAT_BLOCKS
 SW_FN u32 thread_index() { return threadIdx.x; }
 SW_FN u32 thread_count() { return blockDim.x; }
+#else
+SW_FN u32 thread_index() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
+SW_FN u32 thread_count() { return blockDim.x * blockDim.y * blockDim.z; }
+#endif
 SW_FN u32 block_index() { return blockIdx.x; }
 SW_FN u32 block_count() { return gridDim.x; }
 SW_FN void block_sync() { __syncthreads(); }

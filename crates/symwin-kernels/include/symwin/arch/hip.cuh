@@ -30,8 +30,13 @@ namespace sw::arch {
 constexpr u32 kLanes = 64;
 constexpr u32 kPollsPerCheck = 1024;
 
+#ifdef SW_FLAT_BLOCKS
 SW_FN u32 thread_index() { return threadIdx.x; }
 SW_FN u32 thread_count() { return blockDim.x; }
+#else
+SW_FN u32 thread_index() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
+SW_FN u32 thread_count() { return blockDim.x * blockDim.y * blockDim.z; }
+#endif
 SW_FN u32 block_index() { return blockIdx.x; }
 SW_FN u32 block_count() { return gridDim.x; }
 

@@ -1,0 +1,122 @@
+// Bounded waits, and how a kernel tells the host of a fault. A kernel never traps.
+//
+// The first thread to give up sets the rank's alarm, which ends every other wait of this and later
+// kernels, and writes the report. A thread of the host fails the communicator with it.
+#pragma once
+
+#include <symwin/handle.h>
+#include <symwin/team.cuh>
+
+namespace sw::detail {
+
+// What went wrong, and the meaning of the two values that come with it.
+enum Fault : u64 {
+  kNoFault,
+  kStopped,        // the communicator has failed, or a rank is lost
+  kLateSignal,     // the count wanted, the count seen
+  kLateBarrier,    // its index
+  kLateLock,       // the peer
+  kBadPeer,        // the peer
+  kBadRange,       // the bytes up to the end of the access, the bytes of the handle
+  kBadWord,        // its offset in bytes
+  kBadBarrier,     // its index, the number of barriers
+  kBadContext,     // its index, the number of contexts
+};
+
+struct Report {
+  u64 first, second;
+  u64 fault;  // written last
+};
+
+// Pinned host memory. It lives as long as any window or signal of its communicator.
+struct Watch {
+  // The host sets the patience to zero when waits must end.
+  u64 patience_ns, warning_ns;
+  // The address of the two fault words that collectives look at, or zero when there are none.
+  u64 alarm;
+  // Where some pair of GPUs lacks atomics: the locks of rank r are at locks + r * lock_stride.
+  u64 locks, lock_stride;
+  Report stall, fault;
+  u64 reserved[21];
+
+  // One of these follows for each rank.
+  struct Peer {
+    // A barrier sets the first when it has waited long for that rank, and the host the second.
+    u64 awaited, gone;
+  };
+  SW_FN Peer& peer(u32 rank) { return ((Peer*)(this + 1))[rank]; }
+};
+
+constexpr u64 kAlarm = 0x7f;
+
+SW_FN bool is_valid(const symwin_handle& handle) { return handle.version == SYMWIN_HANDLE_VERSION; }
+SW_FN Watch& watch_of(const symwin_handle& handle) { return *(Watch*)handle.watch; }
+
+SW_FN void write(Report& report, Fault fault, u64 first, u64 second) {
+  arch::store_relaxed(&report.first, first);
+  arch::store_relaxed(&report.second, second);
+  arch::store_release(&report.fault, fault);
+}
+
+// Fails the communicator, unless it has failed before. Always gives false.
+SW_FN bool give_up(const symwin_handle& handle, Fault fault, u64 first = 0, u64 second = 0) {
+  if (!is_valid(handle)) return false;
+  u64* alarm = (u64*)arch::load_acquire(&watch_of(handle).alarm);
+  if (alarm && arch::claim(alarm, kAlarm) == 0) write(watch_of(handle).fault, fault, first, second);
+  return false;
+}
+
+// Polls until `arrived()`, and calls `warn()` once if that takes long. Gives kNoFault, kStopped or
+// `late`. `peer` is who it is up to, or this rank if that is not known. A peer may do its part and
+// then leave, so one more poll follows the decision to stop.
+template <class Arrived, class Warn>
+SW_FN Fault await(const symwin_handle& handle, u32 peer, Fault late, Arrived arrived, Warn warn) {
+  Fault verdict = kNoFault;
+  u64 since = 0;
+  bool warned = false;
+  SW_NO_UNROLL for (u32 polls = 1; !arrived(); ++polls) {
+    if (verdict) return verdict;
+    arch::relax();
+    if (polls % arch::kPollsPerCheck) continue;
+    Watch& watch = watch_of(handle);
+    since = since ? since : arch::clock_ns();
+    u64 waited = arch::clock_ns() - since, patience = arch::load_acquire(&watch.patience_ns);
+    const Pair* alarm = (const Pair*)arch::load_acquire(&watch.alarm);
+    Pair ringing = alarm ? arch::load_relaxed(alarm) : Pair{};
+    bool stopped = !patience || ringing.first || ringing.second || arch::load_acquire(&watch.peer(peer).gone);
+    verdict = stopped ? kStopped : waited >= patience ? late : kNoFault;
+    if (!warned && waited >= arch::load_relaxed(&watch.warning_ns)) warned = true, warn();
+  }
+  return kNoFault;
+}
+
+// Counts wrap, so `count` has reached `target` if it is less than half a lap ahead of it.
+SW_FN bool has_reached(u64 count, u64 target) { return i64(count - target) >= 0; }
+
+SW_FN bool is_mapped(const symwin_handle& handle, u32 peer) { return peer - handle.first_mapped < handle.mapped; }
+
+SW_FN bool check_peer(const symwin_handle& handle, u32 peer) {
+  return (is_valid(handle) && is_mapped(handle, peer)) || give_up(handle, kBadPeer, peer);
+}
+
+// Whether the handle has `count` items of `width` bytes from item `first` on.
+SW_FN bool check_range(const symwin_handle& handle, u64 first, u64 count, u64 width) {
+  u64 items = handle.bytes / width;
+  return (first <= items && count <= items - first) ||
+         give_up(handle, kBadRange, (first + count) * width, handle.bytes);
+}
+
+// A handle for those items. If there are none such, it is one on which calls do nothing.
+SW_FN symwin_handle narrow(symwin_handle handle, u64 first, u64 count, u64 width) {
+  if (!check_range(handle, first, count, width)) handle.version = 0, first = count = 0;
+  handle.offset += first * width, handle.bytes = count * width;
+  return handle;
+}
+
+// The first byte of the handle's range on a mapped rank.
+SW_FN char* address(const symwin_handle& handle, u32 rank) {
+  return (char*)(handle.stride ? handle.base + rank * handle.stride : ((const u64*)handle.base)[rank]) +
+         handle.offset;
+}
+
+}  // namespace sw::detail

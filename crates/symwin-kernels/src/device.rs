@@ -1,0 +1,126 @@
+//! The host's side of `symwin/device.cuh` and `kernels/one_sided.cu`, which document each item.
+//! Users' kernels are compiled against the handle and the watch, so their layout is for good.
+#![allow(missing_docs)]
+
+use std::sync::atomic::AtomicU64;
+
+use crate::abi::Layout;
+
+pub const HANDLE_VERSION: u8 = 1;
+pub const HANDLE_ATOMICS: u8 = 1;
+pub const SIGNAL_BYTES: usize = 128;
+pub const CURSOR: usize = 8;
+/// What a barrier keeps for each peer.
+pub const BARRIER_BYTES: usize = 16;
+
+pub const STOPPED: u64 = 1;
+pub const LATE_SIGNAL: u64 = 2;
+pub const LATE_BARRIER: u64 = 3;
+pub const LATE_LOCK: u64 = 4;
+pub const BAD_PEER: u64 = 5;
+pub const BAD_RANGE: u64 = 6;
+pub const BAD_WORD: u64 = 7;
+pub const BAD_BARRIER: u64 = 8;
+pub const BAD_CONTEXT: u64 = 9;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Handle {
+    pub base: u64,
+    pub stride: u64,
+    pub offset: u64,
+    pub bytes: u64,
+    pub watch: u64,
+    pub rank: u16,
+    pub size: u16,
+    pub first_mapped: u16,
+    pub mapped: u16,
+    pub version: u8,
+    pub flags: u8,
+    pub contexts: u16,
+    pub id: u32,
+}
+
+#[repr(C)]
+#[derive(Debug)]
+pub struct Report {
+    pub first: AtomicU64,
+    pub second: AtomicU64,
+    pub fault: AtomicU64,
+}
+
+#[repr(C)]
+#[derive(Debug)]
+pub struct Watch {
+    pub patience_ns: AtomicU64,
+    pub warning_ns: AtomicU64,
+    pub alarm: AtomicU64,
+    pub locks: AtomicU64,
+    pub lock_stride: AtomicU64,
+    pub stall: Report,
+    pub fault: Report,
+    pub reserved: [AtomicU64; 21],
+}
+
+#[repr(C)]
+#[derive(Debug)]
+pub struct Peer {
+    pub awaited: AtomicU64,
+    pub gone: AtomicU64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OneSided {
+    pub window: Handle,
+    pub signal: Handle,
+    pub alarm: u64,
+    pub amount: u64,
+    pub peer: u32,
+    pub misfit: u32,
+    pub data: u64,
+    pub layout: Layout,
+}
+
+/// The kernels of `one_sided.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Put,
+    Get,
+    Add,
+    Wait,
+    WaitUntil,
+    Reset,
+}
+
+pub(crate) const KERNELS: &[&str] =
+    &["put", "get", "signal_add", "signal_wait", "signal_wait_until", "signal_reset"];
+
+/// Where a rank's two fault words are in its scratch.
+pub const ALARM_OFFSET: usize = 2 * crate::abi::MAX_BLOCKS * size_of::<u64>();
+
+/// It fails to compile unless the device's layout is this one.
+pub(crate) fn source() -> String {
+    let equal = [
+        ("SYMWIN_HANDLE_VERSION", HANDLE_VERSION as usize),
+        ("SYMWIN_HANDLE_ATOMICS", HANDLE_ATOMICS as usize),
+        ("detail::kSignalBytes", SIGNAL_BYTES),
+        ("detail::kCursor", CURSOR),
+        ("sizeof(Pair)", BARRIER_BYTES),
+        ("detail::kStopped", STOPPED as usize),
+        ("detail::kLateSignal", LATE_SIGNAL as usize),
+        ("detail::kLateBarrier", LATE_BARRIER as usize),
+        ("detail::kLateLock", LATE_LOCK as usize),
+        ("detail::kBadPeer", BAD_PEER as usize),
+        ("detail::kBadRange", BAD_RANGE as usize),
+        ("detail::kBadWord", BAD_WORD as usize),
+        ("detail::kBadBarrier", BAD_BARRIER as usize),
+        ("detail::kBadContext", BAD_CONTEXT as usize),
+        ("sizeof(symwin_handle)", size_of::<Handle>()),
+        ("sizeof(detail::Watch)", size_of::<Watch>()),
+        ("sizeof(detail::Watch::Peer)", size_of::<Peer>()),
+        ("sizeof(OneSided)", size_of::<OneSided>()),
+        ("sizeof(Scratch::calls) + sizeof(Scratch::transfers)", ALARM_OFFSET),
+    ];
+    format!("#include \"one_sided.cu\"\n{}", crate::abi::assert_equal(&equal))
+}

@@ -1,0 +1,85 @@
+//! `symwin.DeviceComm`, and what the bindings for Triton and CuTe DSL need.
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use symwin::interpreter;
+use symwin_hal::gpu::jit::Compiler;
+
+use crate::comm::Comm;
+use crate::error::detached;
+
+/// The barriers, counters and contexts of your own kernels.
+#[pyclass(frozen, module = "symwin")]
+pub struct DeviceComm {
+    pub inner: symwin::DeviceComm,
+    pub comm: Py<Comm>,
+}
+
+#[pymethods]
+impl DeviceComm {
+    /// The bytes that a kernel takes as an `sw::Comm`.
+    #[getter]
+    fn handle<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        self.comm.get().bytes_of(py, self.inner.device_handle())
+    }
+
+    /// "cpu" or "cuda:N".
+    #[getter]
+    fn device(&self, py: Python<'_>) -> PyResult<String> {
+        self.comm.get().device(py)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.inner)
+    }
+}
+
+/// The PTX of `inline.cu` for a team and a call.
+#[pyfunction]
+fn inline_ptx(py: Python<'_>, team: &str, call: &str) -> PyResult<String> {
+    let source =
+        format!("#define SW_TEAM {team}\n#define SW_CALL {call}\n#include \"inline.cu\"\n");
+    detached(py, || Ok(Compiler::get()?.compile(&source, "compute_80")?.ptx))
+}
+
+// The rest is for `symwin/triton/_interpreter.py` alone. It checks every address against a handle,
+// and the kernel's arguments keep that handle's memory alive.
+
+#[pyfunction]
+fn interpret_add(watch: usize, address: usize, amount: u64) -> u64 {
+    // SAFETY: see above.
+    unsafe { interpreter::add(watch, address, amount) }
+}
+
+#[pyfunction]
+fn interpret_wait(py: Python<'_>, watch: usize, address: usize, target: u64) -> PyResult<bool> {
+    // SAFETY: see above.
+    detached(py, || Ok(unsafe { interpreter::await_count(watch, address, target) }))
+}
+
+#[pyfunction]
+fn interpret_barrier(
+    py: Python<'_>,
+    watch: usize,
+    address: usize,
+    index: u64,
+    peers: Vec<usize>,
+) -> PyResult<bool> {
+    // SAFETY: see above.
+    detached(py, || Ok(unsafe { interpreter::await_barrier(watch, address, index, &peers) }))
+}
+
+#[pyfunction]
+fn interpret_fault(watch: usize, fault: u64, first: u64, second: u64) {
+    // SAFETY: see above.
+    unsafe { interpreter::give_up(watch, fault, [first, second]) }
+}
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<DeviceComm>()?;
+    module.add_function(wrap_pyfunction!(inline_ptx, module)?)?;
+    module.add_function(wrap_pyfunction!(interpret_add, module)?)?;
+    module.add_function(wrap_pyfunction!(interpret_wait, module)?)?;
+    module.add_function(wrap_pyfunction!(interpret_barrier, module)?)?;
+    module.add_function(wrap_pyfunction!(interpret_fault, module)?)
+}

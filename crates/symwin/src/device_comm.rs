@@ -1,0 +1,176 @@
+//! What a caller's own kernels get of a communicator and its windows.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use symwin_kernels::device::{self, BARRIER_BYTES, Handle, SIGNAL_BYTES};
+
+use crate::job::{Job, JobId};
+use crate::signature::{Kind, Signature};
+use crate::{Comm, Error, RawWindow, Result, invalid};
+
+/// What all windows of one rank of a communicator share. It outlives the communicator with them, so
+/// a kernel that is given their handles afterwards finds its waits ended, and nothing unmapped.
+pub(crate) struct Anchor {
+    pub job: JobId,
+    /// The fields that are the same in every handle.
+    pub handle: Handle,
+    _watch: Arc<dyn Any + Send + Sync>,
+}
+
+impl Anchor {
+    /// `owner` keeps what is at the address `watch`.
+    pub fn new(job: &Job, watch: u64, owner: Arc<dyn Any + Send + Sync>, atomics: bool) -> Self {
+        let handle = Handle {
+            watch,
+            rank: job.rank as u16,
+            size: job.size as u16,
+            mapped: job.size as u16,
+            version: device::HANDLE_VERSION,
+            flags: if atomics { device::HANDLE_ATOMICS } else { 0 },
+            ..Handle::default()
+        };
+        Self { job: job.id, handle, _watch: owner }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.handle.rank.into()
+    }
+
+    pub fn size(&self) -> usize {
+        self.handle.size.into()
+    }
+
+    pub fn has_atomics(&self) -> bool {
+        self.handle.flags & device::HANDLE_ATOMICS != 0
+    }
+}
+
+/// A window, signal or communicator as a kernel takes it: the `symwin_handle` of `symwin/handle.h`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct DeviceHandle(pub(crate) Handle);
+
+impl DeviceHandle {
+    /// Its size.
+    pub const BYTES: usize = size_of::<Handle>();
+
+    /// The argument for [`Kernel::launch`](crate::Kernel::launch), or any other way to launch.
+    pub fn as_bytes(&self) -> &[u8; Self::BYTES] {
+        // SAFETY: a handle is integers with no padding between them.
+        unsafe { &*std::ptr::from_ref(self).cast() }
+    }
+}
+
+impl fmt::Debug for DeviceHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "DeviceHandle(rank={}, bytes={})", self.0.rank, self.0.bytes)
+    }
+}
+
+/// What kernels need of a [`DeviceComm`]. The default is one barrier, no counter and one context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Resources {
+    barriers: usize,
+    counters: usize,
+    contexts: usize,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self { barriers: 1, counters: 0, contexts: 1 }
+    }
+}
+
+impl Resources {
+    /// The most of each.
+    pub const MAX: usize = u16::MAX as usize;
+
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Teams of a rank that are in a barrier at the same time need one each.
+    pub fn barriers(self, barriers: usize) -> Self {
+        Self { barriers, ..self }
+    }
+
+    /// A counter tells when the source of a put may be written again.
+    pub fn counters(self, counters: usize) -> Self {
+        Self { counters, ..self }
+    }
+
+    /// Puts and signals keep their order within a context, and not between two.
+    pub fn contexts(self, contexts: usize) -> Self {
+        Self { contexts, ..self }
+    }
+}
+
+/// The barriers, counters and contexts of a caller's kernels, from [`Comm::device_comm`].
+pub struct DeviceComm {
+    memory: RawWindow,
+    resources: Resources,
+}
+
+impl Comm {
+    /// Collective. Makes what a kernel takes as an `sw::Comm`. Each has resources of its own, so
+    /// kernels that know nothing of each other can share a communicator.
+    pub fn device_comm(&mut self, resources: Resources) -> Result<DeviceComm> {
+        let Resources { barriers, counters, contexts } = resources;
+        let wish = format!("barriers={barriers}, counters={counters}, contexts={contexts}");
+        if barriers.max(counters).max(contexts) > Resources::MAX || contexts == 0 {
+            return Err(invalid!(
+                "cannot make {wish}: each is at most {}, and there must be a context",
+                Resources::MAX
+            ));
+        }
+        let signature = Signature::of(Kind::DeviceComm);
+        let id = self.begin_window(signature, "the resources of kernels", wish)?;
+        let bytes = barriers * self.size() * BARRIER_BYTES + counters * SIGNAL_BYTES;
+        Ok(DeviceComm { memory: self.allocate_window(signature, id, &[bytes])?, resources })
+    }
+}
+
+impl DeviceComm {
+    /// What a kernel takes as an `sw::Comm`. It is valid while this lives.
+    pub fn device_handle(&self) -> DeviceHandle {
+        let Resources { barriers, counters, contexts } = self.resources;
+        let barrier_bytes = barriers * self.memory.anchor.size() * BARRIER_BYTES;
+        let handle = self.memory.range(barrier_bytes, counters * SIGNAL_BYTES);
+        DeviceHandle(Handle { contexts: contexts as u16, ..handle })
+    }
+}
+
+impl fmt::Debug for DeviceComm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Resources { barriers, counters, contexts } = self.resources;
+        write!(f, "DeviceComm(barriers={barriers}, counters={counters}, contexts={contexts})")
+    }
+}
+
+/// Fails the communicator for a bad argument in a kernel, which `symwin/watch.cuh` has reported.
+#[cold]
+pub(crate) fn refuse(job: &Job, fault: u64, [first, second]: [u64; 2]) -> Error {
+    job.give_up(match fault {
+        device::BAD_PEER => {
+            invalid!("a kernel named the peer {}, and there are {} ranks", first as i32, job.size)
+        }
+        device::BAD_RANGE => invalid!(
+            "a kernel's access ends at byte {}, and its window, signals or counters have {second}",
+            first as i64
+        ),
+        device::BAD_WORD => {
+            invalid!("a kernel's signal at byte {first} of a window is not aligned")
+        }
+        device::BAD_BARRIER => {
+            invalid!("a kernel used barrier {first}, and {second} were asked for")
+        }
+        device::BAD_CONTEXT => {
+            invalid!("a kernel used context {first}, and {second} were asked for")
+        }
+        _ => invalid!("a kernel reported the unknown fault {fault}"),
+    })
+}

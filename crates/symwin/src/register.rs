@@ -1,0 +1,177 @@
+//! Windows made of memory that the caller already has.
+//!
+//! Each rank offers its buffer in the way that its memory allows, and maps the others'. They land
+//! at unrelated addresses, so such a window has a table of them in place of a stride.
+
+use std::any::Any;
+use std::os::fd::{AsFd, OwnedFd};
+
+use serde::{Deserialize, Serialize};
+use symwin_hal::host::backing;
+
+use crate::gpu::ipc;
+use crate::memory::{ALIGNMENT, Symmetric};
+use crate::signature::{Kind, MAX_COUNT, Signature};
+use crate::{Comm, DType, Device, Error, RawWindow, Result, View, ViewMut, invalid};
+
+/// Where a rank's buffer is. Offsets are bytes.
+#[derive(Clone, Serialize, Deserialize)]
+enum Offer {
+    Nothing,
+    /// In a window of this communicator.
+    Window {
+        id: u64,
+        offset: usize,
+    },
+    /// In the file whose descriptor comes with the offer.
+    File {
+        offset: usize,
+    },
+    /// In a GPU allocation with this IPC handle.
+    Allocation {
+        handle: Vec<u8>,
+        offset: usize,
+    },
+}
+
+type Lease = Box<dyn Any + Send + Sync>;
+
+impl Comm {
+    /// Collective. Makes a window of each rank's `buffer`, with its contents, in one dimension. The
+    /// buffers are contiguous, with the same count and dtype.
+    ///
+    /// The memory must be of a kind that other processes can map: a part of a window of this
+    /// communicator; on a GPU, from `cudaMalloc`; on the CPU, a shared mapping of a file or memfd.
+    /// Otherwise every rank gets [`Error::Unsupported`], and the communicator stays usable.
+    ///
+    /// # Safety
+    /// The memory stays allocated until every rank has dropped its window, or has made its last
+    /// access to this rank's part. Until then peers may write it, so nothing may borrow it.
+    pub unsafe fn register<'a>(&mut self, buffer: impl Into<ViewMut<'a>>) -> Result<RawWindow> {
+        let buffer = buffer.into();
+        let shape = [buffer.0.len()];
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.register_shaped(buffer, &shape) }
+    }
+
+    /// Like [`register`](Self::register), with a shape that has the buffer's number of elements.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn register_shaped<'a>(
+        &mut self,
+        buffer: impl Into<ViewMut<'a>>,
+        shape: &[usize],
+    ) -> Result<RawWindow> {
+        let ViewMut(buffer) = buffer.into();
+        let (count, dtype) = (buffer.len(), buffer.dtype());
+        buffer.check_on("buffer", self.device)?;
+        if !buffer.layout.is_contiguous() || count > MAX_COUNT / dtype.size() {
+            return Err(invalid!("only a contiguous buffer can be registered"));
+        }
+        if shape.iter().try_fold(1usize, |all, &length| all.checked_mul(length)) != Some(count) {
+            return Err(invalid!("the shape {shape:?} is not that of {count} elements"));
+        }
+        if !buffer.address.is_multiple_of(size_of::<u64>()) && count > 0 {
+            return Err(invalid!(
+                "a registered buffer must be on an 8-byte boundary, and this one is at {:#x}",
+                buffer.address
+            ));
+        }
+        let signature = Signature { count, dtype, ..Signature::of(Kind::Register) };
+        let id = self.begin_window(signature, "the shape of a window", format!("{shape:?}"))?;
+        let own = self.offer(&buffer);
+        let offers = self.with_peers(signature, |_, peers, patience| {
+            let own = own.as_ref().map_err(Clone::clone);
+            let own =
+                own.map(|(offer, file)| (offer.clone(), file.iter().map(AsFd::as_fd).collect()));
+            peers.all_gather(own, patience)
+        })??;
+        let mapped = self.map_all(&buffer, &offers);
+        let (parts, table) =
+            self.with_peers(signature, |_, peers, patience| peers.confirm(mapped, patience))??;
+        let mut window = self.wrap_window(id, table, shape, dtype);
+        // Collectives already know memory that lies in a window.
+        let is_new = !matches!(offers[self.rank()].0, Offer::Nothing | Offer::Window { .. });
+        if is_new && parts.iter().all(|part| part.is_multiple_of(ALIGNMENT)) {
+            self.windows.insert(id, (buffer.address, buffer.bytes()), &window.memory);
+        }
+        window.parts = Some(parts);
+        Ok(window)
+    }
+
+    fn offer(&self, buffer: &View<'_>) -> Result<(Offer, Option<OwnedFd>)> {
+        if buffer.is_empty() {
+            return Ok((Offer::Nothing, None));
+        }
+        if let Some((id, offset)) = self.windows.find(buffer) {
+            return Ok((Offer::Window { id, offset }, None));
+        }
+        if self.device != Device::Cpu {
+            let exported = ipc::export(buffer.clone())?;
+            let (handle, offset) = (exported.allocation.as_bytes().into(), exported.offset_bytes);
+            return Ok((Offer::Allocation { handle, offset }, None));
+        }
+        let (file, offset) = backing::find(buffer.address, buffer.bytes()).ok_or_else(|| {
+            Error::Unsupported(
+                "the buffer is private to its process; allocate it with `window`, or in shared \
+                 memory such as a memfd, numpy.memmap or torch's share_memory_()"
+                    .into(),
+            )
+        })?;
+        Ok((Offer::File { offset }, Some(file)))
+    }
+
+    /// The address of each rank's buffer, and the same on the device, which keeps them mapped.
+    fn map_all(
+        &mut self,
+        own: &View<'_>,
+        offers: &[(Offer, Vec<OwnedFd>)],
+    ) -> Result<(Vec<usize>, Symmetric)> {
+        let map = |(rank, (offer, files)): (usize, &(Offer, Vec<OwnedFd>))| match offer {
+            Offer::File { .. } | Offer::Allocation { .. } if rank == self.rank() => {
+                Ok((own.address, Box::new(()) as Lease))
+            }
+            offer => self.map(rank, offer, files.first(), own.bytes()),
+        };
+        let (parts, leases): (Vec<_>, Vec<_>) =
+            offers.iter().enumerate().map(map).collect::<Result<_>>()?;
+        let words: Vec<u64> = parts.iter().map(|&part| part as u64).collect();
+        let mut table = self.array::<u64>(words.len())?;
+        self.copy(&words, &mut table)?;
+        let base = table.memory.base;
+        Ok((parts, Symmetric { base, stride: 0, _mapping: Box::new((table, leases)) }))
+    }
+
+    fn map(
+        &self,
+        rank: usize,
+        offer: &Offer,
+        file: Option<&OwnedFd>,
+        bytes: usize,
+    ) -> Result<(usize, Lease)> {
+        match (offer, file) {
+            (Offer::Nothing, _) if bytes == 0 => Ok((ALIGNMENT, Box::new(()))),
+            (&Offer::Window { id, offset }, _) => {
+                let memory = self.windows.get(id).filter(|memory| offset + bytes <= memory.stride);
+                let memory = memory.ok_or_else(|| {
+                    invalid!("the buffer of rank {rank} is in a window that this rank has dropped")
+                })?;
+                Ok((memory.part(rank) + offset, Box::new(memory)))
+            }
+            (&Offer::File { offset }, Some(file)) => {
+                let mapping = backing::map(file.as_fd(), offset.saturating_add(bytes))?;
+                Ok((mapping.base().expose_provenance() + offset, Box::new(mapping)))
+            }
+            (Offer::Allocation { handle, offset }, _) => {
+                let (allocation, offset_bytes) = (ipc::Handle::from_bytes(handle)?, *offset);
+                // The exchange that follows tells if the exporter has gone.
+                let handle = ipc::MemoryHandle { allocation, offset_bytes, bytes, exporter: None };
+                // SAFETY: whoever registers a buffer keeps it.
+                let memory = unsafe { ipc::open(&handle, DType::U8, self.device) }?;
+                Ok((memory.view().address, memory.into_lease()))
+            }
+            _ => Err(invalid!("rank {rank} sent no memory")),
+        }
+    }
+}

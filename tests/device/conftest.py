@@ -1,0 +1,35 @@
+"""SYMWIN_TEST_CUTE names a folder from cute_probes.py, for a GPU machine that lacks CuTe DSL."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+only = pytest.mark.only
+
+
+@pytest.fixture(scope="session")
+def cute_folder(tmp_path_factory):
+    if "SYMWIN_TEST_CUTE" in os.environ:
+        return Path(os.environ["SYMWIN_TEST_CUTE"])
+    import torch
+
+    folder, script = tmp_path_factory.mktemp("cute"), Path(__file__).with_name("cute_probes.py")
+    target = "sm_{}{}a".format(*torch.cuda.get_device_capability())
+    subprocess.run([sys.executable, script, target, folder], check=True)
+    return folder
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("c++", marks=only("cuda", "double")),
+        # On the CPU it is the interpreter, which patches Triton for the whole process.
+        pytest.param("triton", marks=[only("cuda", "cpu"), only("processes")]),
+        pytest.param("cute", marks=[only("cuda"), only("processes")]),
+    ]
+)
+def language(request, world):
+    """The name of a language, or for CuTe DSL the folder of its compiled probes."""
+    return request.getfixturevalue("cute_folder") if request.param == "cute" else request.param
