@@ -1,5 +1,64 @@
 //! NCCL's C ABI on top of symwin. The ABI is stable; this crate's Rust interface is internal.
+//!
+//! The exported functions trust their pointers as far as NCCL's own do: each is null, or what
+//! `nccl.h` says that it is. Handles are numbers that are looked up, so a stale one is an error.
+
+/// Exports a function under its name, and under the one with a `p` that profilers call.
+macro_rules! export_as_it_is {
+    (fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block) => {
+        const _: () = {
+            fn body($($argument: $type),*) -> $result $body
+
+            #[unsafe(export_name = stringify!($name))]
+            unsafe extern "C" fn plain($($argument: $type),*) -> $result {
+                body($($argument),*)
+            }
+
+            #[unsafe(export_name = concat!("p", stringify!($name)))]
+            unsafe extern "C" fn profiled($($argument: $type),*) -> $result {
+                body($($argument),*)
+            }
+        };
+    };
+}
+
+/// Exports a module's functions that return an `ncclResult_t`. Each body gives a `Result<()>`.
+macro_rules! export {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {
+        $(export_as_it_is! {
+            fn $name($($argument: $type),*) -> $crate::abi::Code {
+                $crate::failure::guard(stringify!($name), || $body)
+            }
+        })*
+
+        /// The size of each argument of each function.
+        #[cfg(test)]
+        pub const SIGNATURES: &[(&str, &[usize])] =
+            &[$((stringify!($name), &[$(size_of::<$type>()),*])),*];
+    };
+}
+
+/// Makes an [`Error::InvalidArgument`](symwin::Error::InvalidArgument) from a format string.
+macro_rules! invalid {
+    ($($text:tt)*) => { symwin::Error::InvalidArgument(format!($($text)*)) };
+}
+
+mod abi;
+mod collective;
+mod failure;
+mod group;
+#[cfg(test)]
+mod header;
+mod life;
+mod memory;
+mod rank;
+mod refused;
 
 /// Marks this library, so that symwin never takes it for the real NCCL.
 #[unsafe(export_name = "symwin_stand_in")]
 pub static STAND_IN: u8 = 1;
+
+/// Locks a mutex whose contents stay valid when a holder panics.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,92 @@
+//! Checks `abi.rs`, and the functions' arguments, against the real `nccl.h` of the Python environment.
+
+use std::fmt::Write;
+use std::mem::offset_of;
+use std::path::PathBuf;
+use std::process::Command;
+
+use symwin::{DType, Op};
+
+use crate::abi::{self, Code, Config, Id, Simulation};
+use crate::{collective, group, life, memory};
+
+/// The bytes of each argument as the digits of one number.
+const PRELUDE: &str = "#include <cstddef>\n#include <nccl.h>\n\
+    template <class... A> constexpr size_t sizes(ncclResult_t (*)(A...)) {\n\
+      size_t all = 0; ((all = all * 129 + sizeof(A)), ...); return all; }\n";
+
+/// Functions that the oldest header that is tested with does not have.
+const LATER: [&str; 1] = ["ncclWinGetUserPtr"];
+
+fn include_folder() -> Option<PathBuf> {
+    let pythons = PathBuf::from(std::env::var_os("VIRTUAL_ENV")?).join("lib").read_dir().ok()?;
+    let folders = pythons.flatten().map(|entry| entry.path().join("site-packages/nvidia/nccl/include"));
+    Some(folders.into_iter().find(|folder| folder.is_dir()).expect("torch brings NCCL's wheel"))
+}
+
+fn facts() -> Vec<(String, i128)> {
+    let dtypes = {
+        use DType::*;
+        [
+            (I8, "Int8"), (U8, "Uint8"), (I32, "Int32"), (U32, "Uint32"), (I64, "Int64"),
+            (U64, "Uint64"), (F16, "Float16"), (BF16, "Bfloat16"), (F32, "Float32"),
+            (F64, "Float64"), (F8E4M3, "Float8e4m3"), (F8E5M2, "Float8e5m2"),
+        ]
+    };
+    let codes = {
+        use Code::*;
+        [Success, UnhandledCudaError, SystemError, InternalError, InvalidArgument, InvalidUsage, RemoteError]
+    };
+    let sizes = [
+        ("ncclNumTypes", abi::DTYPES.len()),
+        ("ncclNumOps", abi::OPS.len()),
+        ("sizeof(ncclResult_t)", size_of::<Code>()),
+        ("sizeof(ncclUniqueId)", size_of::<Id>()),
+        ("sizeof(ncclSimInfo_t)", size_of::<Simulation>()),
+        ("offsetof(ncclSimInfo_t, estimatedTime)", offset_of!(Simulation, microseconds)),
+        ("offsetof(ncclConfig_t, size)", offset_of!(Config, size)),
+        ("offsetof(ncclConfig_t, magic)", offset_of!(Config, magic)),
+        ("offsetof(ncclConfig_t, maxCTAs)", offset_of!(Config, max_blocks)),
+        ("offsetof(ncclConfig_t, commName)", offset_of!(Config, name)),
+        ("ncclConfig_t NCCL_CONFIG_INITIALIZER.magic", abi::MAGIC as usize),
+    ];
+    let constants = [
+        ("NCCL_VERSION(2, 27, 7)", abi::VERSION),
+        ("NCCL_CONFIG_UNDEF_INT", abi::UNDEFINED),
+        ("NCCL_SPLIT_NOCOLOR", abi::NO_COLOR),
+        ("NCCL_SHRINK_ABORT", abi::SHRINK_ABORT),
+        ("NCCL_WIN_COLL_SYMMETRIC", abi::WINDOW_SYMMETRIC),
+        ("ncclScalarDevice", abi::SCALAR_ON_DEVICE),
+        ("ncclScalarHostImmediate", abi::SCALAR_ON_HOST),
+    ];
+    let position = |dtype| abi::DTYPES.iter().position(|&other| other == dtype).unwrap() as i128;
+    let op = |(code, op): (usize, &Op)| (format!("nccl{op:?}"), code as i128);
+    let functions = [collective::SIGNATURES, group::SIGNATURES, life::SIGNATURES, memory::SIGNATURES];
+    let function = |&(name, sizes): &(&str, &[usize])| {
+        (format!("sizes({name})"), sizes.iter().fold(0, |all, &size| all * 129 + size as i128))
+    };
+    (dtypes.map(|(dtype, name)| (format!("nccl{name}"), position(dtype))).into_iter())
+        .chain(codes.map(|code| (format!("nccl{code:?}"), code as i128)))
+        .chain(abi::OPS.iter().enumerate().map(op))
+        .chain(sizes.map(|(name, value)| (name.into(), value as i128)))
+        .chain(constants.map(|(name, value)| (name.into(), value.into())))
+        .chain(functions.concat().iter().filter(|(name, _)| !LATER.contains(name)).map(function))
+        .collect()
+}
+
+#[test]
+fn layouts_constants_and_arguments_are_those_of_the_header() {
+    let Some(include) = include_folder() else {
+        return eprintln!("skipped: no Python environment is active; scripts/test has one");
+    };
+    let (folder, mut source) = (tempfile::tempdir().unwrap(), String::from(PRELUDE));
+    for (expression, value) in facts() {
+        writeln!(source, "static_assert(({expression}) == {value});").unwrap();
+    }
+    std::fs::write(folder.path().join("check.cpp"), source).unwrap();
+    let stubs = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../tests/nccl/include");
+    let mut compiler = Command::new("c++");
+    compiler.args(["-std=c++17", "-fsyntax-only", stubs, "check.cpp", "-I"]).arg(include);
+    let output = compiler.current_dir(&folder).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
