@@ -213,7 +213,9 @@ impl Request {
         let out: ViewMut<'_> = unsafe { out.assume_writable() };
         let op = match &self.operator {
             &Operator::Plain(op) => op.into(),
-            &Operator::ScaledByDevice(dtype, at) => Reduction::scaled_sum_by(view((at, 1), dtype, gpu)),
+            &Operator::ScaledByDevice(dtype, at) => {
+                Reduction::scaled_sum_by(view((at, 1), dtype, gpu))
+            }
             Operator::ScaledByHost(dtype, bytes) => {
                 let at = bytes.as_ptr().expose_provenance();
                 Reduction::scaled_sum_by(view((at, 1), *dtype, Device::Cpu))

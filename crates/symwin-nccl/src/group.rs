@@ -68,7 +68,8 @@ fn end() -> Result<Option<Group>> {
 pub fn queue(request: Result<Request>) -> Result<()> {
     if GROUP.with_borrow(|group| group.depth > 0) {
         return GROUP.with_borrow_mut(|group| {
-            let request = request.inspect_err(|error| _ = group.refused.get_or_insert(error.clone()))?;
+            let request =
+                request.inspect_err(|error| _ = group.refused.get_or_insert(error.clone()))?;
             group.requests.entry(request.rank.key).or_default().push(request);
             Ok(())
         });

@@ -20,7 +20,8 @@ const LATER: [&str; 1] = ["ncclWinGetUserPtr"];
 
 fn include_folder() -> Option<PathBuf> {
     let pythons = PathBuf::from(std::env::var_os("VIRTUAL_ENV")?).join("lib").read_dir().ok()?;
-    let folders = pythons.flatten().map(|entry| entry.path().join("site-packages/nvidia/nccl/include"));
+    let folders =
+        pythons.flatten().map(|entry| entry.path().join("site-packages/nvidia/nccl/include"));
     Some(folders.into_iter().find(|folder| folder.is_dir()).expect("torch brings NCCL's wheel"))
 }
 
@@ -28,14 +29,31 @@ fn facts() -> Vec<(String, i128)> {
     let dtypes = {
         use DType::*;
         [
-            (I8, "Int8"), (U8, "Uint8"), (I32, "Int32"), (U32, "Uint32"), (I64, "Int64"),
-            (U64, "Uint64"), (F16, "Float16"), (BF16, "Bfloat16"), (F32, "Float32"),
-            (F64, "Float64"), (F8E4M3, "Float8e4m3"), (F8E5M2, "Float8e5m2"),
+            (I8, "Int8"),
+            (U8, "Uint8"),
+            (I32, "Int32"),
+            (U32, "Uint32"),
+            (I64, "Int64"),
+            (U64, "Uint64"),
+            (F16, "Float16"),
+            (BF16, "Bfloat16"),
+            (F32, "Float32"),
+            (F64, "Float64"),
+            (F8E4M3, "Float8e4m3"),
+            (F8E5M2, "Float8e5m2"),
         ]
     };
     let codes = {
         use Code::*;
-        [Success, UnhandledCudaError, SystemError, InternalError, InvalidArgument, InvalidUsage, RemoteError]
+        [
+            Success,
+            UnhandledCudaError,
+            SystemError,
+            InternalError,
+            InvalidArgument,
+            InvalidUsage,
+            RemoteError,
+        ]
     };
     let sizes = [
         ("ncclNumTypes", abi::DTYPES.len()),
@@ -61,7 +79,8 @@ fn facts() -> Vec<(String, i128)> {
     ];
     let position = |dtype| abi::DTYPES.iter().position(|&other| other == dtype).unwrap() as i128;
     let op = |(code, op): (usize, &Op)| (format!("nccl{op:?}"), code as i128);
-    let functions = [collective::SIGNATURES, group::SIGNATURES, life::SIGNATURES, memory::SIGNATURES];
+    let functions =
+        [collective::SIGNATURES, group::SIGNATURES, life::SIGNATURES, memory::SIGNATURES];
     let function = |&(name, sizes): &(&str, &[usize])| {
         (format!("sizes({name})"), sizes.iter().fold(0, |all, &size| all * 129 + size as i128))
     };

@@ -99,7 +99,12 @@ export! {
     }
 }
 
-fn join(comm: Out<Key>, Id(id): Id, (rank, size): (c_int, c_int), settings: &Settings) -> Result<()> {
+fn join(
+    comm: Out<Key>,
+    Id(id): Id,
+    (rank, size): (c_int, c_int),
+    settings: &Settings,
+) -> Result<()> {
     let (rank, size) = (natural("the rank", rank)?, natural("nranks", size)?);
     let id = UniqueId::from_bytes(&id).map_err(|_| {
         invalid!("the id is not from this library's ncclGetUniqueId; every rank must preload it")
@@ -120,10 +125,10 @@ fn join_all(comms: &Out<Key>, size: usize, devices: &Array<c_int>) -> Result<()>
     };
     comms.set(Key::NULL)?;
     // A rank that fails before it joins would leave the others waiting, so look first.
-    let ordinal = |&device| {
-        natural("a device", device).and_then(|n| Driver::get()?.properties(n).map(|_| n))
-    };
-    let (ordinals, id) = (devices.iter().map(ordinal).collect::<Result<Vec<_>>>()?, UniqueId::new()?);
+    let ordinal =
+        |&device| natural("a device", device).and_then(|n| Driver::get()?.properties(n).map(|_| n));
+    let (ordinals, id) =
+        (devices.iter().map(ordinal).collect::<Result<Vec<_>>>()?, UniqueId::new()?);
     let begin = |(rank, ordinal)| {
         Comm::begin(&id, rank, size, &symwin::Config::new().device(Device::Cuda(ordinal)))
     };
@@ -136,7 +141,8 @@ fn join_all(comms: &Out<Key>, size: usize, devices: &Array<c_int>) -> Result<()>
 fn shrink(rank: &Rank, excluded: &[usize], flags: c_int) -> Result<Comm> {
     if flags & abi::SHRINK_ABORT == 0 {
         let members: Vec<_> = (0..rank.size).filter(|other| !excluded.contains(other)).collect();
-        let number = *lock(&rank.owned).shrinks.entry(members.clone()).and_modify(|n| *n += 1).or_default();
+        let number =
+            *lock(&rank.owned).shrinks.entry(members.clone()).and_modify(|n| *n += 1).or_default();
         return rank.with(|comm| comm.subset(&members, number));
     }
     let mut shrunk = rank.with(|comm| comm.shrink(excluded))?;
@@ -144,7 +150,8 @@ fn shrink(rank: &Rank, excluded: &[usize], flags: c_int) -> Result<Comm> {
     if shrunk.lost.is_empty() {
         return Ok(shrunk.comm);
     }
-    let message = format!("ranks {:?} did not shrink, and this rank had not excluded them", shrunk.lost);
+    let message =
+        format!("ranks {:?} did not shrink, and this rank had not excluded them", shrunk.lost);
     Err(Error::PeerLost { ranks: shrunk.lost, message })
 }
 

@@ -60,7 +60,11 @@ impl Key {
     /// Makes the key stale. A null one gives nothing.
     pub fn forget(self) -> Result<Option<Arc<Rank>>> {
         let rank = lock(&RANKS).remove(&self);
-        if rank.is_none() && self != Self::NULL { Err(self.stale("communicator")) } else { Ok(rank) }
+        if rank.is_none() && self != Self::NULL {
+            Err(self.stale("communicator"))
+        } else {
+            Ok(rank)
+        }
     }
 
     #[cold]

@@ -1,0 +1,33 @@
+"""symwin's exceptions, in a form that code written for torch's backends catches too."""
+
+import functools
+from typing import Any
+
+import torch.distributed as dist
+
+import symwin
+
+
+@functools.cache
+def _with_torch_base(kind: type[symwin.Error]) -> type[symwin.Error]:
+    def pickled(error: symwin.Error) -> tuple[Any, ...]:
+        return kind, error.args, vars(error)
+
+    members = {"__module__": kind.__module__, "__reduce__": pickled}
+    return type(kind.__name__, (kind, dist.DistBackendError), members)
+
+
+def for_torch(error: BaseException) -> BaseException:
+    """The same error. One of symwin's also becomes a `DistBackendError`, which is a RuntimeError."""
+    if not isinstance(error, symwin.Error) or isinstance(error, dist.DistBackendError):
+        return error
+    twin = _with_torch_base(type(error))(*error.args)
+    vars(twin).update(vars(error))
+    return twin.with_traceback(error.__traceback__)
+
+
+def blame(kind: type[symwin.Error], ranks: list[int], message: str) -> BaseException:
+    """A `Mismatch`, `Timeout` or `PeerLost` that the backend has found by itself."""
+    error = kind(message)
+    vars(error)["ranks"] = ranks
+    return for_torch(error)

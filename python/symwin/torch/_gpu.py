@@ -1,0 +1,135 @@
+"""Collectives on a GPU: on the current stream, or with `async_op` on a stream of their own."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.futures import Future
+
+import symwin
+from symwin.torch._errors import blame, for_torch
+from symwin.torch._host import FINISHED, leave
+from symwin.torch._work import NO_LIMIT, Work, poll
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
+    elif isinstance(value, Tensor) and value.is_cuda and not value.is_sparse:
+        yield value
+
+
+class OnStream(Work):
+    """Ends at the point that `stream` has now. It keeps the call's tensors until it is waited for."""
+
+    _kept: object = None
+
+    def __init__(
+        self,
+        runner: "GpuRunner",
+        stream: torch.Stream,
+        results: Sequence[Tensor],
+        kept: object = None,
+    ) -> None:
+        super().__init__(results)
+        self._runner, self._kept, self._end = runner, kept, stream.record_event()
+
+    def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
+        """As with NCCL, only a timeout makes the host wait too."""
+        self._end.wait(self._runner.current_stream())
+        self._kept = None
+        if timeout and not poll(self.is_completed, timeout.total_seconds()):
+            raise blame(symwin.Timeout, [], f"the GPU has not finished the call after {timeout}")
+        if timeout:
+            self._runner.check()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._end.query()
+
+    def get_future(self) -> Future[Any]:
+        future: Future[Any] = Future(devices=[self._runner.device])
+        with self._runner.stream:
+            self._end.wait(self._runner.stream)
+            future.set_result(self.result())
+        return future
+
+    def __del__(self) -> None:
+        """Nobody waited, so the allocator must, before it hands the memory out again."""
+        if self._kept is not None:
+            for x in _tensors_in(self._kept):
+                x.record_stream(self._runner.stream)
+
+
+class GpuRunner:
+    def __init__(self, comm: symwin.Comm) -> None:
+        self.comm, self.device = comm, torch.device(comm.device)
+        self.stream = torch.Stream(self.device, priority=-1)
+        # Held by the thread that uses the communicator.
+        self.turn = threading.RLock()
+        # Whether the program has been given the communicator's fault.
+        self._reported = False
+        # The receives that have been started and not waited for.
+        self.open_receives = 0
+
+    def current_stream(self) -> torch.Stream:
+        return torch.accelerator.current_stream(self.device.index)
+
+    def use(self, body: Callable[..., Any], *arguments: object) -> Any:
+        """Calls `body(comm, *arguments)`, which no other thread does meanwhile."""
+        try:
+            with self.turn:
+                return body(self.comm, *arguments)
+        except symwin.Error as error:
+            self._reported |= not isinstance(error, symwin.InvalidArgument)
+            raise for_torch(error) from None
+
+    def run(
+        self,
+        body: Callable[..., None],
+        arguments: tuple[Any, ...],
+        results: Sequence[Tensor],
+        later: bool,
+    ) -> Work:
+        if not later:
+            self.use(body, *arguments)
+            return FINISHED
+        self.stream.wait_stream(self.current_stream())
+        with self.turn, self.stream:
+            self.use(body, *arguments)
+            return OnStream(self, self.stream, results, arguments)
+
+    def check(self) -> None:
+        """Raises the fault that the next call would, with no call. `poll` may learn of it later."""
+
+        def pretend(comm: symwin.Comm) -> None:
+            with comm.estimate():
+                comm.barrier()
+
+        self.use(pretend)
+
+    def close(self) -> None:
+        """Waits for the calls so far, and leaves. It raises a fault that the program has not seen."""
+        known = self._reported
+        try:
+            if self.open_receives:
+                # Nothing may ever come for them.
+                for stream in self.stream, self.current_stream():
+                    poll(stream.query, math.inf)
+                self.check()
+            else:
+                self.use(symwin.Comm.synchronize)
+        except symwin.Error:
+            if not known:
+                raise
+        finally:
+            self.use(leave)
+
+    def abort(self) -> None:
+        self._reported = True
+        self.comm.abort()

@@ -1,0 +1,63 @@
+"""A group's communicators between GPUs, which are made when they are first needed."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+import symwin
+from symwin.torch._adopt import join
+from symwin.torch._gpu import GpuRunner
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
+    from symwin._native import _Options
+
+_WHOLE = b"the whole group's"
+
+
+class Links:
+    """Making the group's communicator takes all its ranks. Two that exchange a message before there
+    is one get their own, in the background, and keep it.
+    """
+
+    def __init__(self, store: Store, rank: int, size: int, options: _Options) -> None:
+        self._store, self._rank, self._size, self.options = store, rank, size, options
+        self.whole: GpuRunner | None = None
+        # None stands for the whole group's.
+        self._pairs: dict[int, GpuRunner | symwin.Creation | None] = {}
+
+    def connect(self, device: torch.device) -> GpuRunner:
+        """Collective, the first time."""
+        if self.whole is None:
+            options: _Options = {**self.options, "device": device}
+            self.whole = GpuRunner(join(self._store, "gpu", self._rank, self._size, **options))
+        return self.whole
+
+    def to(self, peer: int, device: torch.device) -> tuple[GpuRunner, int] | None:
+        """The communicator for messages with `peer`, and its number there; None until that is ready."""
+        members = sorted({self._rank, peer})
+        if peer not in self._pairs:
+            wish = _WHOLE.decode() if self.whole else symwin.unique_id().hex()
+            choice = self._store.compare_set(f"symwin/pair {members}", "", wish)
+            name = f"{self.options.get('name') or 'the world'}, between its ranks {members}"
+            options: _Options = {**self.options, "device": device, "name": name}
+            place = members.index(self._rank), len(members)
+            self._pairs[peer] = (
+                None
+                if choice == _WHOLE
+                else symwin.Comm.begin(bytes.fromhex(choice.decode()), *place, **options)
+            )
+        link = self._pairs[peer]
+        if link is None:
+            return (self.whole, peer) if self.whole else None
+        if isinstance(link, symwin.Creation):
+            if not link.done():
+                return None
+            link = self._pairs[peer] = GpuRunner(link.wait())
+        return link, members.index(peer)
+
+    def all(self) -> list[GpuRunner]:
+        return [link for link in (self.whole, *self._pairs.values()) if isinstance(link, GpuRunner)]

@@ -1,0 +1,281 @@
+"""Send and receive. They progress apart from each other, from collectives and from the caller.
+
+CPU tensors go through a `Mailbox`. So do CUDA tensors with a tag, by way of the host, since a GPU's
+messages only keep their order. Other CUDA tensors go from GPU to GPU, as soon as the peer is known
+and there is a communicator with it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.futures import Future
+
+import symwin
+from symwin.torch._collectives import bits
+from symwin.torch._errors import blame, for_torch
+from symwin.torch._gpu import GpuRunner, OnStream
+from symwin.torch._host import leave
+from symwin.torch._mailbox import Mailbox, Tally
+from symwin.torch._work import NO_LIMIT, Work, poll
+
+if TYPE_CHECKING:
+    from symwin.torch._links import Links
+
+# How often the thread looks at messages that nobody is waiting for, in seconds.
+_BACKGROUND_PAUSE = 5e-4
+
+
+class Message(Work):
+    """It is `finished` once the host has nothing left to do for it."""
+
+    def __init__(self, office: Office, x: Tensor, peer: int | None, tag: int, sends: bool) -> None:
+        super().__init__([x])
+        self.office, self.peer, self.tag, self.sends = office, peer, tag, sends
+        self.tensor, self.finished = bits(x), False
+
+    def finish(self) -> None:
+        self.finished = True
+        self.office.unfinished.discard(self)
+
+    def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
+        self.office.wait(self, timeout)
+        return True
+
+    def is_completed(self) -> bool:
+        return self.office.advance(self)
+
+    def get_future(self) -> Future[Any]:
+        self.wait()
+        return super().get_future()
+
+    def source_rank(self) -> int:
+        if self.peer is None:
+            raise symwin.InvalidArgument("the source is not known until the message has come")
+        return self.peer
+
+    _source_rank = source_rank
+
+
+class _ByWayOfHost(Message):
+    def __init__(self, office: Office, x: Tensor, peer: int | None, tag: int, sends: bool) -> None:
+        super().__init__(office, x, peer, tag, sends)
+        self._target, own = None if sends else self.tensor, self.tensor.detach()
+        self.tensor = own.cpu() if sends else torch.empty_like(own, device="cpu")
+
+    def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
+        super().wait(timeout)
+        target, self._target = self._target, None
+        if target is not None:
+            with torch.inference_mode():
+                target.copy_(self.tensor)
+        return True
+
+    def is_completed(self) -> bool:
+        return super().is_completed() and (self.error is not None or self.wait())
+
+
+class _BetweenGpus(Message):
+    """It is finished when it has been handed to a communicator."""
+
+    def __init__(self, office: Office, x: Tensor, peer: int | None, tag: int, sends: bool) -> None:
+        super().__init__(office, x, peer, tag, sends)
+        self._ready = torch.accelerator.current_stream(x.device.index).record_event()
+        self._end: OnStream | None = None
+        self.device, self.counted = x.device, False
+
+    def start(self, runner: GpuRunner, peer: int) -> None:
+        self._runner, start = runner, symwin.Comm.isend if self.sends else symwin.Comm.irecv
+        with runner.stream:
+            self._ready.wait(runner.stream)
+            self._transfer: symwin.Transfer = runner.use(start, self.tensor, peer)
+        runner.open_receives += not self.sends
+        self.finish()
+
+    def _ending(self, timeout: timedelta) -> OnStream:
+        super().wait(timeout)
+        if self._end is None:
+            stream = self._runner.current_stream()
+            self._runner.use(lambda _: self._transfer.wait())
+            self._runner.open_receives -= not self.sends
+            self._end = OnStream(self._runner, stream, self.results)
+        return self._end
+
+    def wait(self, timeout: timedelta = NO_LIMIT) -> bool:
+        return self._ending(timeout).wait(timeout)
+
+    def is_completed(self) -> bool:
+        if self._end is not None:
+            return self._end.is_completed()
+        if not super().is_completed() or self.error is not None:
+            return self.finished
+        return bool(self._runner.use(lambda _: self._transfer.test()))
+
+    def get_future(self) -> Future[Any]:
+        return self._ending(NO_LIMIT).get_future()
+
+
+class Office:
+    """A group's messages. `comm` is a CPU communicator for them alone."""
+
+    def __init__(self, comm: symwin.Comm, links: Links, label: str) -> None:
+        self.comm, self._links, self._label = comm, links, label
+        self._mailbox, self._gpu_tally = Mailbox(comm), Tally(comm)
+        # Tells a rank that has left in good order from one that has died.
+        self._farewells = Tally(comm)
+        self.unfinished: set[Message] = set()
+        self._unstarted: list[_BetweenGpus] = []
+        self._fault: BaseException | None = None
+        self._lock = threading.Lock()
+        self._needed = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def post(self, x: Tensor, peer: int | None, tag: int, sends: bool) -> Message:
+        if peer is not None and not 0 <= peer < self.comm.size:
+            raise symwin.InvalidArgument(
+                f"the peer is {peer}, and there are {self.comm.size} ranks"
+            )
+        if x.layout != torch.strided or not (x.is_cpu or x.is_cuda):
+            raise symwin.InvalidArgument(f"a {x.layout} tensor on {x.device} cannot be a message")
+        kind = Message if x.is_cpu else _ByWayOfHost if tag else _BetweenGpus
+        message = kind(self, x, peer, tag, sends)
+        with self._lock:
+            if self._fault:
+                raise self._fault
+            with self._failing():
+                self.unfinished.add(message)
+                if isinstance(message, _BetweenGpus):
+                    self._unstarted.append(message)
+                elif sends and peer is not None:
+                    self._mailbox.send(message, peer)
+                else:
+                    self._mailbox.receive(message)
+                self._step()
+            if self.unfinished:
+                self._wake()
+        return message
+
+    def advance(self, message: Message | None = None) -> bool:
+        """Makes what progress it can, and tells whether `message`, or else all, have finished."""
+        if message is None or not message.finished:
+            with self._lock, contextlib.suppress(Exception), self._failing():
+                if not self._fault:
+                    self._step()
+        return message.finished if message else not self.unfinished
+
+    def wait(self, message: Message, timeout: timedelta) -> None:
+        seconds = timeout.total_seconds() or self.comm.timeout
+        if not poll(lambda: self.advance(message), seconds):
+            others = [rank for rank in range(self.comm.size) if rank != self.comm.rank]
+            ranks, whom = (
+                (others, "any rank")
+                if message.peer is None
+                else ([message.peer], f"rank {message.peer}")
+            )
+            call = f"{'send' if message.sends else 'recv'} with tag {message.tag}"
+            text = f"{self._label}{call} timed out after {seconds:.1f} s of waiting for {whom}"
+            with self._lock:
+                self._fail(blame(symwin.Timeout, ranks, text))
+        if message.error:
+            raise message.error
+
+    def _step(self) -> None:
+        self._mailbox.step()
+        if self._unstarted:
+            self._start_on_gpus()
+        if any(message.peer is None for message in self.unfinished):
+            self._check_senders()
+
+    def _start_on_gpus(self) -> None:
+        """Messages with one peer and direction keep their order, as do receives behind one from any."""
+        held, unmatched = set(), False
+        for message in list(self._unstarted):
+            if not message.counted and not (unmatched and not message.sends):
+                self._count(message)
+            if message.peer is None or not message.counted:
+                unmatched = True
+                continue
+            line, link = (message.peer, message.sends), self._links.to(message.peer, message.device)
+            if link is None or line in held:
+                held.add(line)
+            else:
+                self._unstarted.remove(message)
+                message.start(*link)
+
+    def _count(self, message: _BetweenGpus) -> None:
+        if message.peer is None:
+            message.peer = next(iter(self._gpu_tally.waiting()), None)
+        if message.peer is not None:
+            (self._gpu_tally.add if message.sends else self._gpu_tally.take)(message.peer)
+            message.counted = True
+
+    def _check_senders(self) -> None:
+        """A receive from any source needs no one rank, so nothing else notices that one has died."""
+        fault = self.comm.poll()
+        if fault is None or self._gpu_tally.waiting() or self._mailbox.has_post():
+            return
+        gone = set(getattr(fault, "ranks", [self.comm.rank]))
+        if not gone <= set(self._farewells.waiting()) or len(gone) == self.comm.size - 1:
+            raise fault
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            raise self._fail(for_torch(error)) from None
+
+    def _fail(self, error: BaseException) -> BaseException:
+        """A message that is lost would shift all after it, so none goes any more."""
+        if not self._fault:
+            self.comm.abort()
+            self._end_all(error)
+        return error
+
+    def _end_all(self, error: BaseException) -> None:
+        self._fault = error
+        for message in list(self.unfinished):
+            message.error = error
+            message.finish()
+        self._needed.set()
+
+    def _wake(self) -> None:
+        self._needed.set()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="symwin-messages", daemon=True)
+            self._thread.start()
+
+    def _serve(self) -> None:
+        while self._needed.wait() and not self._fault:
+            time.sleep(_BACKGROUND_PAUSE)
+            self.advance()
+            with self._lock:
+                if not self.unfinished and not self._fault:
+                    self._needed.clear()
+
+    def abort(self) -> None:
+        with self._lock:
+            self._fail(for_torch(symwin.Aborted("the process group was aborted")))
+
+    def close(self) -> None:
+        """Lets the sends finish, and leaves."""
+
+        def all_sent() -> bool:
+            return self.advance() or not any(message.sends for message in list(self.unfinished))
+
+        poll(all_sent, self.comm.timeout)
+        with self._lock:
+            if not self._fault:
+                self._end_all(for_torch(symwin.Closed("the process group is destroyed")))
+                for rank in range(self.comm.size):
+                    self._farewells.add(rank)
+            leave(self.comm)
+        if self._thread is not None:
+            self._thread.join()
