@@ -42,13 +42,13 @@ class Worker:
 
 
 class Workers:
-    def __init__(self, environment):
-        self.environment, self.idle = environment, []
+    def __init__(self, environment, kind=Worker):
+        self.environment, self.kind, self.idle = environment, kind, []
 
     def run(self, functions, timeout=150):
         """Runs each function in a process of its own, and gives their results."""
         self.idle = [worker for worker in self.idle if worker.process.poll() is None]
-        busy = [self.idle.pop(0) if self.idle else Worker(self.environment) for _ in functions]
+        busy = [self.idle.pop(0) if self.idle else self.kind(self.environment) for _ in functions]
         for worker, function in zip(busy, functions, strict=True):
             worker.start(function)
         outcomes = [worker.finish(timeout) for worker in busy]

@@ -1,4 +1,4 @@
-"""What torch asks of the `Backend` inside a process group. Ours does the work itself, and has none."""
+"""What torch asks of the `Backend` inside a process group. Our group makes the calls itself."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ def _with_torch_base(kind: type[symwin.Error]) -> type[symwin.Error]:
 
 
 def for_torch(error: BaseException) -> BaseException:
-    """The same error. One of symwin's also becomes a `DistBackendError`, which is a RuntimeError."""
+    """The same error. One of symwin's also becomes a `DistBackendError`, and so a RuntimeError."""
     if not isinstance(error, symwin.Error) or isinstance(error, dist.DistBackendError):
         return error
     twin = _with_torch_base(type(error))(*error.args)

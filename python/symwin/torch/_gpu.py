@@ -25,7 +25,7 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
 
 
 class OnStream(Work):
-    """Ends at the point that `stream` has now. It keeps the call's tensors until it is waited for."""
+    """Ends where `stream` ends now. It keeps the call's tensors until it is waited for."""
 
     _kept: object = None
 
@@ -114,7 +114,7 @@ class GpuRunner:
         self.use(pretend)
 
     def close(self) -> None:
-        """Waits for the calls so far, and leaves. It raises a fault that the program has not seen."""
+        """Waits for the calls so far, and leaves. Raises a fault that is news to the program."""
         known = self._reported
         try:
             if self.open_receives:

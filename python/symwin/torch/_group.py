@@ -191,7 +191,7 @@ class Group(dist.ProcessGroup):
 
     @_taking(c10d.BarrierOptions)
     def barrier(self, opts: Any) -> Work:
-        """The hosts meet, each after its current stream and the group's GPU calls have come this far."""
+        """The hosts meet, each once its current stream and the group's GPU calls are done."""
         runners = self._links.all()
         ends = [s.record_event() for r in runners for s in (r.stream, r.current_stream())]
         if not runners and torch.cuda.is_initialized():
@@ -317,7 +317,7 @@ _OPEN: dict[Group, int] = {}
 
 @atexit.register
 def _shut_down_the_rest() -> None:
-    """A GPU's fault may come after the program's last call. It must not end as if it had succeeded."""
+    """A GPU's fault may come after a program's last call, and that is no success."""
     crashed, failed = hasattr(sys, "last_value"), False
     for group, process in reversed(list(_OPEN.items())):
         if process == os.getpid():

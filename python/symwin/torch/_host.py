@@ -78,7 +78,7 @@ class HostRunner:
         return work
 
     def help_with(self, work: _Queued) -> None:
-        """Runs the queue as far as `work` unless another thread is at it, which saves waking one."""
+        """Runs the queue as far as `work`, unless another thread is at it."""
         if not work.over.is_set() and self._turn.acquire(blocking=False):
             try:
                 while not work.over.is_set():
@@ -122,5 +122,5 @@ class HostRunner:
 
 
 def leave(comm: symwin.Comm) -> None:
-    """Drops the communicator without waiting for the other ranks, as an exception in `with` does."""
+    """Drops the communicator without waiting for other ranks, as an exception in `with` does."""
     comm.__exit__(symwin.Closed, None, None)

@@ -37,7 +37,7 @@ class Links:
         return self.whole
 
     def to(self, peer: int, device: torch.device) -> tuple[GpuRunner, int] | None:
-        """The communicator for messages with `peer`, and its number there; None until that is ready."""
+        """The communicator for `peer` and the peer's rank in it, or None until it is ready."""
         members = sorted({self._rank, peer})
         if peer not in self._pairs:
             wish = _WHOLE.decode() if self.whole else symwin.unique_id().hex()

@@ -59,7 +59,7 @@ def _until_done(transfer: symwin.Transfer) -> Iterator[None]:
 
 
 class Mailbox:
-    """Each peer and direction has one transfer under way, so the communicator's limit is never met."""
+    """One transfer is under way for each peer and direction, within the communicator's limit."""
 
     def __init__(self, comm: symwin.Comm) -> None:
         self._comm, self._tally = comm, Tally(comm)

@@ -194,7 +194,7 @@ class Office:
             self._check_senders()
 
     def _start_on_gpus(self) -> None:
-        """Messages with one peer and direction keep their order, as do receives behind one from any."""
+        """Order holds for each peer and direction, and for receives after one from any source."""
         held, unmatched = set(), False
         for message in list(self._unstarted):
             if not message.counted and not (unmatched and not message.sends):
@@ -217,7 +217,7 @@ class Office:
             message.counted = True
 
     def _check_senders(self) -> None:
-        """A receive from any source needs no one rank, so nothing else notices that one has died."""
+        """A receive from any source needs no one rank, so only this notices that one has died."""
         fault = self.comm.poll()
         if fault is None or self._gpu_tally.waiting() or self._mailbox.has_post():
             return

@@ -1,0 +1,120 @@
+"""Send and receive through torch.distributed."""
+
+import os
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import symwin
+
+# More than fits between two ranks, on either device.
+LARGE = 5_000_000
+
+
+@pytest.mark.parametrize("connected", [False, True], ids=["first call", "after a collective"])
+def test_a_ring_with_its_receives_first(ranks, connected):
+    @ranks(3)
+    def _(rank, size, device):
+        if connected:
+            dist.all_reduce(torch.ones(1, device=device))
+        before, after = (rank - 1) % size, (rank + 1) % size
+        inboxes = [torch.zeros(count, device=device) for count in (LARGE, 3, 20_000)]
+        batch = [dist.P2POp(dist.irecv, x, before) for x in inboxes]
+        batch += [dist.P2POp(dist.isend, x + rank, after) for x in inboxes]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+        assert all((x == before).all() for x in inboxes)
+
+
+def test_two_ranks_need_no_others(ranks):
+    @ranks(3)
+    def _(rank, size, device):
+        x = torch.tensor([True, bool(rank)], device=device)
+        if rank != 1:
+            dist.send(x, 2) if rank == 0 else dist.recv(x, 0)
+            assert x.tolist() == [True, False]
+            objects = [{"from": rank}]
+            dist.recv_object_list(objects, 2) if rank == 0 else dist.send_object_list(objects, 0)
+            assert objects == [{"from": 2}]
+        dist.barrier()
+
+
+def test_tags_match_in_any_order(ranks):
+    @ranks(2)
+    def _(rank, size, device):
+        xs = [
+            torch.full((1 + 40_000 * (n % 50 == 1),), n * (1 - rank), device=device)
+            for n in range(200)
+        ]
+        if rank == 0:
+            works = [dist.isend(x, 1, tag=n % 100) for n, x in enumerate(xs)]
+        else:
+            order = [n + later for n in reversed(range(100)) for later in (0, 100)]
+            works = [dist.irecv(xs[n], 0, tag=n % 100) for n in order[:100]]
+            for n in order[100:]:
+                dist.recv(xs[n], 0, tag=n % 100)
+        assert all(work.wait() for work in works)
+        assert all((x == n).all() for n, x in enumerate(xs))
+
+
+@pytest.mark.parametrize("tag", [0, 7])
+def test_receives_from_any_source_while_senders_leave(ranks, tag):
+    @ranks(3)
+    def _(rank, size, device):
+        x = torch.full((2,), rank, device=device)
+        dist.all_reduce(x.clone())
+        if rank:
+            time.sleep(0.1 * rank)
+            return dist.send(x, 0, tag=tag)
+        assert {dist.recv(x, tag=tag): x.tolist() for _ in range(2)} == {1: [1, 1], 2: [2, 2]}
+
+
+@pytest.mark.parametrize("started", [dist.isend, dist.irecv], ids=["isend", "irecv"])
+def test_a_message_moves_while_its_rank_is_in_a_collective(ranks, started):
+    @ranks(2)
+    def _(rank, size, device):
+        sends = (rank == 0) == (started is dist.isend)
+        for count in 30_000, LARGE:
+            x, total = (
+                torch.full((count,), float(sends), device=device),
+                torch.ones(1, device=device),
+            )
+            work = (dist.isend if sends else dist.irecv)(x, 1 - rank)
+            if rank:
+                time.sleep(0.05)
+                work.wait()
+            dist.all_reduce(total)
+            assert total.item() == 2 and work.wait() and (x == 1).all()
+
+
+def test_faults_name_the_peer(ranks):
+    @ranks(2)
+    def _(rank, size, device):
+        x, groups = torch.ones(3 + rank, device=device), [dist.new_group() for _ in range(2)]
+        if rank == 0:
+            dist.send(x, 1, groups[0], tag=1)
+        else:
+            with pytest.raises(symwin.Mismatch, match="rank 0 sent 3 .* rank 1 expected 4"):
+                dist.recv(x, 0, groups[0], tag=1)
+            with pytest.raises(symwin.Timeout, match="recv with tag 2 timed out .* rank 0"):
+                dist.irecv(x, 0, groups[1], tag=2).wait(timedelta(seconds=0.1))
+        dist.barrier()
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_rank_that_dies_is_named_in_every_kind_of_wait(ranks):
+    @ranks(4)
+    def _(rank, size, device):
+        x, groups = torch.ones(3), [dist.new_group() for _ in range(3)]
+        dist.barrier()
+        if rank == 3:
+            os.kill(os.getpid(), 9)
+        with pytest.raises(symwin.PeerLost, match="rank 3"):
+            if rank == 0:
+                dist.recv(x, 3, groups[0])
+            elif rank == 1:
+                dist.recv(x, group=groups[1])
+            dist.all_reduce(x, group=groups[2], async_op=True).wait()
