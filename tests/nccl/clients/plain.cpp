@@ -1,0 +1,17 @@
+// A program with no Python, which is linked with the real NCCL.
+#include <nccl.h>
+
+#include <cstdio>
+
+int main() {
+  int version;
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  ncclUniqueId id;
+  ncclComm_t comm;
+  ncclGetVersion(&version);
+  ncclGetUniqueId(&id);
+  config.commName = "solo";
+  ncclResult_t made = ncclCommInitRankConfig(&comm, 1, id, 0, &config);
+  if (made != ncclSuccess) return std::puts(ncclGetErrorString(made)), 1;
+  std::printf("%d %d\n", version, ncclCommDestroy(comm));
+}

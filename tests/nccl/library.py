@@ -1,0 +1,83 @@
+"""One rank of a program that calls libsymwin_nccl.so through ctypes."""
+
+import contextlib
+import ctypes
+import functools
+from pathlib import Path
+
+import symwin
+from harness import cuda
+from harness.rank import Rank
+
+INT32, FLOAT32, SUM, MAX = 2, 7, 0, 2
+INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR = 4, 5, 6
+
+
+class Id(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 128),)
+
+
+class Failure(Exception):
+    """Its arguments are the code and the text."""
+
+
+@functools.cache
+def library():
+    loaded = ctypes.CDLL(str(Path(symwin.__file__).parent / "lib/libsymwin_nccl.so"))
+    loaded.ncclGetErrorString.restype = ctypes.c_char_p
+    return loaded
+
+
+def call(name, *arguments):
+    """Buffers and streams stand for their addresses."""
+    words = [getattr(a, "__cuda_array_interface__", {"data": [a]})["data"][0] for a in arguments]
+    words = [a.ptr if isinstance(a, cuda.Stream) else a for a in words]
+    words = [ctypes.c_int64(a) if isinstance(a, int) else a for a in words]
+    if code := getattr(library(), f"nccl{name}")(*words):
+        raise Failure(code, library().ncclGetErrorString(code).decode())
+
+
+def make(name, *arguments):
+    """Calls a function with its result in the place of `...`."""
+    result = ctypes.c_uint64()
+    call(name, *(ctypes.byref(result) if a is ... else a for a in arguments))
+    return result.value
+
+
+@contextlib.contextmanager
+def group():
+    call("GroupStart")
+    yield
+    call("GroupEnd")
+
+
+def unique_id():
+    call("GetUniqueId", ctypes.byref(made := Id()))
+    return bytes(made)
+
+
+class NcclRank(Rank):
+    def __init__(self, handle):
+        self.handle, self.device = handle, f"cuda:{make('CommCuDevice', handle, ...)}"
+        self.rank, self.size = make("CommUserRank", handle, ...), make("CommCount", handle, ...)
+        super().__init__(self)
+
+    def run(self, name, *arguments):
+        """Makes a call that ends with the communicator and the stream."""
+        call(name, *arguments, self.handle, self.stream)
+
+    def fault(self):
+        self.stream.drain()
+        code = make("CommGetAsyncError", self.handle, ...)
+        return code and (code, library().ncclGetErrorString(code).decode())
+
+
+def as_rank(body, job, rank, size):
+    cuda.use(0)
+    r = NcclRank(make("CommInitRank", ..., size, Id.from_buffer_copy(job), rank))
+    try:
+        return body(r)
+    finally:
+        with contextlib.suppress(Failure):
+            call("CommAbort", r.handle)
+        r.release()

@@ -1,0 +1,59 @@
+"""Programs that were written for NCCL, under `symwin run --nccl`."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import symwin
+
+HERE = Path(__file__).parent
+OURS = Path(symwin.__file__).parent / "lib/libsymwin_nccl.so"
+RUN = [sys.executable, "-m", "symwin", "run", "--nccl", "-n"]
+
+
+@pytest.fixture(scope="module")
+def real():
+    """The folder of NCCL's wheel, which comes with torch."""
+    return Path(importlib.util.find_spec("nvidia.nccl").submodule_search_locations[0])
+
+
+def exports(library):
+    listing = subprocess.check_output(["nm", "--dynamic", "--defined-only", library], text=True)
+    return {line.split()[-1] for line in listing.splitlines()}
+
+
+def test_every_symbol_of_nccl_is_exported(real):
+    theirs = exports(real / "lib/libnccl.so.2")
+    assert len(theirs) > 80 and theirs <= exports(OURS)
+    assert not {name for name in exports(symwin._native.__file__) if "nccl" in name}
+
+
+def test_a_program_without_python(real, double, tmp_path):
+    program, folders = tmp_path / "plain", [f"-I{HERE}/include", f"-I{real}/include"]
+    link = [real / "lib/libnccl.so.2", f"-Wl,-rpath,{real}/lib", "-o", program]
+    subprocess.run(["c++", *folders, HERE / "clients/plain.cpp", *link], check=True)
+    assert subprocess.check_output([*RUN, "1", program], env=os.environ | double) == b"22707 0\n"
+
+
+def test_the_search_for_a_vendors_library_never_takes_this_one(tmp_path):
+    (disguised := tmp_path / "libcuda.so.1").symlink_to(OURS)
+    environment = os.environ | {"SYMWIN_CUDA_LIBRARY": str(disguised), "LD_PRELOAD": str(disguised)}
+    command = [sys.executable, "-c", "import symwin; symwin.init(device='cuda')"]
+    errors = subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+    assert "MissingLibrary" in errors and "symwin's stand-in, not the real one" in errors
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(("client", "module"), [("torch",) * 2, ("cupy",) * 2, ("nccl4py", "nccl")])
+def test_a_client_runs_and_gains_the_errors(gpu, client, module, size, tmp_path):
+    if not importlib.util.find_spec(module):
+        pytest.skip(f"{client} is not installed")
+    program = [sys.executable, HERE / f"clients/with_{client}.py", tmp_path / "id"]
+    run = subprocess.run([*RUN, str(size), "--", *program], capture_output=True, text=True)
+    assert run.stdout.count("is right") == size, run.stderr
+    assert run.returncode and "(symwin: " in run.stderr and f"rank {size - 1}" in run.stderr
+    assert "all_reduce(count=" in run.stderr

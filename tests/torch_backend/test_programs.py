@@ -1,0 +1,40 @@
+"""The examples with a real model under torchrun, and a few of torch's own tests."""
+
+import ast
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def torchrun(example, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [*launcher, ROOT / "examples" / example, *arguments]
+    return subprocess.check_output(command, text=True, env=environment)
+
+
+@pytest.mark.timeout(400)
+def test_fine_tuning_has_gloos_losses():
+    output = torchrun("fine_tune.py", "--backends", "symwin", "gloo")
+    losses = {name: ast.literal_eval(text) for name, text in re.findall(r"(.*): losses (.*]),", output)}
+    expected = losses["ddp on gloo"]
+    assert len(losses) == 4 and expected[0] > expected[1] > expected[2] > 1
+    assert all(run == pytest.approx(expected, abs=1e-4) for run in losses.values())
+
+
+def test_tensor_parallel_decoding_has_the_tokens_of_one_process():
+    alone, together = (line.split(": ", 1)[1] for line in torchrun("decode.py").splitlines())
+    assert alone == together and len(alone.split()) > 8
+
+
+def test_a_few_of_torchs_own_tests():
+    names = "all_gather_coalesced_group|all_reduce_result$|send_recv_any_source$|ddp_uneven_exc"
+    names += "|all_reduce_coalesced_max$|scatter_checks|ddp_broadcast_buffer$|gather_object$"
+    command = [sys.executable, Path(__file__).with_name("upstream.py"), names]
+    assert int(re.search(r"(\d+) passed", subprocess.check_output(command, text=True))[1]) >= 5
