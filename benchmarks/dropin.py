@@ -25,7 +25,10 @@ Reduce = Callable[[torch.Tensor], object]
 
 
 def checked(reduce: Reduce, nbytes: int, device: str) -> Callable[[], object]:
-    x, size = torch.full((nbytes // 4,), dist.get_rank() + 1.0, device=device), dist.get_world_size()
+    x, size = (
+        torch.full((nbytes // 4,), dist.get_rank() + 1.0, device=device),
+        dist.get_world_size(),
+    )
     reduce(x)
     if not (x == size * (size + 1) // 2).all():
         raise SystemExit(f"a wrong sum of {nbytes} bytes")
@@ -56,7 +59,9 @@ def graph_timer(call: Callable[[], object], calls: int = 50) -> Callable[[], flo
 
 def show(header: list[str], rows: list[list[object]]) -> None:
     if dist.get_rank() == 0:
-        print_table(header, [[f"{c:.1f}" if isinstance(c, float) else str(c) for c in r] for r in rows])
+        print_table(
+            header, [[f"{c:.1f}" if isinstance(c, float) else str(c) for c in r] for r in rows]
+        )
 
 
 def through(backend: str) -> Reduce:
@@ -67,7 +72,10 @@ def on_cpu() -> None:
     field, rows = {name: through(name) for name in ("symwin", "gloo")}, []
     for nbytes in 8, KIB, 64 * KIB, 256 * KIB, MIB, 16 * MIB:
         calls = 40 if nbytes <= MIB else 3
-        timers = {n: functools.partial(host_us, checked(r, nbytes, "cpu"), calls) for n, r in field.items()}
+        timers = {
+            n: functools.partial(host_us, checked(r, nbytes, "cpu"), calls)
+            for n, r in field.items()
+        }
         ours, theirs = interleave(timers).values()
         rows.append([binary(nbytes), ours, theirs, f"{theirs / ours:.1f}x"])
     show(["size", "symwin, µs", "gloo, µs", "ratio"], rows)
@@ -81,7 +89,9 @@ def on_gpu() -> None:
     }
     for name, form in forms.items():
         calls = {n: checked(form(reduce), KIB, "cuda") for n, reduce in field.items()}
-        ours, theirs = interleave({n: functools.partial(host_us, c, 200) for n, c in calls.items()}).values()
+        ours, theirs = interleave(
+            {n: functools.partial(host_us, c, 200) for n, c in calls.items()}
+        ).values()
         rows.append([name, ours, theirs, f"{ours / theirs:.2f}"])
     show(["host time", "symwin, µs", "nccl, µs", "symwin / nccl"], rows)
 
@@ -89,7 +99,9 @@ def on_gpu() -> None:
     field = {"symwin": field["symwin"], "Comm": comm.all_reduce, "nccl": field["nccl"]}
     for nbytes in KIB, 16 * KIB, MIB, 16 * MIB:
         calls = {name: checked(reduce, nbytes, "cuda") for name, reduce in field.items()}
-        rows.append([binary(nbytes), *interleave({n: graph_timer(c) for n, c in calls.items()}).values()])
+        rows.append(
+            [binary(nbytes), *interleave({n: graph_timer(c) for n, c in calls.items()}).values()]
+        )
     show(["device time, µs", "symwin backend", "Comm.all_reduce", "nccl backend"], rows)
 
 
@@ -98,7 +110,9 @@ def with_nccl4py() -> None:
 
     token, rows = [nccl.get_unique_id().as_bytes], []
     dist.broadcast_object_list(token)
-    comm = nccl.Communicator.init(dist.get_world_size(), dist.get_rank(), nccl.UniqueId.from_bytes(token[0]))
+    comm = nccl.Communicator.init(
+        dist.get_world_size(), dist.get_rank(), nccl.UniqueId.from_bytes(token[0])
+    )
     stream = torch.cuda.current_stream().cuda_stream
     for nbytes in 16, KIB, 16 * KIB, MIB, 16 * MIB:
         call = checked(lambda x: comm.allreduce(x, x, nccl.SUM, stream=stream), nbytes, "cuda")
@@ -117,7 +131,7 @@ def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("symwin")
     if part != "cpu":
-        # NCCL refuses to share a GPU unless told to, and all its ranks' blocks must fit on it at once.
+        # NCCL refuses to share a GPU unless told to, and its ranks' blocks must all fit at once.
         sms = min(64, 128 // dist.get_world_size())
         os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS=str(sms))
         torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())

@@ -36,7 +36,9 @@ def main() -> None:
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
     plan = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
     for block in model.h:
-        parallelize_module(block, mesh, plan | {"mix": RowwiseParallel(), "down": RowwiseParallel()})
+        parallelize_module(
+            block, mesh, plan | {"mix": RowwiseParallel(), "down": RowwiseParallel()}
+        )
     together = decode(model, prompt, options.tokens)
 
     if dist.get_rank() == 0:

@@ -17,9 +17,9 @@ from torch.distributed.fsdp import fully_shard
 import symwin.torch  # noqa: F401 - registers the backend, which torch 2.14 and newer do themselves
 
 TEXT = (
-    "Every rank holds a part of the window, and maps the parts of all the others. A rank that waits "
-    "for too long gives up, and says which of its peers never came. The same program gives the same "
-    "bits on a laptop and on a machine full of graphics cards."
+    "Every rank holds a part of the window, and maps the parts of all the others. A rank that "
+    "waits for too long gives up, and says which of its peers never came. The same program gives "
+    "the same bits on a laptop and on a machine full of graphics cards."
 )
 
 

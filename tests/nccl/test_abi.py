@@ -34,7 +34,7 @@ from .library import (
 
 @pytest.fixture(scope="module", params=["double", "cuda"])
 def processes(request):
-    variables = request.getfixturevalue("double" if request.param == "double" else "gpu") or {}
+    variables = request.getfixturevalue("double" if request.param == "double" else "gpu")
     workers = Workers({"SYMWIN_LOG": "error", "SYMWIN_TIMEOUT": "30", **variables})
     workers.is_double = request.param == "double"
     yield workers
@@ -58,7 +58,11 @@ def test_every_collective(ranks):
     @ranks(3)
     def _(r):
         everyones = [numbers(6, 10 * rank) for rank in range(3)]
-        x, own, total = r.array(everyones[r.rank]), slice(2 * r.rank, 2 * r.rank + 2), sum(everyones)
+        x, own, total = (
+            r.array(everyones[r.rank]),
+            slice(2 * r.rank, 2 * r.rank + 2),
+            sum(everyones),
+        )
 
         def result(name, source, count, *rest, root=None):
             out = r.array(numbers(18, -99))
@@ -86,7 +90,10 @@ def test_scaled_sums(ranks):
     def _(r):
         x, scale = r.array(np.ones(4, np.float32)), r.array(np.zeros(1, np.float32))
         on_host = ctypes.byref(ctypes.c_float(r.rank))
-        ops = [make("RedOpCreatePreMulSum", ..., s, FLOAT32, i, r.handle) for i, s in enumerate([scale, on_host])]
+        ops = [
+            make("RedOpCreatePreMulSum", ..., s, FLOAT32, i, r.handle)
+            for i, s in enumerate([scale, on_host])
+        ]
         scale.write(0.5)
         with group():
             for op in ops:
@@ -126,7 +133,15 @@ def test_one_thread_makes_and_drives_every_rank(processes):
         with group():
             for rank, device in enumerate(devices):
                 cuda.use(device)
-                call("CommInitRankScalable", ctypes.byref(one_by_one[rank]), 2, rank, 1, ctypes.byref(job), 0)
+                call(
+                    "CommInitRankScalable",
+                    ctypes.byref(one_by_one[rank]),
+                    2,
+                    rank,
+                    1,
+                    ctypes.byref(job),
+                    0,
+                )
         for handles in all_at_once, [handle.value for handle in one_by_one]:
             ranks = [NcclRank(handle) for handle in handles]
             assert [r.device for r in ranks] == [f"cuda:{device}" for device in devices]
@@ -155,7 +170,9 @@ def test_split_and_shrink_leave_the_parent_usable(ranks):
         child = make("CommSplit", r.handle, -1 if r.rank == 1 else 5, -r.rank, ..., 0)
         assert child == 0 if r.rank == 1 else members(r, child) == [2, 0]
         for _ in range(2 * bool(r.rank)):
-            assert members(r, make("CommShrink", r.handle, (ctypes.c_int * 1)(0), 1, ..., 0, 0)) == [1, 2]
+            assert members(
+                r, make("CommShrink", r.handle, (ctypes.c_int * 1)(0), 1, ..., 0, 0)
+            ) == [1, 2]
         assert members(r, r.handle) == [0, 1, 2]
 
 
@@ -170,7 +187,10 @@ def test_survivors_learn_who_died_and_shrink(ranks, processes):
         r.run("Bcast", r.array(numbers(4)), 4, INT32, 0) if not r.fault() else None
         code, text = r.fault()
         assert code == REMOTE_ERROR and "the process of rank 1 ended" in text
-        assert members(r, make("CommShrink", r.handle, (ctypes.c_int * 1)(1), 1, ..., 0, 1)) == [0, 2]
+        assert members(r, make("CommShrink", r.handle, (ctypes.c_int * 1)(1), 1, ..., 0, 1)) == [
+            0,
+            2,
+        ]
 
 
 def test_a_mismatch_in_the_last_call_comes_from_destroy(ranks):
@@ -234,7 +254,16 @@ def test_bad_calls_get_a_code_and_a_text_and_change_nothing(ranks):
             (INVALID_ARGUMENT, "0x7 is not a communicator", "CommDestroy", 7),
             (INVALID_ARGUMENT, "result is null", "CommCount", r.handle, 0),
             (INVALID_ARGUMENT, "must preload it", "CommInitRank", x, 1, stranger, 0),
-            (INVALID_ARGUMENT, "INITIALIZER", "CommSplit", r.handle, 0, 0, 0, ctypes.byref(stranger)),
+            (
+                INVALID_ARGUMENT,
+                "INITIALIZER",
+                "CommSplit",
+                r.handle,
+                0,
+                0,
+                0,
+                ctypes.byref(stranger),
+            ),
             (INVALID_ARGUMENT, "not from ncclMemAlloc", "MemFree", x),
             (INVALID_ARGUMENT, "is not a window", "CommWindowDeregister", r.handle, 3),
             (INVALID_USAGE, "no open group", "GroupEnd"),

@@ -1,4 +1,4 @@
-"""Ranks for the backend's tests. They are forked from a process that has imported torch, and kept."""
+"""Ranks for the backend's tests: forked from a process that has imported torch, and kept."""
 
 import functools
 import itertools

@@ -97,9 +97,9 @@ def test_faults_name_the_peer(ranks):
         if rank == 0:
             dist.send(x, 1, groups[0], tag=1)
         else:
-            with pytest.raises(symwin.Mismatch, match="rank 0 sent 3 .* rank 1 expected 4"):
+            with pytest.raises(symwin.Mismatch, match=r"rank 0 sent 3 .* rank 1 expected 4"):
                 dist.recv(x, 0, groups[0], tag=1)
-            with pytest.raises(symwin.Timeout, match="recv with tag 2 timed out .* rank 0"):
+            with pytest.raises(symwin.Timeout, match=r"recv with tag 2 timed out .* rank 0"):
                 dist.irecv(x, 0, groups[1], tag=2).wait(timedelta(seconds=0.1))
         dist.barrier()
 
@@ -117,4 +117,5 @@ def test_a_rank_that_dies_is_named_in_every_kind_of_wait(ranks):
                 dist.recv(x, 3, groups[0])
             elif rank == 1:
                 dist.recv(x, group=groups[1])
+            time.sleep(0.1)  # by now the others have left too
             dist.all_reduce(x, group=groups[2], async_op=True).wait()

@@ -22,7 +22,9 @@ def torchrun(example, *arguments):
 @pytest.mark.timeout(400)
 def test_fine_tuning_has_gloos_losses():
     output = torchrun("fine_tune.py", "--backends", "symwin", "gloo")
-    losses = {name: ast.literal_eval(text) for name, text in re.findall(r"(.*): losses (.*]),", output)}
+    losses = {
+        name: ast.literal_eval(text) for name, text in re.findall(r"(.*): losses (.*]),", output)
+    }
     expected = losses["ddp on gloo"]
     assert len(losses) == 4 and expected[0] > expected[1] > expected[2] > 1
     assert all(run == pytest.approx(expected, abs=1e-4) for run in losses.values())

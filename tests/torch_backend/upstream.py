@@ -1,9 +1,10 @@
-"""torch's own distributed tests, from its wheel, on the CPU with three ranks.
+"""torch's own distributed tests, from its wheel, on the CPU.
 
-    python tests/torch_backend/upstream.py [--backend gloo] [--slice 1/4] [PATTERN]
+    python tests/torch_backend/upstream.py [--backend gloo] [--ranks 4] [--slice 1/4] [PATTERN]
 
 It prints each test's outcome, and fails if a test does. Ranks are forked from this process, which
-has imported torch. A test that names the backends that it is for is skipped.
+has imported torch. Tests that name gloo or MPI as their backend run on symwin too, unless they
+are about gloo's own monitored barrier or its messages.
 """
 
 import argparse
@@ -15,9 +16,11 @@ import sys
 import unittest
 
 
-def suite(backend):
+def suite(backend, ranks):
     """torch reads the backend, and what it can do, as its tests are imported."""
-    os.environ.update(BACKEND=backend, WORLD_SIZE="3", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    os.environ.update(
+        BACKEND=backend, WORLD_SIZE=ranks, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"
+    )
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     from torch.testing._internal.common_distributed import DistTestCases
 
@@ -32,6 +35,11 @@ def suite(backend):
             super().setUp()
             self._start_processes(multiprocessing.get_context("fork").Process)
 
+    for name in unittest.TestLoader().getTestCaseNames(Forked) * (backend == "symwin"):
+        test = getattr(Forked, name)
+        tied = re.search("gloo|mpi", getattr(test, "__unittest_skip_why__", ""), re.IGNORECASE)
+        if tied and not re.search("monitored_barrier|barrier_timeout", name):
+            test.__unittest_skip__ = False
     return Forked
 
 
@@ -39,9 +47,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--backend", default="symwin")
+    parser.add_argument("--ranks", default="3")
     parser.add_argument("--slice", default="1/1")
     arguments = parser.parse_args()
-    (part, parts), case = map(int, arguments.slice.split("/")), suite(arguments.backend)
+    (part, parts), case = (
+        map(int, arguments.slice.split("/")),
+        suite(arguments.backend, arguments.ranks),
+    )
     names = unittest.TestLoader().getTestCaseNames(case)
     totals = collections.Counter()
     for name in [name for name in names if re.search(arguments.pattern, name)][part - 1 :: parts]:

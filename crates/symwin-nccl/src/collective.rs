@@ -48,22 +48,59 @@ pub struct Request {
 
 // Buffers and streams are addresses that the host never follows.
 export! {
-    fn ncclAllReduce(x: usize, out: usize, count: usize, dtype: c_int, op: c_int, comm: Key, stream: usize) {
+    fn ncclAllReduce(
+        x: usize,
+        out: usize,
+        count: usize,
+        dtype: c_int,
+        op: c_int,
+        comm: Key,
+        stream: usize,
+    ) {
         submit(Kind::AllReduce, [x, out], (count, dtype, op), comm, stream)
     }
 
     fn ncclReduce(
-        x: usize, out: usize, count: usize, dtype: c_int, op: c_int, root: c_int, comm: Key, stream: usize,
+        x: usize,
+        out: usize,
+        count: usize,
+        dtype: c_int,
+        op: c_int,
+        root: c_int,
+        comm: Key,
+        stream: usize,
     ) {
         submit(Kind::Reduce(natural("the root", root)?), [x, out], (count, dtype, op), comm, stream)
     }
 
-    fn ncclReduceScatter(x: usize, out: usize, count: usize, dtype: c_int, op: c_int, comm: Key, stream: usize) {
+    fn ncclReduceScatter(
+        x: usize,
+        out: usize,
+        count: usize,
+        dtype: c_int,
+        op: c_int,
+        comm: Key,
+        stream: usize,
+    ) {
         submit(Kind::ReduceScatter, [x, out], (count, dtype, op), comm, stream)
     }
 
-    fn ncclBroadcast(x: usize, out: usize, count: usize, dtype: c_int, root: c_int, comm: Key, stream: usize) {
-        submit(Kind::Broadcast(natural("the root", root)?), [x, out], (count, dtype, 0), comm, stream)
+    fn ncclBroadcast(
+        x: usize,
+        out: usize,
+        count: usize,
+        dtype: c_int,
+        root: c_int,
+        comm: Key,
+        stream: usize,
+    ) {
+        submit(
+            Kind::Broadcast(natural("the root", root)?),
+            [x, out],
+            (count, dtype, 0),
+            comm,
+            stream,
+        )
     }
 
     fn ncclBcast(x: usize, count: usize, dtype: c_int, root: c_int, comm: Key, stream: usize) {
@@ -74,11 +111,27 @@ export! {
         submit(Kind::AllGather, [x, out], (count, dtype, 0), comm, stream)
     }
 
-    fn ncclGather(x: usize, out: usize, count: usize, dtype: c_int, root: c_int, comm: Key, stream: usize) {
+    fn ncclGather(
+        x: usize,
+        out: usize,
+        count: usize,
+        dtype: c_int,
+        root: c_int,
+        comm: Key,
+        stream: usize,
+    ) {
         submit(Kind::Gather(natural("the root", root)?), [x, out], (count, dtype, 0), comm, stream)
     }
 
-    fn ncclScatter(x: usize, out: usize, count: usize, dtype: c_int, root: c_int, comm: Key, stream: usize) {
+    fn ncclScatter(
+        x: usize,
+        out: usize,
+        count: usize,
+        dtype: c_int,
+        root: c_int,
+        comm: Key,
+        stream: usize,
+    ) {
         submit(Kind::Scatter(natural("the root", root)?), [x, out], (count, dtype, 0), comm, stream)
     }
 
@@ -94,7 +147,13 @@ export! {
         submit(Kind::Recv(natural("the peer", peer)?), [0, out], (count, dtype, 0), comm, stream)
     }
 
-    fn ncclRedOpCreatePreMulSum(op: Out<c_int>, scalar: Array<u8>, dtype: c_int, residence: c_int, comm: Key) {
+    fn ncclRedOpCreatePreMulSum(
+        op: Out<c_int>,
+        scalar: Array<u8>,
+        dtype: c_int,
+        residence: c_int,
+        comm: Key,
+    ) {
         let (rank, dtype, mut bytes) = (comm.rank()?, abi::dtype(dtype)?, [0; 8]);
         let operator = match residence {
             _ if scalar.is_null() => return Err(invalid!("the scalar is null")),

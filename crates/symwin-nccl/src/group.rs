@@ -38,7 +38,8 @@ export! {
     fn ncclGroupEnd() {
         let Some(Group { requests, tasks, .. }) = end()? else { return Ok(()) };
         side_by_side(tasks)?;
-        launch(&requests).inspect_err(|error| requests.values().for_each(|own| own[0].rank.note(error)))
+        launch(&requests)
+            .inspect_err(|error| requests.values().for_each(|own| own[0].rank.note(error)))
     }
 
     fn ncclGroupSimulateEnd(simulation: Option<&mut Simulation>) {

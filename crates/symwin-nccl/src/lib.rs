@@ -7,6 +7,7 @@
 macro_rules! export_as_it_is {
     (fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block) => {
         const _: () = {
+            #[allow(clippy::too_many_arguments, reason = "they are NCCL's")]
             fn body($($argument: $type),*) -> $result $body
 
             #[unsafe(export_name = stringify!($name))]

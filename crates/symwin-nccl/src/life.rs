@@ -26,13 +26,24 @@ export! {
         join(comm, id, (rank, size), &Settings::NONE)
     }
 
-    fn ncclCommInitRankConfig(comm: Out<Key>, size: c_int, id: Id, rank: c_int, settings: Settings) {
+    fn ncclCommInitRankConfig(
+        comm: Out<Key>,
+        size: c_int,
+        id: Id,
+        rank: c_int,
+        settings: Settings,
+    ) {
         join(comm, id, (rank, size), &settings)
     }
 
     // All ranks have the same ids, and on one host the first is enough.
     fn ncclCommInitRankScalable(
-        comm: Out<Key>, size: c_int, rank: c_int, count: c_int, ids: Array<Id>, settings: Settings,
+        comm: Out<Key>,
+        size: c_int,
+        rank: c_int,
+        count: c_int,
+        ids: Array<Id>,
+        settings: Settings,
     ) {
         let id = ids.read("commIds", natural("nId", count)?.min(1))?.pop();
         join(comm, id.ok_or_else(|| invalid!("nId is 0"))?, (rank, size), &settings)
@@ -47,12 +58,19 @@ export! {
         let color = (color != abi::NO_COLOR).then_some(color.into());
         child.set(Key::NULL)?;
         group::wait_for_peers(comm, move || {
-            child.set(rank.with(|comm| comm.split(color, key.into()))?.map_or(Key::NULL, Rank::adopt))
+            child.set(
+                rank.with(|comm| comm.split(color, key.into()))?.map_or(Key::NULL, Rank::adopt),
+            )
         })
     }
 
     fn ncclCommShrink(
-        comm: Key, excluded: Array<c_int>, count: c_int, child: Out<Key>, settings: Settings, flags: c_int,
+        comm: Key,
+        excluded: Array<c_int>,
+        count: c_int,
+        child: Out<Key>,
+        settings: Settings,
+        flags: c_int,
     ) {
         let (rank, _) = (comm.rank()?, settings.read()?);
         let excluded = excluded.read("excludeRanksList", natural("excludeRanksCount", count)?)?;
@@ -61,7 +79,9 @@ export! {
         }
         let excluded: Vec<_> = excluded.into_iter().map(|other| other as usize).collect();
         child.set(Key::NULL)?;
-        group::wait_for_peers(comm, move || child.set(Rank::adopt(shrink(&rank, &excluded, flags)?)))
+        group::wait_for_peers(comm, move || {
+            child.set(Rank::adopt(shrink(&rank, &excluded, flags)?))
+        })
     }
 
     fn ncclCommFinalize(comm: Key) {

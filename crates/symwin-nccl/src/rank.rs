@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
-use symwin::{Batch, Comm, Device, Error, Handle, Result};
+use symwin::{Batch, Comm, Error, Handle, Result};
 
 use crate::collective::Operator;
 use crate::lock;
@@ -75,7 +75,7 @@ impl Key {
 
 impl Rank {
     pub fn adopt(comm: Comm) -> Key {
-        let ordinal = if let Device::Cuda(ordinal) = comm.device() { ordinal } else { 0 };
+        let ordinal = comm.device().ordinal().unwrap_or_default();
         let (key, rank, size, handle) = (Key::fresh(), comm.rank(), comm.size(), comm.handle());
         let (comm, reported, owned) = (Mutex::new(Some(comm)), false.into(), Mutex::default());
         let rank = Self { key, rank, size, ordinal, handle, reported, comm, owned };

@@ -30,7 +30,8 @@ def comm_from_group(
     if not isinstance(group, dist.ProcessGroup):
         raise symwin.InvalidArgument(f"rank {dist.get_rank()} is not a member of the group")
     if options.get("device") is None:
-        current = f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_initialized() else "cpu"
+        uses_gpu = torch.cuda.is_initialized()
+        current = torch.device("cuda", torch.cuda.current_device()) if uses_gpu else "cpu"
         options["device"] = group.bound_device_id or current
     store = dist.distributed_c10d._get_process_group_store(group)
     return join(store, "comm", group.rank(), group.size(), **options)

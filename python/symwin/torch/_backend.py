@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 NAME = "symwin"
 
 # From 2.14 on torch's class can be a base, and some of its code needs one that is.
-_Base: Any = c10d.Backend if torch.__version__ >= (2, 14) else object
+_Base: Any = c10d.Backend if torch.__version__ >= "2.14.0.dev0" else object
 
 
 class Backend(_Base):  # type: ignore[misc]

@@ -21,7 +21,8 @@ def for_torch(error: BaseException) -> BaseException:
     """The same error. One of symwin's also becomes a `DistBackendError`, and so a RuntimeError."""
     if not isinstance(error, symwin.Error) or isinstance(error, dist.DistBackendError):
         return error
-    twin = _with_torch_base(type(error))(*error.args)
+    kind: Any = type(error)
+    twin = _with_torch_base(kind)(*error.args)
     vars(twin).update(vars(error))
     return twin.with_traceback(error.__traceback__)
 

@@ -68,7 +68,7 @@ class OnStream(Work):
 
 class GpuRunner:
     def __init__(self, comm: symwin.Comm) -> None:
-        self.comm, self.device = comm, torch.device(comm.device)
+        self.comm, self.device = comm, torch.device("cuda", int(comm.device.split(":")[1]))
         self.stream = torch.Stream(self.device, priority=-1)
         # Held by the thread that uses the communicator.
         self.turn = threading.RLock()

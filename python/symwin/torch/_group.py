@@ -73,7 +73,7 @@ class Group(dist.ProcessGroup):
     def __init__(
         self, store: c10d.Store, rank: int, size: int, timeout: timedelta, members: Sequence[int]
     ) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._store, self._members = store, list(members or range(size))
         self._name = self._description = ""
         self._coalesced: list[Work] | None = None
@@ -264,13 +264,14 @@ class Group(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._links.options["timeout"] = timeout.total_seconds()
-        for owner in self._host, self._office, *self._links.all():
-            owner.comm.timeout = timeout.total_seconds()
+        for comm in self._host.comm, self._office.comm, *(r.comm for r in self._links.all()):
+            comm.timeout = timeout.total_seconds()
 
     def abort(self) -> None:
         self._host.comm.abort()
-        for owner in self._office, *self._links.all():
-            owner.abort()
+        self._office.abort()
+        for runner in self._links.all():
+            runner.abort()
         self.shutdown()
 
     def shutdown(self) -> None:

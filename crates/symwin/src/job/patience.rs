@@ -205,7 +205,9 @@ impl<'a> Patience<'a> {
         let waited = self.waited();
         let due = waited >= self.next_review;
         if let Some(job) = self.job {
-            let (fault, gone) = (job.check(), if due { job.gone() } else { job.board.left() });
+            // A rank may have left because another died, and then that one must be named too.
+            let looks = due || !job.board.left().is_empty();
+            let (fault, gone) = (job.check(), if looks { job.gone() } else { Ranks(0) });
             if fault.is_err() || !gone.is_empty() {
                 let lost = Ranks(gone.0 & still_missing().0);
                 fault?;
