@@ -36,7 +36,7 @@ def test_tensor_parallel_decoding_has_the_tokens_of_one_process():
 
 
 def test_a_few_of_torchs_own_tests():
-    names = "all_gather_coalesced_group|all_reduce_result$|send_recv_any_source$|ddp_uneven_exc"
-    names += "|all_reduce_coalesced_max$|scatter_checks|ddp_broadcast_buffer$|gather_object$"
+    names = "all_gather_coalesced_simple|recv_any_source$|ParallelCPU$|static_graph_api_cpu"
+    names += "|all_reduce_coalesced_max$|scatter_checks|irecv_gloo_tags|sparse_all_reduce_sum$"
     command = [sys.executable, Path(__file__).with_name("upstream.py"), names]
-    assert int(re.search(r"(\d+) passed", subprocess.check_output(command, text=True))[1]) >= 5
+    assert subprocess.check_output(command, text=True).endswith("\n8 passed\n")

@@ -27,9 +27,15 @@ class Backend(_Base):  # type: ignore[misc]
     def __init__(self, group: Group, rank: int, size: int) -> None:
         super().__init__(*(() if _Base is object else (rank, size)))
         self._group = weakref.proxy(group)
+        if _Base is not object:
+            for device in group._device_types:
+                group._register_backend(device, group.BackendType.CUSTOM, self)
+            group._set_default_backend(group.BackendType.CUSTOM)
 
     def name(self) -> str:
         return NAME
+
+    getBackendName = name
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         self._group.bind(device)
