@@ -11,7 +11,6 @@ pub const MAGIC: c_uint = 0xcafe_beef;
 pub const UNDEFINED: c_int = c_int::MIN;
 pub const NO_COLOR: c_int = -1;
 pub const SHRINK_ABORT: c_int = 1;
-#[cfg(test)]
 pub const WINDOW_SYMMETRIC: c_int = 1;
 pub const SCALAR_ON_DEVICE: c_int = 0;
 pub const SCALAR_ON_HOST: c_int = 1;

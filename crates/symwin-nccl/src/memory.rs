@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Mutex;
 
-use symwin::Result;
+use symwin::{Comm, DType, Error, RawWindow, Result, View};
 use symwin_hal::gpu::{Allocation, Driver, Gpu};
 
-use crate::abi::Out;
+use crate::abi::{self, Out};
 use crate::rank::Key;
 use crate::{group, lock};
 
@@ -18,6 +18,8 @@ static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::ne
 
 pub struct Window {
     address: usize,
+    /// Keeps the peers' parts mapped. Without it, collectives on the memory are staged.
+    _mapped: Option<RawWindow>,
 }
 
 export! {
@@ -58,14 +60,18 @@ export! {
         address: usize,
         bytes: usize,
         window: Out<Key>,
-        _flags: c_int,
+        flags: c_int,
     ) {
         let rank = comm.rank()?;
         check_buffer(address, bytes)?;
         window.set(Key::NULL)?;
         group::wait_for_peers(comm, move || {
+            let _mapped = match flags & abi::WINDOW_SYMMETRIC {
+                0 => None,
+                _ => rank.with(|comm| map(comm, address, bytes))?,
+            };
             let key = Key::fresh();
-            lock(&rank.owned).windows.insert(key, Window { address });
+            lock(&rank.owned).windows.insert(key, Window { address, _mapped });
             window.set(key)
         })
     }
@@ -84,4 +90,20 @@ export! {
 
 fn check_buffer(address: usize, bytes: usize) -> Result<()> {
     if address == 0 && bytes > 0 { Err(invalid!("the buffer is null")) } else { Ok(()) }
+}
+
+/// Collective. `None`, on every rank, where some rank's memory is of a kind that peers cannot map.
+fn map(comm: &mut Comm, address: usize, bytes: usize) -> Result<Option<RawWindow>> {
+    let (data, device) = (std::ptr::with_exposed_provenance(address), comm.device());
+    // SAFETY: NCCL's caller keeps a window's memory until it has deregistered it, after its last call.
+    let window = unsafe {
+        comm.register(View::from_raw_parts(data, bytes, DType::U8, device).assume_writable())
+    };
+    match window {
+        Err(Error::Unsupported(why)) => {
+            symwin_hal::log!(INFO, "collectives on a window will be staged: {why}");
+            Ok(None)
+        }
+        window => window.map(Some),
+    }
 }
