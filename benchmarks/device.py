@@ -116,7 +116,8 @@ def latency(comm: symwin.Comm) -> tuple[list[str], list[list[str]]]:
     peer, received, rows = Nvshmem(comm, values), torch.empty_like(values), []
     for count in CASES if comm.size == 2 else [None]:
         launches = []
-        for threads in THREADS:
+        # NVSHMEM's barrier has too many registers for the largest block.
+        for threads in THREADS if count else THREADS[:-1]:
             launches += own_launches(owners, threads, count).items()
             launches += zip(itertools.repeat("NVSHMEM"), peer.launches(threads, count))
         for name, launch in launches if count else []:

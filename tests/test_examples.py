@@ -49,8 +49,8 @@ def test_the_program_in_the_readme():
     assert "".join(lines(*RUN, "2", "--", sys.executable, "-c", program)).count("3.0") == 2
 
 
-@pytest.mark.skipif(not (ROOT / "target/release/examples/local").exists(), reason="not built")
+@pytest.mark.skipif(not (ROOT / "target/debug/examples/local").exists(), reason="not built")
 def test_rust_examples():
-    assert [line[-1] for line in lines("target/release/examples/local")] == list("3012")
+    assert [line[-1] for line in lines("target/debug/examples/local")] == list("3012")
     expected = [f"rank {r} of 2 learnt 3.000" for r in range(2)]
-    assert lines(*RUN, "3", "--", "target/release/examples/survive") == expected
+    assert lines(*RUN, "3", "--", "target/debug/examples/survive") == expected

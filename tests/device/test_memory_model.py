@@ -5,6 +5,7 @@ import os
 import pytest
 
 from harness.probes import BLOCK, THREAD, WARP, Probes
+from harness.rank import meet_on_host
 
 RULES = {
     "a signal brings its put": 0,
@@ -35,21 +36,25 @@ def takes_turns(world):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_rule(world, language, rule):
+def test_rule(world, language, rule, tmp_path):
     teams, rounds = shapes(world, language)
     rounds = 3 if takes_turns(world) else rounds
+    for team, *_ in teams:
+        (tmp_path / str(team)).mkdir()
 
     @world.ranks(3 if language == "c++" else 2)
     def _(r):
         for team, grid, block, units, count in teams:
             probes = Probes(r, language, "hammer", units, count)
             launch, launches = probes.prepare(RULES[rule], rounds, team, grid, block), 1
-            launch()
             if r.stream:
                 with r.stream.capture() as replay:
                     launch()
-                replay(), launch(), replay()
+                # Making a graph can wait for the GPU, so no rank launches until all have one.
+                meet_on_host(tmp_path / str(team), r)
+                launch(), replay(), replay()
                 launches = 4
+            launch()
             r.sync()
             assert probes.seen.read()[: 2 * units].tolist() == [launches * rounds, 0] * units
 
