@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { kRepeats = 9 };
 enum Operation { kAllReduce, kReduce, kReduceScatter, kBroadcast, kAllGather, kGather, kScatter, kAllToAll, kRing };
@@ -33,9 +34,13 @@ static int ascending(const void* a, const void* b) {
   return (*(const double*)a > *(const double*)b) - (*(const double*)a < *(const double*)b);
 }
 
+// In huge pages where there are any, as symwin's arrays are.
 static float* zeros(long bytes) {
-  bytes = (bytes + 2 * 4096) / 4096 * 4096;
-  return memset(aligned_alloc(4096, bytes), 0, bytes);
+  enum { kHugePage = 2 << 20 };
+  bytes = (bytes / kHugePage + 1) * kHugePage;
+  void* memory = aligned_alloc(kHugePage, bytes);
+  madvise(memory, bytes, MADV_HUGEPAGE);
+  return memset(memory, 0, bytes);
 }
 
 int main(int argc, char** argv) {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use smallvec::SmallVec;
 use symwin_kernels::abi::MAX_MESSAGES;
 
 use crate::signature::{Kind, Signature};
@@ -36,13 +37,21 @@ pub struct Batch<'a> {
 #[derive(Debug)]
 struct Part<'a> {
     comm: &'a mut Comm,
-    calls: Vec<(Call<'a>, Signature)>,
+    calls: Vec<Checked<'a>>,
 }
+
+type Checked<'a> = (Call<'a>, Signature);
 
 impl Comm {
     /// Runs calls of this communicator as a [`Batch`].
     pub fn batch<'a>(&'a mut self, calls: impl IntoIterator<Item = Call<'a>>) -> Result<()> {
-        Part::new(self, calls)?.run()
+        // An exchange stays on the stack: an allocation would show in its time.
+        let mut checked = SmallVec::<[_; 4]>::new();
+        for call in calls {
+            checked.push((call, Signature::of(Kind::Barrier)));
+        }
+        check(self, &mut checked)?;
+        run(self, &mut checked)
     }
 }
 
@@ -141,30 +150,9 @@ fn side_by_side(parts: Vec<Part<'_>>) -> Result<()> {
 
 impl<'a> Part<'a> {
     fn new(comm: &'a mut Comm, calls: impl IntoIterator<Item = Call<'a>>) -> Result<Self> {
-        let validate =
-            |mut call: Call<'a>| call.validate(comm).map(|(signature, _)| (call, signature));
-        let calls: Vec<_> = calls.into_iter().map(validate).collect::<Result<_>>()?;
-        comm.engine.check_room(
-            calls.iter().filter(|(_, signature)| signature.kind == Kind::Message).count(),
-        )?;
-        let is_message = |call: &Call<'_>| call.kind == Kind::Message;
-        for (i, (writer, _)) in
-            calls.iter().enumerate().filter(|(_, (call, _))| !call.output.is_empty())
-        {
-            let uses = |other: &Call<'_>| {
-                writer.output.may_overlap(&other.input) || writer.output.may_overlap(&other.output)
-            };
-            let clashes = |j: usize| {
-                j != i && (is_message(writer) || is_message(&calls[j].0)) && uses(&calls[j].0)
-            };
-            let is_read_only = writer.kind == Kind::Broadcast && writer.peer == comm.rank();
-            if let Some(j) = (0..calls.len()).find(|&j| !is_read_only && clashes(j)) {
-                return Err(invalid!(
-                    "call {i} of the batch writes memory that call {j} uses, and they progress together"
-                ));
-            }
-        }
-        comm.check()?;
+        let mut calls: Vec<_> =
+            calls.into_iter().map(|call| (call, Signature::of(Kind::Barrier))).collect();
+        check(comm, &mut calls)?;
         Ok(Self { comm, calls })
     }
 
@@ -188,31 +176,58 @@ impl<'a> Part<'a> {
         transfers + collectives.into_iter().map(collective).sum()
     }
 
-    /// Starts the messages, runs the collectives while they progress, and completes the messages.
-    fn run(self) -> Result<()> {
-        let Self { comm, calls } = self;
-        let (mut tickets, mut outcome) = (0..0, Ok(()));
-        for (call, signature) in
-            calls.iter().filter(|(_, signature)| signature.kind == Kind::Message)
-        {
-            // SAFETY: the buffers are borrowed until this returns, and by then every message is
-            // complete or the communicator has failed.
-            match unsafe { comm.post(call, *signature) } {
-                Ok(ticket) => {
-                    tickets = if tickets.is_empty() { ticket } else { tickets.start }..ticket + 1
-                }
-                Err(error) => outcome = outcome.and(Err(error)),
-            }
-        }
-        let mut collectives =
-            calls.into_iter().filter(|(_, signature)| signature.kind != Kind::Message);
-        match outcome.and_then(|()| collectives.try_for_each(|(call, _)| comm.call(call))) {
-            Err(error) if !tickets.is_empty() => Err(comm.fail(error)),
-            outcome => outcome.and_then(|()| tickets.try_for_each(|ticket| comm.complete(ticket))),
-        }
+    fn run(mut self) -> Result<()> {
+        run(self.comm, &mut self.calls)
     }
 }
 
+/// Refuses a batch with a bad call, and fills in the signatures.
+fn check(comm: &mut Comm, calls: &mut [Checked<'_>]) -> Result<()> {
+    for (call, signature) in &mut *calls {
+        (*signature, _) = call.validate(comm)?;
+    }
+    let is_message = |call: &Call<'_>| call.kind == Kind::Message;
+    comm.engine.check_room(calls.iter().filter(|(call, _)| is_message(call)).count())?;
+    for (i, (writer, _)) in calls.iter().enumerate() {
+        if writer.output.is_empty() || writer.kind == Kind::Broadcast && writer.peer == comm.rank()
+        {
+            continue;
+        }
+        let uses = |other: &Call<'_>| {
+            writer.output.may_overlap(&other.input) || writer.output.may_overlap(&other.output)
+        };
+        let clashes = |j: usize| {
+            j != i && (is_message(writer) || is_message(&calls[j].0)) && uses(&calls[j].0)
+        };
+        if let Some(j) = (0..calls.len()).find(|&j| clashes(j)) {
+            return Err(invalid!(
+                "call {i} of the batch writes memory that call {j} uses, and they progress together"
+            ));
+        }
+    }
+    comm.check()
+}
+
+/// Starts the messages, runs the collectives while they progress, and completes the messages.
+fn run(comm: &mut Comm, calls: &mut [Checked<'_>]) -> Result<()> {
+    let mut tickets = 0..0;
+    let mut start = || {
+        for (call, signature) in calls.iter().filter(|(call, _)| call.kind == Kind::Message) {
+            // SAFETY: the buffers are borrowed until `run` returns, and by then every message is
+            // complete or the communicator has failed.
+            let ticket = unsafe { comm.post(call, *signature) }?;
+            tickets = if tickets.is_empty() { ticket } else { tickets.start }..ticket + 1;
+        }
+        let mut collectives = calls.iter_mut().filter(|(call, _)| call.kind != Kind::Message);
+        collectives.try_for_each(|(call, _)| comm.make(call))
+    };
+    match start() {
+        Err(error) if !tickets.is_empty() => Err(comm.fail(error)),
+        outcome => outcome.and_then(|()| tickets.try_for_each(|ticket| comm.complete(ticket))),
+    }
+}
+
+#[inline]
 pub(crate) fn check_room(under_way: usize, more: usize) -> Result<()> {
     if under_way + more > MAX_MESSAGES {
         return Err(invalid!(

@@ -185,7 +185,14 @@ impl Call<'_> {
         use Kind::*;
         let (kind, rank, size) = (self.kind, comm.rank(), comm.size());
         comm.check_rank(if kind == Message { "peer" } else { "root" }, self.peer)?;
-        let whole = kind != Message && rank == self.peer;
+        if kind == Message {
+            let buffer = if self.sends { &self.input } else { &self.output };
+            check_buffer(buffer, !self.sends, comm.device())?;
+            let signature =
+                Signature { count: buffer.len(), dtype: buffer.dtype(), ..Signature::of(kind) };
+            return Ok((signature, Scale::Value(0)));
+        }
+        let whole = rank == self.peer;
         match kind {
             Reduce | Gather if !whole => self.output = View::nothing(self.input.dtype()),
             Scatter if !whole => self.input = View::nothing(self.output.dtype()),
@@ -199,13 +206,11 @@ impl Call<'_> {
             AllGather | Gather => (x.len(), [1, size], x.is_part_of(out, rank)),
             ReduceScatter | Scatter => (out.len(), [size, 1], out.is_part_of(x, rank)),
             AllToAll => (x.len() / size, [size, size], x.is(out)),
-            Message => (x.len() + out.len(), [self.sends.into(), (!self.sends).into()], false),
             UnevenAllToAll => (0, [0, 0], false),
             _ => (x.len(), [1, 1], x.is(out)),
         };
         let (operator, scale) = self.operator(comm.device())?;
-        let root = if kind == Message { 0 } else { self.peer };
-        let signature = Signature { kind, count, dtype: x.dtype(), op: operator, root };
+        let signature = Signature { kind, count, dtype: x.dtype(), op: operator, root: self.peer };
         // The root of a broadcast only reads its buffer.
         let nothing = View::nothing(out.dtype());
         check_buffers(
@@ -315,6 +320,26 @@ fn locate_scale(scale: &View<'_>, dtype: DType, device: Device) -> Result<Scale>
     }
 }
 
+#[inline(always)]
+fn check_buffer(view: &View<'_>, is_output: bool, device: Device) -> Result<()> {
+    if view.device() == device && view.len() <= MAX_COUNT && view.layout.is_contiguous() {
+        return Ok(());
+    }
+    check_unusual_buffer(view, is_output, device)
+}
+
+fn check_unusual_buffer(view: &View<'_>, is_output: bool, device: Device) -> Result<()> {
+    let role = if is_output { "output" } else { "input" };
+    view.check_on(role, device)?;
+    if view.len() > MAX_COUNT {
+        return Err(invalid!(
+            "the {role} has {} elements, and the limit is {MAX_COUNT}",
+            view.len()
+        ));
+    }
+    if is_output { view.check_elements_apart() } else { Ok(()) }
+}
+
 #[inline]
 fn check_buffers(
     input: &View<'_>,
@@ -329,16 +354,8 @@ fn check_buffers(
             output.dtype()
         ));
     }
-    for (role, view) in [("input", input), ("output", output)] {
-        view.check_on(role, device)?;
-        if view.len() > MAX_COUNT {
-            return Err(invalid!(
-                "the {role} has {} elements, and the limit is {MAX_COUNT}",
-                view.len()
-            ));
-        }
-    }
-    output.check_elements_apart()?;
+    check_buffer(input, false, device)?;
+    check_buffer(output, true, device)?;
     if !in_place && input.may_overlap(output) {
         return Err(invalid!(
             "the output (at {:#x}) partly overlaps the input (at {:#x}); use the in-place form or a separate buffer",

@@ -124,10 +124,14 @@ impl Comm {
 
     /// Makes any one call.
     pub fn call(&mut self, mut call: Call<'_>) -> Result<()> {
+        self.make(&mut call)
+    }
+
+    pub(crate) fn make(&mut self, call: &mut Call<'_>) -> Result<()> {
         let (signature, scale) = call.validate(self)?;
         if signature.kind == Kind::Message {
             // SAFETY: the message is completed, or withdrawn by a fault, before the borrow ends.
-            let ticket = unsafe { self.post(&call, signature) }?;
+            let ticket = unsafe { self.post(call, signature) }?;
             return self.complete(ticket);
         }
         self.check()?;

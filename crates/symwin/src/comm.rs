@@ -115,11 +115,13 @@ impl Comm {
     }
 
     /// This rank's number, from 0.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.job.rank
     }
 
     /// The number of ranks.
+    #[inline]
     pub fn size(&self) -> usize {
         self.job.size
     }
@@ -135,6 +137,7 @@ impl Comm {
     }
 
     /// Where its buffers must be.
+    #[inline]
     pub fn device(&self) -> Device {
         self.device
     }

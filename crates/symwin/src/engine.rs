@@ -195,6 +195,13 @@ impl Engine {
         fn resume(&mut, bootstrap: &Bootstrap, patience: &mut Patience<'_>) -> Result<Result<()>>;
     }
 
+    /// On the CPU, long messages are read straight from the sender's windows.
+    pub fn learn_windows(&mut self, windows: &Windows) {
+        if let Self::Cpu(engine) = self {
+            engine.learn_windows(windows);
+        }
+    }
+
     /// Releases everything now. A plain drop would leave a GPU's memory for later.
     pub fn close(self) {
         if let Self::Gpu(engine) = self {

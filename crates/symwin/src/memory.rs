@@ -54,12 +54,13 @@ impl Place {
 }
 
 /// The live windows of a communicator, by the address of this rank's part.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Windows {
     by_address: BTreeMap<usize, Known>,
     made: u64,
 }
 
+#[derive(Clone)]
 struct Known {
     id: u64,
     base: usize,
@@ -116,6 +117,15 @@ impl Windows {
             .filter(|known| known.alive.strong_count() > 0)
             .map(|known| known.stride)
             .sum()
+    }
+
+    /// The address of the buffer that `peer` has at `word`, and what keeps that mapped, if this rank
+    /// still has the window and it has room for `bytes`.
+    pub fn reach(&self, peer: usize, word: u64, bytes: usize) -> Option<(usize, Arc<Symmetric>)> {
+        let known = self.by_address.values().find(|known| known.id == word >> OFFSET_BITS)?;
+        let memory = known.alive.upgrade()?;
+        let place = Place { word, base: known.base, stride: known.stride, bytes: known.bytes };
+        Some((place.locate(peer, word, bytes)?, memory))
     }
 
     /// A buffer that is strided or unaligned counts as ordinary memory wherever it lies.

@@ -95,6 +95,7 @@ impl Comm {
         let is_new = !matches!(offers[self.rank()].0, Offer::Nothing | Offer::Window { .. });
         if is_new && parts.iter().all(|part| part.is_multiple_of(ALIGNMENT)) {
             self.windows.insert(id, (buffer.address, buffer.bytes()), &window.memory);
+            self.engine.learn_windows(&self.windows);
         }
         window.parts = Some(parts);
         Ok(window)

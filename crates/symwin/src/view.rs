@@ -194,8 +194,13 @@ impl<'a> View<'a> {
     }
 
     /// Whether they could share a byte.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn may_overlap(&self, other: &View<'_>) -> bool {
+        !self.is_empty() && !other.is_empty() && self.meets(other)
+    }
+
+    #[inline]
+    fn meets(&self, other: &View<'_>) -> bool {
         let (a, b) = (self.extent(), other.extent());
         let distance = b.start.wrapping_sub(a.start) as isize;
         a.start.max(b.start) < a.end.min(b.end)

@@ -56,6 +56,7 @@ impl Comm {
             (window.address(self.rank()), window.memory.stride),
             &window.memory,
         );
+        self.engine.learn_windows(&self.windows);
         Ok(window)
     }
 

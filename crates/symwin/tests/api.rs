@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use symwin::{Call, Comm, Config, Device, Error, Op, Result};
+use symwin::{Call, Comm, Config, Device, Error, Op, Result, View};
 
 fn on_ranks(size: usize, config: Config, body: impl Fn(&mut Comm) -> Result<()> + Sync) {
     std::thread::scope(|scope| {
@@ -75,4 +75,70 @@ fn a_panic_during_a_receive_fails_the_communicator() {
         );
     });
     assert!(matches!(comms[0].synchronize(), Err(Error::Aborted(_))));
+}
+
+/// As many containers do. It holds for the calling thread and those that it starts.
+fn forbid_reading_other_processes() {
+    use libc::*;
+    let step = |code: u32, k: u32, jf| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv as u32, 1),
+        step(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM as u32, 0),
+        step(BPF_RET | BPF_K, SECCOMP_RET_ALLOW, 0),
+    ];
+    let filter = sock_fprog { len: 4, filter: steps.as_mut_ptr() };
+    let (from, mut to) = ([1u8], [0u8]);
+    // SAFETY: the filter outlives its call, and the read is from one local to another.
+    unsafe {
+        assert_eq!(prctl(PR_SET_NO_NEW_PRIVS, 1usize, 0usize, 0usize, 0usize), 0);
+        assert_eq!(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER as usize, &raw const filter), 0);
+        let read = symwin_hal::host::memory::read_process;
+        assert!(read(std::process::id(), from.as_ptr().addr(), to.as_mut_ptr(), 1).is_err());
+    }
+}
+
+/// Long calls from ordinary memory, from a window, and from one that rank 2 has dropped.
+fn move_long_spans(comm: &mut Comm) -> Result<()> {
+    const PART: usize = 70_001;
+    let (me, part) = (comm.rank(), |from: usize, to: usize| {
+        (0..PART).map(move |i| ((3 * from + to) * PART + i) as u32)
+    });
+    let values: Vec<_> = (0..3).flat_map(|to| part(me, to)).collect();
+    let [mut kept, dropped] = [comm.window::<u32>(3 * PART)?, comm.window(3 * PART)?];
+    let mut spare = comm.window::<u32>(3 * PART)?;
+    let mut dropped = (me != 2).then_some(dropped);
+    let partly = dropped.as_mut().unwrap_or(&mut spare);
+    comm.copy(&values, kept.local_mut())?;
+    comm.copy(&values, partly.local_mut())?;
+    for x in [View::from(&values), kept.local(), partly.local()] {
+        let check = |out: &mut Vec<u32>, expected: Vec<u32>| {
+            assert!(out[..expected.len()] == expected);
+            out.fill(u32::MAX);
+        };
+        let (out, before) = (&mut vec![u32::MAX; 3 * PART], (me + 2) % 3);
+        comm.batch([Call::send(x.clone(), (me + 1) % 3), Call::recv(&mut *out, before)])?;
+        check(out, (0..3).flat_map(|to| part(before, to)).collect());
+        comm.all_to_all(x.clone(), &mut *out)?;
+        check(out, (0..3).flat_map(|from| part(from, me)).collect());
+        comm.all_to_all_uneven(x.clone(), &mut *out, &[PART; 3], &[PART; 3])?;
+        check(out, (0..3).flat_map(|from| part(from, me)).collect());
+        comm.all_gather(x.clone().slice(..PART)?, &mut *out)?;
+        check(out, (0..3).flat_map(|from| part(from, 0)).collect());
+        comm.scatter(x, &mut out[..PART], 1)?;
+        check(out, part(1, me).collect());
+    }
+    Ok(())
+}
+
+#[test]
+fn long_calls_on_the_cpu_work_whatever_a_rank_can_reach() {
+    let run = || on_ranks(3, Config::new().device(Device::Cpu), move_long_spans);
+    run();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            forbid_reading_other_processes();
+            run();
+        });
+    });
 }

@@ -1,14 +1,18 @@
 //! Sends and receives on the CPU. Each ordered pair of ranks has a ring of slots at the receiver.
 //! A message goes through it in chunks, each with the message's signature in its header.
-//! A long one sends only its address, where the receiver can read the sender's memory.
+//!
+//! A long one is *offered* instead: a slot says where it is, and the receiver reads it from the
+//! sender's window or through the kernel. If it can do neither, it declines, and chunks follow.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::channel::Header;
-use super::remote::Remote;
+use super::remote::{LEAST_BYTES, Remote, check_lender};
 use super::strided::Packed;
 use super::wait::{Awaited, review, wait};
 use crate::Result;
@@ -16,10 +20,15 @@ use crate::blame::Ranks;
 use crate::bootstrap::Bootstrap;
 use crate::engine::Message;
 use crate::job::{Job, Patience, Subject};
-use crate::memory::Symmetric;
+use crate::memory::{Symmetric, Windows};
 use crate::plan::Topology;
 
 const SLOTS: u64 = 8;
+/// The bit of a slot's signature that marks an offer.
+const OFFER: u64 = 1 << 63;
+
+/// A buffer's address in the sender's process, and its place among the windows.
+type Offer = [u64; 2];
 
 pub(super) struct Messages {
     rings: Rings,
@@ -28,11 +37,13 @@ pub(super) struct Messages {
     crowded: bool,
 }
 
-/// A ring is a header whose number counts the chunks taken, and then the slots.
+/// A ring is a header and then the slots. The header's number counts the slots taken, and its
+/// signature is the number of the last offer that was declined.
 struct Rings {
     job: Arc<Job>,
     memory: Symmetric,
     remote: Remote,
+    windows: Windows,
     chunk_bytes: usize,
     counts: Vec<Counts>,
     /// All the chunks sent and received.
@@ -50,11 +61,23 @@ struct Counts {
 
 struct Pending {
     ticket: u64,
-    buffer: Packed<'static>,
     signature: u64,
     peer: usize,
     sends: bool,
-    offset: usize,
+    stage: Stage,
+    /// What is left of its contiguous bytes, and how many there were.
+    rest: Range<usize>,
+    bytes: usize,
+    /// Holds those bytes for a strided view.
+    packed: Option<Box<Packed<'static>>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Chunks,
+    /// A send that is to be offered, with its place among the windows.
+    ToOffer(u64),
+    Offered,
 }
 
 impl Messages {
@@ -76,6 +99,7 @@ impl Messages {
             job: job.clone(),
             memory,
             remote: Remote::probe(job, bootstrap, patience)?,
+            windows: Windows::default(),
             chunk_bytes,
             counts: vec![Counts::default(); job.size],
             moved: 0,
@@ -85,6 +109,10 @@ impl Messages {
 
     pub fn remote(&self) -> &Remote {
         &self.rings.remote
+    }
+
+    pub fn learn_windows(&mut self, windows: &Windows) {
+        self.rings.windows.clone_from(windows);
     }
 
     pub fn bytes(&self) -> usize {
@@ -119,16 +147,21 @@ impl Messages {
     #[inline]
     pub fn post(&mut self, message: Message) -> Result<u64> {
         let Message { view, signature, peer, sends } = message;
-        let buffer = if sends { Packed::gather(view) } else { Packed::room_for(view) }?;
+        let (bytes, mut start, mut stage, mut packed) =
+            (view.bytes(), view.address, Stage::Chunks, None);
+        if sends && bytes >= LEAST_BYTES {
+            let word = self.rings.windows.place(&view).word;
+            if word != 0 || self.rings.remote.suits(bytes) {
+                stage = Stage::ToOffer(word);
+            }
+        }
+        if !view.layout.is_contiguous() {
+            let copy = if sends { Packed::gather(view) } else { Packed::room_for(view) }?;
+            start = packed.insert(Box::new(copy)).view.address;
+        }
         self.tickets += 1;
-        let mut pending = Pending {
-            ticket: self.tickets,
-            buffer,
-            signature: signature.pack(),
-            peer,
-            sends,
-            offset: 0,
-        };
+        let (ticket, signature, rest) = (self.tickets, signature.pack(), start..start + bytes);
+        let mut pending = Pending { ticket, signature, peer, sends, stage, rest, bytes, packed };
         let is_first = || !self.pending.iter().any(|earlier| earlier.sends && earlier.peer == peer);
         if !(sends && is_first() && self.rings.send(&mut pending)) {
             self.pending.push(pending);
@@ -160,17 +193,15 @@ impl Messages {
 
     /// Waits for the message with this ticket, or for all.
     #[inline]
-    pub fn complete(&mut self, ticket: Option<u64>) -> Result<()> {
-        let (job, crowded) = (self.rings.job.clone(), self.crowded);
-        wait(&job, crowded, Subject::Transfer, &mut Completion { messages: self, ticket })
+    pub fn complete(&mut self, job: &Job, ticket: Option<u64>) -> Result<()> {
+        wait(job, self.crowded, Subject::Transfer, &mut Completion { messages: self, ticket })
     }
 
     /// A caller that only ever polls must still learn that the peer is gone.
-    pub fn test(&mut self, ticket: u64) -> Result<bool> {
-        let job = self.rings.job.clone();
+    pub fn test(&mut self, job: &Job, ticket: u64) -> Result<bool> {
         let completion = &mut Completion { messages: self, ticket: Some(ticket) };
         if !completion.poll()? {
-            review(&mut Patience::glance(&job, Subject::Transfer), completion)?;
+            review(&mut Patience::glance(job, Subject::Transfer), completion)?;
         }
         Ok(self.is_done(Some(ticket)))
     }
@@ -195,28 +226,30 @@ impl Rings {
     /// copy overlaps the receiver's.
     #[inline]
     fn next_chunk(&self, pending: &Pending) -> usize {
-        let bytes = pending.buffer.view.bytes();
-        if self.remote.suits(bytes) {
-            return bytes;
-        }
-        (bytes / 8).next_multiple_of(4096).clamp(4096, self.chunk_bytes).min(bytes - pending.offset)
+        let most = (pending.bytes / 8).next_multiple_of(4096).max(4096).min(self.chunk_bytes);
+        most.min(pending.rest.len())
     }
 
-    /// Sends chunks while there are free slots, and tells whether the message is done.
+    /// Fills slots while there are free ones, and tells whether the message is done.
     #[inline]
     fn send(&mut self, pending: &mut Pending) -> bool {
         let ring = self.ring(self.job.rank, pending.peer);
-        let by_address = self.remote.suits(pending.buffer.view.bytes());
-        if by_address && pending.offset > 0 {
-            // SAFETY: `self` keeps the ring mapped.
-            return unsafe { Header::at(ring) }.number.load(Acquire)
-                == self.counts[pending.peer].sent;
+        // SAFETY: `self` keeps the ring mapped.
+        let answer = unsafe { Header::at(ring) };
+        if pending.stage == Stage::Offered {
+            let offer = self.counts[pending.peer].sent;
+            if answer.number.load(Acquire) != offer {
+                return false;
+            }
+            if answer.signature.load(Relaxed) != offer {
+                return true;
+            }
+            pending.stage = Stage::Chunks;
         }
         for _ in 0..SLOTS / 2 {
             let counts = &mut self.counts[pending.peer];
             if counts.sent - counts.taken == SLOTS {
-                // SAFETY: `self` keeps the ring mapped.
-                counts.taken = unsafe { Header::at(ring) }.number.load(Acquire);
+                counts.taken = answer.number.load(Acquire);
                 if counts.sent.wrapping_sub(counts.taken) >= SLOTS {
                     counts.taken = counts.sent - SLOTS;
                     return false;
@@ -224,26 +257,31 @@ impl Rings {
             }
             counts.sent += 1;
             let number = counts.sent;
-            let (slot, bytes) = (self.slot(ring, number), self.next_chunk(pending));
+            let slot = self.slot(ring, number);
+            // SAFETY: `self` keeps the ring mapped.
+            let header = unsafe { Header::at(slot) };
+            if let Stage::ToOffer(word) = pending.stage {
+                let offer = [pending.rest.start as u64, word];
+                // SAFETY: the slot is free, and its data is aligned.
+                unsafe { Header::data(slot, size_of::<Offer>()).cast::<Offer>().write(offer) };
+                header.signature.store(pending.signature | OFFER, Relaxed);
+                pending.stage = Stage::Offered;
+                self.publish(&header.number, number);
+                return false;
+            }
+            let bytes = self.next_chunk(pending);
             // SAFETY: the slot is free and holds a chunk, and the message's poster vouches for its buffer.
-            let header = unsafe {
-                let from = pending.buffer.view.as_ptr().add(pending.offset);
-                match by_address {
-                    true => Header::data(slot, bytes).cast::<usize>().write(from.addr()),
-                    false => from.copy_to_nonoverlapping(Header::data(slot, bytes), bytes),
-                }
-                Header::at(slot)
-            };
+            unsafe { pending.take(bytes).copy_to_nonoverlapping(Header::data(slot, bytes), bytes) };
             header.signature.store(pending.signature, Relaxed);
-            header.number.store(number, Release);
-            if self.advance(pending, bytes) {
-                return !by_address;
+            self.publish(&header.number, number);
+            if pending.rest.is_empty() {
+                return true;
             }
         }
         false
     }
 
-    /// Takes chunks that have arrived, and tells whether the message is done.
+    /// Takes what has arrived, and tells whether the message is done.
     #[inline]
     fn receive(&mut self, pending: &mut Pending) -> Result<bool> {
         let ring = self.ring(pending.peer, self.job.rank);
@@ -251,45 +289,68 @@ impl Rings {
             let number = self.counts[pending.peer].received + 1;
             let slot = self.slot(ring, number);
             // SAFETY: `self` keeps the ring mapped.
-            let (header, taken) = unsafe { (Header::at(slot), &Header::at(ring).number) };
+            let (header, answer) = unsafe { (Header::at(slot), Header::at(ring)) };
             if header.number.load(Acquire) != number {
                 break;
             }
-            let (sent, bytes) = (header.signature.load(Relaxed), self.next_chunk(pending));
-            if sent != pending.signature {
-                return Err(self.job.dispute(pending.peer, sent, pending.signature));
-            }
-            // SAFETY: the slot holds this chunk, and the message's poster vouches for its buffer.
-            unsafe {
-                let (from, to) =
-                    (Header::data(slot, bytes), pending.buffer.view.as_ptr().add(pending.offset));
-                match self.remote.suits(bytes) {
-                    true => self.remote.read(
-                        &self.job,
-                        pending.peer,
-                        from.cast::<usize>().read(),
-                        to,
-                        bytes,
-                    )?,
-                    false => from.copy_to_nonoverlapping(to, bytes),
-                }
+            let sent = header.signature.load(Relaxed);
+            if sent == pending.signature {
+                let bytes = self.next_chunk(pending);
+                // SAFETY: the slot holds this chunk, and the message's poster vouches for its buffer.
+                unsafe {
+                    Header::data(slot, bytes).copy_to_nonoverlapping(pending.take(bytes), bytes)
+                };
+            } else if sent != pending.signature | OFFER {
+                return Err(self.job.dispute(pending.peer, sent & !OFFER, pending.signature));
+            } else if !self.read_offer(slot, pending)? {
+                answer.signature.store(number, Relaxed);
             }
             self.counts[pending.peer].received = number;
-            taken.store(number, Release);
-            if self.advance(pending, bytes) {
-                pending.buffer.scatter();
+            self.publish(&answer.number, number);
+            if pending.rest.is_empty() {
+                pending.packed.iter().for_each(|packed| packed.scatter());
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
+    /// Tells whether this rank can reach the sender's buffer.
+    fn read_offer(&self, slot: usize, pending: &mut Pending) -> Result<bool> {
+        // SAFETY: the slot holds an offer, and its data is aligned.
+        let [address, word] =
+            unsafe { Header::data(slot, size_of::<Offer>()).cast::<Offer>().read() };
+        let (peer, bytes) = (pending.peer, pending.rest.len());
+        if let Some((from, _mapped)) = self.windows.reach(peer, word, bytes) {
+            // SAFETY: `reach` checked the source against its window, and the message's poster
+            // vouches for its buffer. A rank may send itself bytes that overlap.
+            unsafe {
+                pending.take(bytes).copy_from(std::ptr::with_exposed_provenance(from), bytes)
+            };
+            check_lender(&self.job, peer, false)?;
+        } else if self.remote.suits(bytes) {
+            // SAFETY: the message's poster vouches for its buffer.
+            unsafe {
+                self.remote.read(&self.job, peer, address as usize, pending.take(bytes), bytes)
+            }?;
+        }
+        Ok(pending.rest.is_empty())
+    }
+
     #[inline]
-    fn advance(&mut self, pending: &mut Pending, bytes: usize) -> bool {
+    fn publish(&mut self, count: &AtomicU64, number: u64) {
+        count.store(number, Release);
         self.job.board.ring(self.job.rank);
         self.moved += 1;
-        pending.offset += bytes;
-        pending.offset == pending.buffer.view.bytes()
+    }
+}
+
+impl Pending {
+    /// The next `bytes` of the buffer, which then count as moved.
+    #[inline]
+    fn take(&mut self, bytes: usize) -> *mut u8 {
+        self.rest.start += bytes;
+        std::ptr::with_exposed_provenance_mut(self.rest.start - bytes)
     }
 }
 

@@ -22,7 +22,7 @@ use crate::bootstrap::Bootstrap;
 use crate::device_comm::Anchor;
 use crate::engine::{Message, Request};
 use crate::job::{Job, Patience};
-use crate::memory::Symmetric;
+use crate::memory::{Symmetric, Windows};
 use crate::plan::{Algorithm, Topology};
 use crate::signature::Kind;
 use crate::{Result, View};
@@ -101,13 +101,14 @@ impl Engine {
 
     pub fn synchronize(&mut self) -> Result<()> {
         self.job.check()?;
-        self.channel.messages.complete(None)
+        self.channel.messages.complete(&self.job, None)
     }
 
     pub fn settle(&mut self, calls: u64) -> Result<u64> {
         Ok(calls)
     }
 
+    #[inline]
     pub fn check_room(&self, more: usize) -> Result<()> {
         crate::batch::check_room(self.channel.messages.under_way(), more)
     }
@@ -123,12 +124,12 @@ impl Engine {
         if self.has_released(ticket) {
             Ok(())
         } else {
-            self.job.check().and_then(|()| self.channel.messages.complete(Some(ticket)))
+            self.job.check().and_then(|()| self.channel.messages.complete(&self.job, Some(ticket)))
         }
     }
 
     pub fn test(&mut self, ticket: u64) -> Result<bool> {
-        self.channel.messages.test(ticket)
+        self.channel.messages.test(&self.job, ticket)
     }
 
     #[inline]
@@ -143,6 +144,10 @@ impl Engine {
         patience: &mut Patience<'_>,
     ) -> Result<Result<Symmetric>> {
         memory::symmetric(&self.job, bootstrap, bytes, patience)
+    }
+
+    pub fn learn_windows(&mut self, windows: &Windows) {
+        self.channel.messages.learn_windows(windows);
     }
 
     pub fn private(&self, bytes: usize) -> Result<Symmetric> {

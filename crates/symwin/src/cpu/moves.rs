@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
@@ -14,7 +15,16 @@ use crate::spans::Spans;
 use crate::{Result, View};
 
 /// The spans of the input and of the output, by peer.
-type Routes = [Vec<Range<usize>>; 2];
+type Routes = [ByPeer<Range<usize>>; 2];
+type ByPeer<T> = SmallVec<[T; 8]>;
+
+// What a rank tells at the start of a bulk call: the places of its input and its output among the
+// windows, its input's address and its longest span. Uneven counts add each span's start and length.
+const SOURCE: usize = 0;
+const TARGET: usize = 1;
+const ADDRESS: usize = 2;
+const LONGEST: usize = 3;
+const SPANS: usize = 4;
 
 /// Copies a rank's own span, unless it is in place.
 ///
@@ -56,61 +66,98 @@ impl Engine {
         Ok(())
     }
 
-    /// A first step tells each peer where its span is in a window, how long that is, the longest, and
-    /// where the input is in this process.
+    /// A first step tells the peers where this rank's buffers are, and the ranks all choose the
+    /// same way from what they were told.
     pub(super) fn move_in_bulk(&mut self, request: &Request<'_>) -> Result<()> {
         let (call, me, size) = (request.signature, self.job.rank, self.job.size);
-        let routes = self.routes(request);
-        let (offered, spans) = if call.kind.pushes() {
-            (request.output, &routes[1])
-        } else {
-            (request.input, &routes[0])
-        };
+        let routes = &self.routes(request);
         // In place, an all-to-all would overwrite what a peer has still to read.
         let hazard = call.kind == Kind::AllToAll && request.input.is(request.output);
-        let place = if hazard { Default::default() } else { request.windows.place(offered) };
-        let longest = routes[0].iter().map(Range::len).max().unwrap_or(0).max(call.bytes());
-        let address = if hazard { 0 } else { request.input.address as u64 };
-        let notes =
-            (0..size).flat_map(|peer| [spans[peer].start as u64, routes[0][peer].len() as u64]);
-        self.channel.tell(
-            &[place.word, longest as u64, address].into_iter().chain(notes).collect::<Vec<_>>(),
-        )?;
+        let place = |view| if hazard { Default::default() } else { request.windows.place(view) };
+        let (source, target) = (place(request.input), place(request.output));
+        let mut notes = SmallVec::<[u64; 4]>::from([
+            source.word,
+            target.word,
+            if hazard { 0 } else { request.input.address as u64 },
+            routes[0].iter().map(Range::len).fold(call.bytes(), usize::max) as u64,
+        ]);
+        if request.counts.is_some() {
+            notes.extend(routes[0].iter().flat_map(|span| [span.start as u64, span.len() as u64]));
+        }
+        self.channel.tell(&notes)?;
+        let word = |rank, index| self.channel.word(rank, index, notes.len());
 
-        let word = |rank, index| self.channel.word(rank, index, 3 + 2 * size);
         let as_call = |bytes: usize| Signature { count: bytes / call.dtype.size(), ..call }.pack();
-        let disputed = |&peer: &usize| {
-            request.counts.is_some() && word(peer, 4 + 2 * me) != routes[1][peer].len() as u64
-        };
+        let sent = |peer| word(peer, SPANS + 2 * me + 1) as usize;
+        let disputed =
+            |&peer: &usize| request.counts.is_some() && sent(peer) != routes[1][peer].len();
         if let Some(peer) = (0..size).find(disputed) {
             return Err(self.job.dispute(
                 peer,
-                as_call(word(peer, 4 + 2 * me) as usize),
+                as_call(sent(peer)),
                 as_call(routes[1][peer].len()),
             ));
         }
-        let locate = |peer: usize| {
-            let (start, own) =
-                (word(peer, 3 + 2 * me) as usize, &routes[usize::from(!call.kind.pushes())][peer]);
-            place
-                .locate(peer, word(peer, 0), start.checked_add(own.len())?)
-                .map(|buffer| buffer + start)
+
+        // Where the span for this rank starts in a peer's input.
+        let start = |peer| match request.counts {
+            Some(_) => word(peer, SPANS + 2 * me) as usize,
+            None if call.kind.is_common() => 0,
+            None => me * call.bytes(),
         };
-        let longest = (0..size).map(|rank| word(rank, 1)).max().unwrap_or(0) as usize;
-        // Where only some ranks send, two copies on two cores are faster than one on one.
-        let readable = matches!(call.kind, Kind::AllGather | Kind::AllToAll | Kind::UnevenAllToAll)
-            && self.channel.messages.remote().suits(longest)
-            && (0..size).all(|rank| word(rank, 2) != 0);
-        match (0..size).map(locate).collect::<Option<Vec<_>>>() {
-            Some(remote) => self.move_in_windows(request, &routes, &remote),
-            None if readable => {
-                let start = |peer| if call.kind.is_common() { 0 } else { word(peer, 3 + 2 * me) };
-                let sources: Vec<_> =
-                    (0..size).map(|peer| (word(peer, 2) + start(peer)) as usize).collect();
-                self.move_between_processes(request, &routes, &sources)
-            }
-            None => self.move_through_slots(request, &routes, longest),
+        let senders = match call.kind {
+            Kind::Broadcast | Kind::Scatter => call.root..call.root + 1,
+            _ => 0..size,
+        };
+        let all_have = |index| senders.clone().all(|sender| word(sender, index) != 0);
+        // Where this rank's span goes in a peer's output.
+        let target = |peer| {
+            let start = if call.kind == Kind::AllGather { me * call.bytes() } else { 0 };
+            Some(target.locate(peer, word(peer, TARGET), start + call.bytes())? + start)
+        };
+        // A scatter's root could write to every output, but its receivers copy side by side.
+        if call.kind.pushes()
+            && !(call.kind == Kind::Scatter && all_have(SOURCE))
+            && let Some(targets) = (0..size).map(target).collect::<Option<ByPeer<_>>>()
+        {
+            self.copy_spans(request.input, &routes[0], &targets, true)?;
+            return self.channel.step();
         }
+
+        let longest = (0..size).map(|rank| word(rank, LONGEST)).max().unwrap_or(0) as usize;
+        let remote = self.channel.messages.remote();
+        let through_kernel = match call.kind {
+            // Here two copies on two cores are faster than one on one.
+            Kind::Broadcast | Kind::Gather => false,
+            // Staging would leave all the copying to the root.
+            Kind::Scatter => remote.suits(4 * longest),
+            _ => remote.suits(longest),
+        };
+        if all_have(SOURCE) {
+            let source = |(peer, span): (usize, &Range<usize>)| {
+                if span.is_empty() || peer == me {
+                    return Some((request.input.address + routes[0][me].start, None));
+                }
+                let bytes = start(peer).checked_add(span.len())?;
+                let (input, mapped) = request.windows.reach(peer, word(peer, SOURCE), bytes)?;
+                Some((input + start(peer), Some(mapped)))
+            };
+            let sources: Option<(ByPeer<_>, ByPeer<_>)> =
+                routes[1].iter().enumerate().map(source).collect();
+            if let Some((sources, _mapped)) = &sources {
+                self.copy_spans(request.output, &routes[1], sources, false)?;
+            }
+            // A rank that has dropped the window cannot read from it.
+            self.channel.tell(&[sources.is_some().into()])?;
+            if (0..size).all(|rank| self.channel.word(rank, 0, 1) != 0) {
+                return Ok(());
+            }
+        } else if through_kernel && all_have(ADDRESS) {
+            let source = |peer| word(peer, ADDRESS) as usize + start(peer);
+            let sources: ByPeer<_> = (0..size).map(source).collect();
+            return self.move_between_processes(request, routes, &sources);
+        }
+        self.move_through_slots(request, routes, longest)
     }
 
     fn routes(&self, request: &Request<'_>) -> Routes {
@@ -125,16 +172,14 @@ impl Engine {
         counts.each_ref().map(|counts| counts.iter().scan(0, next).collect())
     }
 
-    /// One copy. `remote` has each peer's span for this rank.
-    fn move_in_windows(
-        &mut self,
-        request: &Request<'_>,
-        routes: &Routes,
+    /// One copy, between the spans of `local` and each peer's in a window, at `remote`.
+    fn copy_spans(
+        &self,
+        local: &View<'_>,
+        spans: &[Range<usize>],
         remote: &[usize],
+        pushes: bool,
     ) -> Result<()> {
-        let pushes = request.signature.kind.pushes();
-        let (local, spans): (&View<'_>, _) =
-            if pushes { (request.input, &routes[0]) } else { (request.output, &routes[1]) };
         for number in
             0..spans.iter().map(Range::len).max().unwrap_or(0).div_ceil(WINDOW_PIECE_BYTES)
         {
@@ -145,13 +190,13 @@ impl Engine {
                     remote[peer] + part.start - spans[peer].start,
                 );
                 let near = local.as_ptr().wrapping_add(part.start);
-                // SAFETY: `locate` checked the far span against its window, and the step said that it is ready.
+                // SAFETY: the far span was checked against its window, and the step said that it is ready.
                 unsafe {
                     if pushes { copy(near, far, part.len()) } else { copy(far, near, part.len()) }
                 };
             }
         }
-        self.channel.step()
+        Ok(())
     }
 
     /// One copy, by the kernel. `sources` has each peer's address of its span for this rank.
@@ -167,7 +212,7 @@ impl Engine {
         // SAFETY: the spans lie in the buffers, and this rank's own two are the same or apart.
         unsafe {
             copy(request.input.as_ptr().add(sends[me].start), to(me), receives[me].len());
-            for peer in self.channel.peers() {
+            for peer in self.channel.peers().filter(|&peer| !receives[peer].is_empty()) {
                 self.channel.messages.remote().read(
                     &self.job,
                     peer,

@@ -1,6 +1,9 @@
 //! Reading a peer's ordinary memory with one copy, through the kernel. Many containers forbid it, so
 //! it is tried at the start, and used only if it works between all ranks.
 
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
+
 use symwin_hal::host::memory::read_process;
 
 use crate::bootstrap::Bootstrap;
@@ -8,7 +11,7 @@ use crate::job::{Job, Patience};
 use crate::{Error, Result};
 
 /// Below this, two copies through shared memory beat the system call.
-const LEAST_BYTES: usize = 128 << 10;
+pub(super) const LEAST_BYTES: usize = 128 << 10;
 
 /// Each rank's process id, or none.
 pub(super) struct Remote(Vec<u32>);
@@ -53,13 +56,20 @@ impl Remote {
     ) -> Result<()> {
         // SAFETY: the caller vouches for the destination.
         let read = unsafe { read_process(self.0[peer], from, to, bytes) };
-        job.check()?;
         let ended =
             matches!(read, Err(Error::Native { code, .. }) if code == i64::from(libc::ESRCH));
-        if ended || job.board.left().contains(peer) {
-            let message = format!("rank {peer} went while its data was being read");
-            return Err(job.fail(Error::PeerLost { ranks: vec![peer], message }));
-        }
+        check_lender(job, peer, ended)?;
         read.map_err(|error| job.fail(error))
     }
+}
+
+/// Fails if `peer` may have let go of a buffer of its that has just been read.
+pub(super) fn check_lender(job: &Job, peer: usize, ended: bool) -> Result<()> {
+    fence(Acquire);
+    job.check()?;
+    if ended || job.board.left().contains(peer) {
+        let message = format!("rank {peer} went while its data was being read");
+        return Err(job.fail(Error::PeerLost { ranks: vec![peer], message }));
+    }
+    Ok(())
 }
