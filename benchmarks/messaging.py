@@ -145,18 +145,19 @@ def python_pair(python: Path | str, side: str, library: str, count: int, **env: 
     return times
 
 
-def perftest(transports: str, *flags: str) -> list[float]:
+def perftest(transports: str, test: str, *flags: str, **settings: str) -> list[float]:
     ucx = Path(importlib.util.find_spec("libucx").origin).parent
     env = os.environ | {"LD_LIBRARY_PATH": str(ucx / "lib"), "UCX_TLS": transports}
     env |= {"UCX_NET_DEVICES": "lo", "UCX_MM_ERROR_HANDLING": "y", "UCX_LOG_LEVEL": "error"}
+    env |= settings
     cores = sorted(os.sched_getaffinity(0))
     times = []
     for nbytes in SIZES:
         with socket.create_server(("127.0.0.1", 0)) as free:
             command = [ucx / "bin/ucx_perftest", "-p", str(free.getsockname()[1]), "-c"]
         count = rounds(nbytes, 50_000 if transports == "sm" else 3000)
-        test = ["-t", "tag_lat", "-f", "-s", str(nbytes), "-n", str(count), "-w", str(count // 10)]
-        client = [*command, str(cores[-1]), "127.0.0.1", *test, *flags]
+        run_of = ["-t", test, "-f", "-s", str(nbytes), "-n", str(count), "-w", str(count // 10)]
+        client = [*command, str(cores[-1]), "127.0.0.1", *run_of, *flags]
         with subprocess.Popen([*command, str(cores[0])], env=env, stdout=subprocess.DEVNULL):
             for _ in range(100):  # Until the server listens.
                 run = subprocess.run(client, env=env, capture_output=True, text=True)
@@ -205,9 +206,14 @@ def main() -> None:
         for title, transports in ("shared memory", "sm"), ("TCP", "tcp"):
             contenders = {
                 "symwin, Rust": partial(rust, transports),
-                "`ucx_perftest -e`": partial(perftest, transports, "-e"),
-                "`ucx_perftest`, blind to failures": partial(perftest, transports),
+                "`ucx_perftest -e`": partial(perftest, transports, "tag_lat", "-e"),
+                "`ucx_perftest`, blind to failures": partial(perftest, transports, "tag_lat"),
             }
+            if transports == "sm":
+                # What symwin is built on. Up to 8 KiB this test leaves the bytes unread.
+                contenders["`ucx_perftest -e`, active messages"] = partial(
+                    perftest, transports, "ucp_am_lat", "-e", "-H", "16", UCX_RNDV_THRESH="8200"
+                )
             race(title, contenders, options.repeats)
     if "asyncio" in options.suites:
         contenders = {

@@ -128,3 +128,23 @@ async def test_dask_keeps_device_frames_on_the_device(libraries):
     await client.write({"x": to_serialize(cupy.arange(MIB)), "y": to_serialize(np.arange(3))})
     received = await server.read()
     assert bool((received["x"] == cupy.arange(MIB)).all()) and received["y"].tolist() == [0, 1, 2]
+
+
+def test_a_dask_cluster_moves_cupy_chunks(libraries):
+    cupy, _ = libraries
+    distributed = pytest.importorskip("distributed")
+    import dask.array as da
+
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with (
+        distributed.LocalCluster(protocol="symwin", **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        first, second = client.scheduler_info()["workers"]
+        made = client.submit(cupy.arange, 5 * MIB, workers=[first])
+        moved = client.submit(lambda x: (type(x), int(x.sum())), made, workers=[second])
+        assert moved.result() == (cupy.ndarray, 5 * MIB * (5 * MIB - 1) // 2)
+
+        x = da.arange(1 << 20, chunks=1 << 18).reshape(1024, 1024).map_blocks(cupy.asarray)
+        expected = np.arange(1 << 20).reshape(1024, 1024)
+        assert np.array_equal((x + x.T).compute().get(), expected + expected.T)

@@ -13,13 +13,14 @@ from symwin import msg
 from .peers import MIB, pattern, process, same
 
 TIMEOUT = 2
+NETWORKS = {"IPv4": "10.77.0.{}/24", "IPv6": "fd77::{}/64"}
 
 
 def ip(command):
     subprocess.run(["ip", *command.split()], check=True, capture_output=True)
 
 
-@pytest.fixture(params=["10.77.0.{}/24", "fd77::{}/64"], ids=["IPv4", "IPv6"])
+@pytest.fixture(params=NETWORKS.values(), ids=list(NETWORKS))
 def hosts(request):
     """The names of two namespaces, and the first one's address."""
     names = [f"symwin-{os.getpid()}-{number}" for number in (1, 2)]
@@ -60,9 +61,12 @@ async def host(address, port, timeout):
         print(time.monotonic(), error)
 
 
+def inside(name):
+    return {"prefix": ("ip", "netns", "exec", name)}
+
+
 async def test_a_cable_cut_in_mid_transfer_is_noticed_on_both_sides(hosts):
     (first, second), address = hosts
-    inside = lambda name: {"prefix": ("ip", "netns", "exec", name)}  # noqa: E731
     async with (
         process(host, address, 0, TIMEOUT, **inside(first)) as receiver,
         process(host, address, int(await receiver.line()), TIMEOUT, **inside(second)) as sender,
@@ -75,3 +79,34 @@ async def test_a_cable_cut_in_mid_transfer_is_noticed_on_both_sides(hosts):
         for peer, other in (receiver, address[:-1] + "2"), (sender, address):
             noticed, error = (await peer.output()).splitlines()[-1].split(" ", 1)
             assert other in error and float(noticed) - cut < TIMEOUT + 0.5, error
+
+
+@pytest.mark.parametrize("hosts", [NETWORKS["IPv4"]], indirect=True, ids=["IPv4"])
+async def test_a_put_or_get_that_outlasts_the_timeout_is_not_silence(hosts):
+    async def side(address, port, timeout):
+        worker, clients = msg.Worker(peer_timeout=timeout, ucx={"TLS": "tcp"}), asyncio.Queue()
+        buffer = bytearray(160 * MIB)
+        if not port:
+            print((await worker.listen(clients.put_nowait, address)).port)
+            endpoint, region = await clients.get(), worker.expose(buffer)
+            await endpoint.send(region.key)
+            return await endpoint.recv()
+        endpoint = await worker.connect(address, port)
+        remote = await endpoint.attach(await endpoint.recv())
+        for move in remote.put, remote.get:
+            start = time.monotonic()
+            await move(buffer)
+            await endpoint.flush()
+            assert time.monotonic() - start > timeout
+        await endpoint.send(b"done")
+
+    (first, second), address = hosts
+    for name in first, second:
+        limit = f"tc -n {name} qdisc add dev cable root tbf rate 500mbit burst 256k latency 20ms"
+        if subprocess.run(limit, shell=True, capture_output=True).returncode:
+            pytest.skip("cannot limit the cable's rate")
+    async with (
+        process(side, address, 0, TIMEOUT, **inside(first)) as owner,
+        process(side, address, int(await owner.line()), TIMEOUT, **inside(second)) as peer,
+    ):
+        assert await peer.output() == await owner.output() == ""

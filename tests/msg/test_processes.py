@@ -280,6 +280,42 @@ async def test_an_idle_endpoint_sleeps():
         assert int(wakings) < 50 and float(seconds) < 0.2 and done == "False"
 
 
+async def test_a_peer_that_died_with_a_full_queue_does_not_keep_the_worker_awake():
+    async def survivor():
+        import resource
+
+        clients = asyncio.Queue()
+        print((await msg.listen(clients.put_nowait)).port)
+        endpoint = await clients.get()
+        await endpoint.recv()
+        try:
+            while True:
+                await endpoint.send(b"8 bytes.")
+        except symwin.PeerLost:
+            await asyncio.sleep(0.5)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+        await asyncio.sleep(0.5)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before)
+        other = await clients.get()
+        await other.send(await other.recv())
+
+    async def stops(port):
+        endpoint = await msg.connect("127.0.0.1", port)
+        await endpoint.send(b"go")
+        print("stopping")
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    async with process(survivor) as peer:
+        port = int(await peer.line())
+        async with process(stops, port) as doomed:
+            await doomed.line()
+            await asyncio.sleep(0.2)
+        assert int(await peer.line()) < 60
+        async with await msg.connect("127.0.0.1", port) as endpoint:
+            await endpoint.send(b"still there?")
+            assert await endpoint.recv() == b"still there?"
+
+
 async def test_symwin_log_tells_of_connections_apart_from_ucx():
     async def connects(port):
         await (await msg.connect("127.0.0.1", port)).close()

@@ -3,11 +3,11 @@
 use symwin_hal::{Error, Result};
 
 use crate::buffer::Blank;
-use crate::engine::{Engine, Taken, Target};
+use crate::engine::{Engine, Landing, Taken, Target};
 use crate::inbox::{Entry, Filter};
 use crate::loan::Loan;
 use crate::progress::Shared;
-use crate::{BufferMut, Memory, Span, device};
+use crate::{BufferMut, Match, Memory, Span, device};
 
 /// A message that has been taken out of the inbox. It goes back unless it is read.
 pub(crate) struct Claim<'a> {
@@ -34,22 +34,36 @@ impl Drop for Ticket<'_> {
 }
 
 /// Waits for a message. A letter must be given to a [`Claim`] at once.
-async fn take(shared: &Shared, filter: Filter, bare_below: usize) -> Result<Taken> {
+///
+/// # Safety
+/// `buffer` is host memory that is writable for as long as the future lives.
+async unsafe fn take(
+    shared: &Shared,
+    filter: Filter,
+    bare_below: usize,
+    buffer: Option<Span>,
+) -> Result<Taken> {
     let number = match shared.lock()?.claim(filter)? {
         Ok(taken) => return Ok(taken),
         Err(number) => number,
     };
     let ticket = Ticket { shared, number, filter };
-    let taken =
-        shared.until(filter.link, number, |e| e.poll_claim(number, filter, bare_below)).await;
+    let Filter { link, tags: Match { tag, mask }, .. } = filter;
+    let landing = buffer.filter(|_| mask == u64::MAX);
+    let landing = landing.map(|buffer| Landing { ticket: number, link, tag, buffer });
+    let wait = shared.until(link, number, |engine| engine.poll_claim(number, filter, bare_below));
+    // SAFETY: the caller vouches for the buffer, and the wait's check is this ticket's.
+    let taken = unsafe { wait.landing(landing) }.await;
     std::mem::forget(ticket);
     taken
 }
 
 pub(crate) async fn recv(shared: &Shared, filter: Filter) -> Result<Vec<u8>> {
-    match take(shared, filter, usize::MAX).await? {
+    // SAFETY: there is no buffer.
+    match unsafe { take(shared, filter, usize::MAX, None) }.await? {
         Taken::Bytes(bytes) => Ok(bytes),
         Taken::Letter(entry, nbytes) => Claim::of(shared, entry, nbytes).read().await,
+        Taken::Placed(_) => unreachable!("it gave no buffer"),
     }
 }
 
@@ -59,8 +73,10 @@ pub(crate) async fn recv_into<B: BufferMut>(
     mut buffer: B,
 ) -> Result<(B, usize)> {
     let span = buffer.span_mut();
-    let bare_below = if span.memory == Memory::Host { span.len + 1 } else { 0 };
-    match take(shared, filter, bare_below).await? {
+    let on_host = Some(span).filter(|span| span.memory == Memory::Host);
+    // SAFETY: the buffer keeps its span writable.
+    match unsafe { take(shared, filter, on_host.map_or(0, |span| span.len + 1), on_host) }.await? {
+        Taken::Placed(len) => Ok((buffer, len)),
         Taken::Bytes(bytes) => {
             // SAFETY: the buffer keeps its span writable, and the bytes fit it.
             unsafe { device::copy(Span::of(&bytes), span.slice(0, bytes.len())) }?;
@@ -76,9 +92,10 @@ impl<'a> Claim<'a> {
     }
 
     pub async fn new(shared: &'a Shared, filter: Filter) -> Result<Self> {
-        match take(shared, filter, 0).await? {
+        // SAFETY: there is no buffer.
+        match unsafe { take(shared, filter, 0, None) }.await? {
             Taken::Letter(entry, nbytes) => Ok(Self::of(shared, entry, nbytes)),
-            Taken::Bytes(_) => unreachable!("no message is shorter than nothing"),
+            Taken::Bytes(_) | Taken::Placed(_) => unreachable!("it asked for neither"),
         }
     }
 

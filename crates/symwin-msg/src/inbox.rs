@@ -129,10 +129,19 @@ impl Inbox {
         waiting.push_back((ticket, filter));
     }
 
+    /// Whether no receive that could take a message of `link` is older than this one.
+    pub fn is_first(&self, ticket: u64, link: u32) -> bool {
+        let oldest = |waiting: &Waiting| waiting.front().map(|receive| receive.0);
+        self.links.get(&link).and_then(|queues| oldest(&queues.waiting)) == Some(ticket)
+            && oldest(&self.anywhere).is_none_or(|other| other > ticket)
+    }
+
     pub fn cancel(&mut self, ticket: u64, link: u32) {
         let waiting =
             self.links.get_mut(&link).map_or(&mut self.anywhere, |queues| &mut queues.waiting);
-        if let Ok(index) = waiting.binary_search_by_key(&ticket, |receive| receive.0) {
+        if waiting.front().is_some_and(|receive| receive.0 == ticket) {
+            waiting.pop_front();
+        } else if let Ok(index) = waiting.binary_search_by_key(&ticket, |receive| receive.0) {
             waiting.remove(index);
         }
     }

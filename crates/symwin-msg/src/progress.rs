@@ -22,7 +22,7 @@ use symwin_hal::gpu::Current;
 use symwin_hal::{Error, Result};
 
 use crate::device::Gpus;
-use crate::engine::{Engine, Topic};
+use crate::engine::{Engine, Landing, Topic};
 use crate::{Memory, Span};
 
 /// How long a wait spins: long enough for a peer that is asleep to wake and answer.
@@ -37,6 +37,8 @@ const LARGE_BYTES: usize = 256 << 10;
 const ROUNDS: usize = 32;
 /// How late the thread may notice that the spinning has stopped.
 const NAP: Duration = Duration::from_millis(1);
+/// While UCX cannot be armed, naps grow to this: a sixteenth of the time that nothing has happened.
+const LONGEST_NAP: Duration = Duration::from_millis(25);
 
 /// A worker's engine, shared by its handles and its thread.
 pub(crate) struct Shared {
@@ -163,17 +165,21 @@ impl Shared {
         F: FnMut(&mut Engine) -> Option<Result<T>> + Unpin,
     {
         let topic = Topic { owner, subject };
-        Until { shared: self, topic, check, nbytes: 0, stage: Stage::New }
+        Until { shared: self, topic, check, nbytes: 0, landing: None, stage: Stage::New }
     }
 
     /// The worker's thread. It returns when the worker has stopped.
     pub fn serve(&self) {
         let (mut ticked, mut interval) = (Instant::now(), Duration::ZERO);
         let (mut worked, mut sockets_ready, mut rounds) = (ticked, false, 0_u8);
+        let mut used = ticked;
         loop {
             self.watching.store(false, SeqCst);
             let driven = self.driven.swap(false, SeqCst);
             let now = Instant::now();
+            if driven {
+                used = now;
+            }
             if driven && !sockets_ready && now < ticked + interval {
                 sockets_ready = self.sleep(NAP, false);
                 continue;
@@ -205,8 +211,13 @@ impl Shared {
             } else if now < worked + NAP {
                 std::thread::yield_now();
             } else {
-                // UCX cannot be armed while a peer's shared-memory queue is full.
-                sockets_ready = self.sleep(NAP, false);
+                // UCX cannot be armed while a peer's shared-memory queue is full, and a dead
+                // peer's stays full for ever.
+                let nap = ((now - used.max(worked).min(now)) / 16).clamp(NAP, LONGEST_NAP);
+                sockets_ready = self.sleep(nap, false);
+                if now.elapsed() < nap {
+                    used = now;
+                }
             }
         }
     }
@@ -238,6 +249,7 @@ pub(crate) struct Until<'a, F> {
     topic: Topic,
     check: F,
     nbytes: usize,
+    landing: Option<Landing>,
     stage: Stage,
 }
 
@@ -245,6 +257,15 @@ impl<F> Until<'_, F> {
     /// Says that the wait is for a transfer of this size.
     pub fn moving(mut self, nbytes: usize) -> Self {
         self.nbytes = nbytes;
+        self
+    }
+
+    /// Lets a message that comes during the spin go straight to the receive's buffer.
+    ///
+    /// # Safety
+    /// The buffer is writable whenever this is polled, and the check is `poll_claim` for the ticket.
+    pub unsafe fn landing(mut self, landing: Option<Landing>) -> Self {
+        self.landing = landing;
         self
     }
 }
@@ -293,7 +314,11 @@ impl<T, F: FnMut(&mut Engine) -> Option<Result<T>> + Unpin> Future for Until<'_,
         }
         if let Stage::Spinning { began } = this.stage {
             shared.driven.store(true, Relaxed);
-            let worked = (0..ROUNDS).any(|_| engine.progress());
+            let worked = match this.landing {
+                // SAFETY: whoever set the landing vouches for it, and the check follows.
+                Some(landing) => unsafe { engine.spin_into(ROUNDS, landing) },
+                None => engine.spin(ROUNDS),
+            };
             if worked && let Some(outcome) = (this.check)(&mut engine) {
                 return this.finish(engine, outcome);
             }

@@ -131,7 +131,9 @@ impl Engine {
             Purpose::Nothing => return,
             Purpose::Send { transfer } => return self.count_out(id, transfer, succeeded),
             Purpose::Fetch { letter, len } => self.part_fetched(id, letter, len, succeeded),
-            Purpose::Access { transfer, attachment, .. } => {
+            Purpose::Access { transfer, attachment, is_get } => {
+                // The owner's pings queue behind its answers.
+                self.links.entry(id).and_modify(|link| link.heard |= is_get && succeeded);
                 transfer.into_iter().for_each(|transfer| self.count_out(id, transfer, succeeded));
                 attachment.into_iter().for_each(|attachment| self.unuse(attachment));
             }

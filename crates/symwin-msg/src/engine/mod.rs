@@ -46,7 +46,7 @@ use self::link::Link;
 pub(crate) use self::outgoing::{Address, Sent};
 use self::path::{Path, Wreck};
 use self::receive::Grant;
-pub(crate) use self::receive::{Taken, Target};
+pub(crate) use self::receive::{Landing, Taken, Target};
 pub(crate) use self::remote::{Access, Exposed};
 pub(crate) use self::sleepers::{Sleepers, Topic};
 use self::socket::Port;
@@ -87,7 +87,9 @@ pub(crate) struct Engine {
     letters: FxHashMap<u64, Letter>,
     /// By the ticket of the receive.
     granted: FxHashMap<u64, Grant>,
-    /// Small letters whose senders wait; they are taken in when there is nothing else to do.
+    /// The length of a message that `spin_into` has just put in its receive's buffer.
+    placed: Option<usize>,
+    /// Small letters whose senders wait. They are taken in at a rest, or at the next tick.
     small_offers: Vec<u64>,
 
     flights: FxHashMap<ucx::Request, Flight>,
@@ -132,6 +134,7 @@ impl Engine {
             inbox: Inbox::default(),
             letters: Default::default(),
             granted: Default::default(),
+            placed: None,
             small_offers: Vec::new(),
             flights: Default::default(),
             transfers: Default::default(),
@@ -173,28 +176,55 @@ impl Engine {
 
     /// Does a little work, and says whether there was any.
     pub fn progress(&mut self) -> bool {
-        let worked = self.handle_events();
-        if !self.failing {
-            return worked;
-        }
-        // Word of a death can overtake the last packets. The bound is for other, busy links.
-        let _ = (0..4096).all(|_| self.handle_events());
-        self.reap();
-        true
+        self.spin(1)
     }
 
-    fn handle_events(&mut self) -> bool {
-        let mut worked = self.ucx.as_mut().is_some_and(ucx::Worker::progress);
-        while let Some(event) = self.ucx.as_mut().and_then(ucx::Worker::next_event) {
-            worked = true;
-            match event {
-                Event::Arrived { header, payload } => self.arrived(&header, payload),
-                Event::Completed { request, outcome } => self.completed(request, outcome),
+    /// The same, after asking UCX for some up to `rounds` times.
+    #[inline]
+    pub fn spin(&mut self, rounds: usize) -> bool {
+        let worked = self.ucx.as_mut().is_some_and(|ucx| ucx.progress(rounds));
+        self.follow_up(worked)
+    }
 
-                Event::Broken { label, failure } => self.broken(label, failure),
-            }
+    /// Acts on what UCX has reported, and says whether there was any work.
+    #[inline]
+    fn follow_up(&mut self, worked: bool) -> bool {
+        if worked {
+            self.handle_events();
         }
-        worked
+        let failing = self.failing;
+        if failing {
+            self.drain_and_reap();
+        }
+        worked || failing
+    }
+
+    /// Word of a death can overtake the last packets. The bound is for other, busy links.
+    #[cold]
+    fn drain_and_reap(&mut self) {
+        for _ in 0..4096 {
+            if !self.ucx.as_mut().is_some_and(|ucx| ucx.progress(1)) {
+                break;
+            }
+            self.handle_events();
+        }
+        self.reap();
+    }
+
+    #[inline]
+    fn handle_events(&mut self) {
+        while let Some(event) = self.ucx.as_mut().and_then(ucx::Worker::next_event) {
+            self.handle(event);
+        }
+    }
+
+    #[inline(never)]
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Arrived { header, payload } => self.arrived(&header, payload),
+            Event::Completed { request, outcome } => self.completed(request, outcome),
+            Event::Broken { label, failure } => self.broken(label, failure),
+        }
     }
 
     /// Gets ready to sleep on the descriptor. False if there is work to do first.

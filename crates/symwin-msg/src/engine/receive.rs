@@ -10,7 +10,7 @@ use super::link::{SMALL_BYTES, cost};
 use super::{Engine, Keep};
 use crate::inbox::{ANY_LINK, Entry, Filter};
 use crate::ucx::Payload;
-use crate::wire::{Envelope, Header};
+use crate::wire::{Envelope, Header, Kind, RawHeader};
 use crate::{Memory, Span, device};
 
 /// Where a letter is read to. The caller has checked that it fits.
@@ -50,6 +50,17 @@ pub(crate) enum Taken {
     Letter(Entry, usize),
     /// A message that has been consumed.
     Bytes(Vec<u8>),
+    /// The length of one that is in the buffer of the receive's [`Landing`].
+    Placed(usize),
+}
+
+/// A receive into host memory, of one tag.
+#[derive(Clone, Copy)]
+pub(crate) struct Landing {
+    pub ticket: u64,
+    pub link: u32,
+    pub tag: u64,
+    pub buffer: Span,
 }
 
 impl Engine {
@@ -152,6 +163,39 @@ impl Engine {
         Ok(Err(ticket))
     }
 
+    /// The header that the link's next packet has, if it is a whole message for this receive.
+    fn header_for(&self, Landing { ticket, link: id, tag, .. }: Landing) -> Option<RawHeader> {
+        let link = self.links.get(&id)?;
+        let is_plain = link.ended.is_none() && link.assembling.is_none() && link.early.is_empty();
+        let header = Header { link: id, sequence: link.next_in, ..Header::new(Kind::Single, tag) };
+        (is_plain && self.inbox.is_first(ticket, id)).then(|| header.encode())
+    }
+
+    /// Like [`spin`](Self::spin), but the receive's message may go straight to its buffer.
+    ///
+    /// # Safety
+    /// The buffer is writable during the call. If this says that there was work, `poll_claim` for
+    /// the ticket must come next, under the same lock.
+    #[inline]
+    pub unsafe fn spin_into(&mut self, rounds: usize, landing: Landing) -> bool {
+        let (Some(header), Some(ucx)) = (self.header_for(landing), &mut self.ucx) else {
+            return self.spin(rounds);
+        };
+        let place = landing.buffer.slice(0, landing.buffer.len.min(self.limits.max_message_bytes));
+        // SAFETY: the caller vouches for the buffer.
+        let (worked, placed) = unsafe { ucx.progress_into(rounds, header, place) };
+        if let Some(len) = placed
+            && let Some(link) = self.links.get_mut(&landing.link)
+        {
+            link.heard = true;
+            link.next_in.advance();
+            self.inbox.cancel(landing.ticket, landing.link);
+            self.repay(landing.link, cost(len));
+            self.placed = placed;
+        }
+        self.follow_up(worked || placed.is_some())
+    }
+
     /// After `Some`, the ticket is spent. A message shorter than `bare_below` may come as bytes.
     pub fn poll_claim(
         &mut self,
@@ -159,6 +203,9 @@ impl Engine {
         filter: Filter,
         bare_below: usize,
     ) -> Option<Result<Taken>> {
+        if let Some(len) = self.placed.take() {
+            return Some(Ok(Taken::Placed(len)));
+        }
         match self.granted.remove(&ticket) {
             Some(Grant::Bare(entry, _, bytes)) if bytes.len() < bare_below => {
                 self.repay(entry.link, cost(bytes.len()));

@@ -195,6 +195,10 @@ impl Engine {
             let purpose =
                 Purpose::Access { transfer: Some(transfer), attachment: Some(id), is_get };
             self.track(link, started, purpose, None);
+            // The owner does not see a put, and later pings queue behind all of it.
+            if !is_get && start + PART_BYTES < local.len {
+                self.tell(link, Kind::Ping, 0);
+            }
         }
         Ok(transfer)
     }

@@ -97,3 +97,18 @@ fn any_run_of_packets_ends_the_link_cleanly() {
     });
     outcome.unwrap();
 }
+
+#[test]
+fn a_small_send_ends_though_its_receiver_never_rests() {
+    let ((_worker, listener), client) = (server(), Worker::new().unwrap());
+    let (client, server) = pair(&client, &listener);
+    let mut busy = server.shared().lock().unwrap();
+    std::thread::scope(|scope| {
+        let send = scope.spawn(|| client.send(vec![1; 200 << 10], 0).wait_timeout(PATIENCE));
+        while !send.is_finished() {
+            busy.progress();
+            busy.tick(Duration::ZERO);
+        }
+        send.join().unwrap().unwrap();
+    });
+}

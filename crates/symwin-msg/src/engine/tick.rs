@@ -56,6 +56,8 @@ impl Engine {
             .collect::<Vec<_>>()
             .into_iter()
             .for_each(|p| self.accept_clients(p));
+        // A worker that is always busy never rests.
+        self.take_in_small_offers();
         self.clear_wrecks(elapsed);
         self.forget_links();
         if self.links.values().all(|link| !link.up) {

@@ -1,6 +1,6 @@
 //! What UCX reports. Its callbacks only queue events, so they never re-enter the engine.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -8,8 +8,8 @@ use std::sync::Arc;
 use super::Failure;
 use super::context::memory_type;
 use super::sys::*;
-use crate::Memory;
 use crate::wire::RawHeader;
+use crate::{Memory, Span};
 
 pub(crate) enum Event {
     Arrived { header: RawHeader, payload: Payload },
@@ -54,7 +54,13 @@ pub(super) fn started(pointer: StatusPtr) -> Started {
 }
 
 #[derive(Default)]
-pub(super) struct Queue(pub RefCell<VecDeque<Event>>);
+pub(super) struct Queue {
+    pub events: RefCell<VecDeque<Event>>,
+    /// A packet that makes no event, and its place in host memory.
+    pub expected: Cell<Option<(RawHeader, Span)>>,
+    /// The length of that packet, once it is there.
+    pub placed: Cell<Option<usize>>,
+}
 
 // SAFETY: UCP makes these callbacks only from within calls on the worker, never from its own
 // thread, and those calls are all made under one lock.
@@ -82,7 +88,7 @@ impl Queue {
     }
 
     fn push(&self, event: Event) {
-        self.0.borrow_mut().push_back(event);
+        self.events.borrow_mut().push_back(event);
     }
 }
 
@@ -112,7 +118,20 @@ pub(super) unsafe extern "C" fn on_packet(
     if header_len != size_of::<RawHeader>() {
         return UCS_OK; // Some other program's active message.
     }
-    let (payload, status) = if param.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV != 0 {
+    // SAFETY: the header has this size, checked above, and an array of bytes needs no alignment.
+    let (header, offered) = (unsafe { *header }, param.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV != 0);
+    if let Some((expected, place)) = queue.expected.get()
+        && header == expected
+        && !offered
+        && (1..=place.len).contains(&len)
+    {
+        // SAFETY: an eager message's bytes are at `data`, and `progress_into` vouches for the place.
+        unsafe { place.address.copy_from_nonoverlapping(data, len) };
+        queue.expected.set(None);
+        queue.placed.set(Some(len));
+        return UCS_OK;
+    }
+    let (payload, status) = if offered {
         (Payload::Offered(Offer { descriptor: data as usize, len }), UCS_INPROGRESS)
     } else if len == 0 {
         (Payload::Here(Vec::new()), UCS_OK)
@@ -120,7 +139,6 @@ pub(super) unsafe extern "C" fn on_packet(
         // SAFETY: an eager message's `len` bytes are at `data` during the callback.
         (Payload::Here(unsafe { std::slice::from_raw_parts(data, len) }.to_vec()), UCS_OK)
     };
-    // SAFETY: the header has this size, checked above, and an array of bytes needs no alignment.
-    queue.push(Event::Arrived { header: unsafe { *header }, payload });
+    queue.push(Event::Arrived { header, payload });
     status
 }

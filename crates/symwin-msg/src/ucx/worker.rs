@@ -10,6 +10,7 @@ use super::event::{Queue, on_fetched, on_packet, started};
 use super::sys::*;
 use super::{Context, Event, Failure, Offer, Started};
 use crate::Span;
+use crate::wire::RawHeader;
 
 /// The one active-message id that carries all of symwin's packets.
 pub(super) const PACKET_ID: u32 = 0;
@@ -77,21 +78,41 @@ impl Worker {
         }
     }
 
-    /// Lets UCX work, and says whether it did anything.
-    pub fn progress(&mut self) -> bool {
+    /// Lets UCX work, up to `rounds` times, and says whether it did anything or has events.
+    #[inline]
+    pub fn progress(&mut self, rounds: usize) -> bool {
         // SAFETY: the worker is live.
-        unsafe { (self.api.ucp_worker_progress)(self.handle) != 0 }
+        (0..rounds).any(|_| unsafe { (self.api.ucp_worker_progress)(self.handle) != 0 })
+            || !self.queue.events.borrow().is_empty()
+    }
+
+    /// The same, but a packet with this header whose bytes come with it and fit is copied to
+    /// `place`, and makes no event. Also gives its length.
+    ///
+    /// # Safety
+    /// `place` is host memory that is writable during the call.
+    #[inline]
+    pub unsafe fn progress_into(
+        &mut self,
+        rounds: usize,
+        header: RawHeader,
+        place: Span,
+    ) -> (bool, Option<usize>) {
+        self.queue.expected.set(Some((header, place)));
+        let worked = self.progress(rounds);
+        self.queue.expected.set(None);
+        (worked, self.queue.placed.take())
     }
 
     /// Asks to be woken through the descriptor. False if there is work to do first.
     pub fn arm(&mut self) -> bool {
         // SAFETY: the worker is live.
         let armed = unsafe { (self.api.ucp_worker_arm)(self.handle) == UCS_OK };
-        armed && self.queue.0.borrow().is_empty()
+        armed && self.queue.events.borrow().is_empty()
     }
 
     pub fn next_event(&mut self) -> Option<Event> {
-        let event = self.queue.0.borrow_mut().pop_front()?;
+        let event = self.queue.events.borrow_mut().pop_front()?;
         if let Event::Completed { request, .. } = event {
             // SAFETY: a request completes once. Until now its address could not be reused.
             unsafe { (self.api.ucp_request_free)(request.0 as Handle) };

@@ -178,3 +178,33 @@ fn memory_that_ucx_cannot_reach_is_refused() {
     }
     assert_eq!(endpoint.status(), Ok(()));
 }
+
+#[test]
+fn a_receive_that_is_being_polled_keeps_its_place_and_its_bounds() {
+    Pair::each(|Pair { a, b, workers }| {
+        let older = (started(workers[1].claim(1)), started(b.recv_into(vec![0; 4], 1)));
+        let newer = started(b.recv_into(vec![0; 4], 1));
+        let [short, last] = [1, 4].map(|len| started(b.recv_into(vec![0; len], 1)));
+        for (text, tag) in [("aaa", 1), ("other", 2), ("bb", 1), ("c", 1), ("dd", 1), ("eeee", 1)] {
+            a.send(text, tag).done();
+        }
+        assert_eq!(newer.done(), (b"c\0\0\0".to_vec(), 1));
+        assert_eq!(older.1.done(), (b"bb\0\0".to_vec(), 2));
+        assert_eq!(older.0.done().read().done(), b"aaa");
+        assert!(matches!(short.outcome(), Err(Error::Truncated { message_bytes: 2, .. })));
+        assert_eq!(last.done().0, b"eeee");
+
+        // In an exchange the worker's thread stands back, and messages go straight to their buffers.
+        for len in (1..3000).map(|round| round % 300) {
+            let receive = started(b.recv_into(vec![255; 290], 3));
+            a.send(pattern(len), 3).done();
+            match receive.outcome() {
+                Ok((seen, n)) => {
+                    assert!(n == len && seen == [pattern(n), vec![255; 290 - n]].concat())
+                }
+                Err(error) => assert!(matches!(error, Error::Truncated { .. }) && len > 290),
+            }
+        }
+        assert_eq!(b.recv(2).done(), b"other");
+    });
+}
