@@ -1,8 +1,8 @@
 //! Every kernel compiles for every architecture, and orders memory at system scope. A missing `.sys`
 //! would pass every test on one GPU, so the assembly itself is checked.
 
-use symwin_hal::gpu::Vendor;
 use symwin_hal::gpu::jit::{Compiler, Program};
+use symwin_hal::gpu::{Vendor, cubin};
 use symwin_hal::{DType, Operator};
 
 const ARCHITECTURES: [&str; 3] = ["sm_80", "sm_90a", "sm_100a"];
@@ -60,5 +60,19 @@ fn reductions() {
             let (element, ranks) = (dtype.device_name(), ranks.next().unwrap());
             check(Program::Reduce { element, op: op.name(), ranks }, architecture);
         }
+    }
+}
+
+#[test]
+fn a_cubin_lists_its_kernels_parameters() {
+    let source = r#"struct Long { char bytes[5000]; };
+        extern "C" __global__ void three(int*, char, double) {}
+        extern "C" __global__ void three_more(Long, int) {}"#;
+    for architecture in ARCHITECTURES {
+        let image =
+            Compiler::of(Vendor::Cuda).unwrap().compile(source, architecture).unwrap().cubin;
+        let counts = ["three", "three_more", "absent"].map(|k| cubin::parameter_count(&image, k));
+        assert_eq!(counts, [Some(3), Some(2), None], "{architecture}");
+        assert!(cubin::is_whole(&image) && !cubin::is_whole(&image[..image.len() - 1]));
     }
 }

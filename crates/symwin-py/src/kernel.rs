@@ -29,18 +29,6 @@ fn triple(name: &str, object: &Object<'_>) -> PyResult<[u32; 3]> {
     }
 }
 
-/// The driver is not told an image's length, so check that its tables of contents are inside it.
-fn is_whole_elf(image: &[u8]) -> bool {
-    let Some(header) = image.first_chunk::<64>() else { return false };
-    let field = |at: usize, bytes: usize| {
-        header[at..at + bytes].iter().rev().fold(0, |value, &byte| value << 8 | u128::from(byte))
-    };
-    let fits = |offset, entry| {
-        field(offset, 8) + field(entry, 2) * field(entry + 2, 2) <= image.len() as u128
-    };
-    header.starts_with(b"\x7fELF") && fits(32, 54) && fits(40, 58)
-}
-
 impl Kernel {
     fn argument(&self, object: &Object<'_>, streams: &mut Streams) -> PyResult<Vec<u8>> {
         if let Ok(memory) = PyMemoryView::from(object) {
@@ -84,7 +72,7 @@ impl Kernel {
                 .map(Self);
         }
         let cubin = code.cast::<PyBytes>().ok().map(PyBytesMethods::as_bytes);
-        let cubin = (cubin.filter(|cubin| is_whole_elf(cubin)))
+        let cubin = (cubin.filter(|cubin| symwin_hal::gpu::cubin::is_whole(cubin)))
             .ok_or_else(|| invalid!("the code is neither a str nor the bytes of a whole cubin"))?;
         // SAFETY: it is not cut short, and the caller says that a compiler made it.
         detached(code.py(), || unsafe { symwin::Kernel::load(device, cubin, name) }).map(Self)

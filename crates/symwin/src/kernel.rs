@@ -58,8 +58,9 @@ impl Kernel {
             }
             kernels => kernels?[0],
         };
-        let (limits, parameter_bytes) =
-            (current.lift_limits(kernel)?, current.parameter_bytes(kernel));
+        let limits = current.lift_limits(kernel)?;
+        let parameter_bytes =
+            current.parameter_bytes(kernel, gpu::cubin::parameter_count(cubin, name));
         Ok(Self { gpu, name: name.into(), kernel, limits, parameter_bytes })
     }
 

@@ -160,7 +160,9 @@ impl Current {
     }
 
     /// The size of each parameter of `kernel`. Drivers before CUDA 12.4 do not tell.
-    pub fn parameter_bytes(&self, kernel: Kernel) -> Option<Vec<usize>> {
+    ///
+    /// Without a `count` it asks until the driver refuses, which compute-sanitizer reports.
+    pub fn parameter_bytes(&self, kernel: Kernel, count: Option<usize>) -> Option<Vec<usize>> {
         type Query = unsafe extern "C" fn(Handle, usize, *mut usize, *mut usize) -> c_int;
         // SAFETY: that is the function's type.
         let query: Query =
@@ -171,7 +173,7 @@ impl Current {
             let code = unsafe { query(kernel.0, index, &raw mut offset, &raw mut bytes) };
             (code == 0).then_some(bytes)
         };
-        Some((0..).map_while(size).collect())
+        Some((0..count.unwrap_or(usize::MAX)).map_while(size).collect())
     }
 
     /// Queues a kernel. With `overlap` it starts early, as with [`launch`](Self::launch).

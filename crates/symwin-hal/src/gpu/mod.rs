@@ -2,6 +2,7 @@
 
 mod cache;
 mod cluster;
+pub mod cubin;
 mod device;
 mod driver;
 mod hip;
