@@ -1,5 +1,6 @@
 """`symwin run`, `info`, `bench` and `warm`, the kernel cache, and missing libraries."""
 
+import importlib.metadata
 import json
 import os
 import signal
@@ -119,6 +120,8 @@ def test_info(double):
 def test_versions(capsys):
     nvrtc = symwin.version_info().libraries["NVRTC"]
     assert nvrtc.cuda_variant == int(nvrtc.version.split(".")[0]) and os.path.exists(nvrtc.path)
+    ucx = symwin.version_info().libraries["UCX"]
+    assert importlib.metadata.version(f"libucx-cu{ucx.cuda_variant}").startswith(ucx.version)
     symwin.show_versions()
     assert nvrtc.path in capsys.readouterr().out
 

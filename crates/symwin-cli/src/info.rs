@@ -98,6 +98,16 @@ impl Library {
         Self { name, version, cuda_variant: None, path: path.flatten(), error }
     }
 
+    fn ucx() -> Self {
+        let ucx = Self::new("UCX", symwin::msg::Library::load().map(|it| (it.version, it.path)));
+        // A wheel keeps what it bundles in a folder that is named for it.
+        let site = ucx.path.as_deref().and_then(|path| path.ancestors().nth(3));
+        let is_wheel = |major: &i32| {
+            site.is_some_and(|site| site.join(format!("libucx_cu{major}.libs")).is_dir())
+        };
+        Self { cuda_variant: (11..20).rfind(is_wheel), ..ucx }
+    }
+
     /// A vendor's driver and its compiler.
     fn of(vendor: Vendor) -> [Self; 2] {
         let names = library_names(vendor);
@@ -142,7 +152,7 @@ impl Info {
                 cores: std::thread::available_parallelism().map_or(1, usize::from),
                 simd: Isa::best().name(),
             },
-            libraries: Vendor::ALL.into_iter().flat_map(Library::of).collect(),
+            libraries: Vendor::ALL.into_iter().flat_map(Library::of).chain([Library::ucx()]).collect(),
             devices,
             peer_access: links.iter().map(reach).collect(),
             links,

@@ -44,7 +44,12 @@ pub fn main(arguments: &Arguments) -> Result<()> {
             .map(|op| op.name())
             .chain(arguments.scaled.then_some("scaled_sum"));
         programs.extend(ops.map(|op| Program::Reduce { element, op, ranks }));
+        if [DType::F32, DType::BF16, DType::F16].contains(dtype) {
+            programs.extend([Program::ReduceNorm { element, ranks }, Program::Rows { element }]);
+        }
     }
+    programs.sort();
+    programs.dedup();
     let total = programs.len() * targets.len();
     let progress = crate::progress(total);
     let work = Mutex::new(
