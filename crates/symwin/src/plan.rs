@@ -115,14 +115,17 @@ impl Topology {
                 tile: 0,
             },
             Algorithm::Bulk => self.bulk(call),
-            algorithm => self.with_packets(algorithm, self.span_packs(call, algorithm)),
+            algorithm => self.with_packets(algorithm, call),
         }
     }
 
     /// A thread for each rank and column of the mailbox, on as many SMs as there are.
-    fn with_packets(self, algorithm: Algorithm, columns: usize) -> Plan {
+    fn with_packets(self, algorithm: Algorithm, call: Signature) -> Plan {
+        let columns = self.span_packs(call, algorithm);
         let narrowest = if self.ranks > 4 { self.lanes } else { 2 * self.lanes };
-        let widest = 1 << (PACKET_THREADS / self.ranks).ilog2();
+        // In a broadcast, only the threads for the root have anything to wait for.
+        let senders = if call.kind == Kind::Broadcast { 1 } else { self.ranks };
+        let widest = 1 << (PACKET_THREADS / senders).ilog2();
         let tile = columns.div_ceil(self.blocks).next_power_of_two().max(narrowest).min(widest);
         let blocks = columns.div_ceil(tile).min(self.blocks);
         let threads = (self.ranks * tile).next_multiple_of(self.lanes).min(self.threads);
@@ -245,7 +248,7 @@ mod tests {
             let slice_bytes = plan.slice * PACK_BYTES;
             let rows = if kind.moves() && kind.is_common() { 1 } else { ranks + usize::from(kind.reduces()) };
             prop_assert!((1..=topology.blocks).contains(&plan.blocks) && plan.threads <= topology.threads);
-            prop_assert!(ranks * plan.tile <= PACKET_THREADS);
+            prop_assert!(ranks * plan.tile <= PACKET_THREADS || kind == Kind::Broadcast);
             prop_assert!(match (link, plan.algorithm) {
                 (Link::Host, Algorithm::OneShot) => ranks * count <= HOST_STEP_BYTES,
                 (Link::Host, Algorithm::Bulk) => rows * slice_bytes <= HOST_STEP_BYTES,

@@ -66,7 +66,8 @@ pub(super) fn collective(base: &Launch, request: &Request<'_>, plan: Plan) -> La
         output_layout: layout(request.output),
         ..*base
     };
-    if plan.algorithm == Algorithm::Bulk {
+    // With uneven counts, `uneven` has still to describe the buffers.
+    if plan.algorithm == Algorithm::Bulk && request.counts.is_none() {
         offer_windows(&mut launch, request);
     }
     launch
