@@ -11,6 +11,7 @@ import contextlib
 import functools
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -227,6 +228,25 @@ def report(operation: str, times: dict[int, dict[str, float]], rate: float) -> N
     print_table([*header, "symwin plain", "NCCL plain", "ratio"], rows)
 
 
+@contextlib.contextmanager
+def job(sms: int | None = None) -> Iterator[tuple[symwin.Comm, int]]:
+    """This rank's communicator and its SMs, with a gloo group beside it. It ends the process."""
+    size = int(os.environ["SYMWIN_SIZE"])
+    sms = sms or min(64, 128 // size)
+    comm = symwin.init(device="cuda", timeout=60.0, max_sms=sms)
+    torch.cuda.set_device(comm.device)
+    torch.cuda.set_stream(torch.cuda.Stream())
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    store = os.path.join(tempfile.gettempdir(), f"symwin-benchmark-{os.getppid()}")
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=comm.rank, world_size=size)
+    yield comm, sms
+    comm.close()
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(store)
+    sys.stdout.flush()
+    os._exit(0)  # NCCL's teardown waits for ever for graphs that Python has not yet freed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = [KIB, 16 * KIB, 128 * KIB, MIB, 16 * MIB, 256 * MIB]
@@ -235,16 +255,12 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
     parser.add_argument("--sms", type=int, help="for each rank of NCCL and symwin")
     options = parser.parse_args()
+    with job(options.sms) as (comm, sms):
+        compare(comm, sms, options)
 
-    size, most = int(os.environ["SYMWIN_SIZE"]), max(options.sizes)
-    sms = options.sms or min(64, 128 // size)
-    comm = symwin.init(device="cuda", timeout=60.0, max_sms=sms)
-    torch.cuda.set_device(comm.device)
-    torch.cuda.set_stream(torch.cuda.Stream())
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    store = os.path.join(tempfile.gettempdir(), f"symwin-benchmark-{os.getppid()}")
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=comm.rank, world_size=size)
 
+def compare(comm: symwin.Comm, sms: int, options: argparse.Namespace) -> None:
+    size, most = comm.size, max(options.sizes)
     rate, card = copy_rate(), torch.cuda.get_device_name()
     field = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, size, most, sms)]
     field += torch_contenders(size, most)
@@ -266,11 +282,7 @@ def main() -> None:
     ours, theirs = interleave(eager).values()
     if comm.rank == 0:
         print(f"Host time of an eager all-reduce: {ours:.1f} µs; nccl4py {theirs:.1f} µs")
-        print(f"Copy rate: {rate / 1e6:.2f} TB/s", flush=True)
-    comm.close()
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(store)
-    os._exit(0)  # NCCL's teardown waits for ever for graphs that Python has not yet freed
+        print(f"Copy rate: {rate / 1e6:.2f} TB/s")
 
 
 if __name__ == "__main__":

@@ -6,18 +6,22 @@ It needs what benchmarks/gpu.py needs, and times in the same way.
 """
 
 import argparse
-import contextlib
 import functools
 import itertools
-import os
-import tempfile
 from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 
 import symwin
-from gpu import Contender, interleave, line_up, nccl_contenders, second_run_us, symwin_contenders
+from gpu import (
+    Contender,
+    interleave,
+    job,
+    line_up,
+    nccl_contenders,
+    second_run_us,
+    symwin_contenders,
+)
 from tables import print_table
 
 CALLS = 50
@@ -80,16 +84,12 @@ def main() -> None:
     parser.add_argument("--hidden", type=int, nargs="+", default=[4096, 8192])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 32, 128])
     options = parser.parse_args()
+    with job() as (comm, sms):
+        compare(comm, sms, options)
 
-    size = int(os.environ["SYMWIN_SIZE"])
-    sms = min(64, 128 // size)
-    comm = symwin.init(device="cuda", timeout=60.0, max_sms=sms)
-    torch.cuda.set_device(comm.device)
-    torch.cuda.set_stream(torch.cuda.Stream())
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    store = os.path.join(tempfile.gettempdir(), f"symwin-benchmark-{os.getppid()}")
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=comm.rank, world_size=size)
 
+def compare(comm: symwin.Comm, sms: int, options: argparse.Namespace) -> None:
+    size = comm.size
     most = 2 * max(options.hidden) * max(options.tokens)
     everyone = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, size, most, sms)]
     field = [contender for contender in everyone if contender.name.endswith("plain")]
@@ -99,10 +99,6 @@ def main() -> None:
         print(f"{size} ranks, {torch.cuda.get_device_name()}, bfloat16, {sms} SMs a rank; µs")
         header = ["hidden", "tokens", "fused", "NCCL, then norm", "ratio", "symwin, then norm"]
         print_table([*header, "ratio"], rows)
-    comm.close()
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(store)
-    os._exit(0)  # NCCL's teardown waits for ever for graphs that Python has not yet freed
 
 
 if __name__ == "__main__":

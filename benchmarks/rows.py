@@ -75,7 +75,11 @@ def main() -> None:
     parser.add_argument("--lengths", type=int, nargs="+", default=[*lengths, 50_257])
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
     parser.add_argument(
-        "--compile", type=int, nargs="*", default=lengths[-2:], help="lengths for torch.compile"
+        "--compile",
+        type=int,
+        nargs="*",
+        default=[*lengths[-2:], 50_257],
+        help="lengths for torch.compile",
     )
     options = parser.parse_args()
     cases = [(dtype, length) for dtype in options.dtypes for length in options.lengths]

@@ -70,7 +70,7 @@ def test_stores_and_loads_reach_the_peer(world, cubins):
 
 @pytest.mark.clusters
 def test_a_block_that_returns_early_keeps_its_memory(world):
-    threads, clusters = sizes(world)[1], 600 if world.real_gpu else 3
+    threads, clusters = sizes(world)[1], 600 if world.large else 3
 
     @world.ranks(1)
     def _(rank):
@@ -118,7 +118,7 @@ def test_reduce_keeps_the_order_and_gives_everyone_the_same_bits(world, cubins):
 
 def test_each_tile_is_visited_once_in_every_replay(world, cubins):
     clusters, threads = sizes(world)
-    many = 5000 if world.real_gpu else 9
+    many = 5000 if world.large else 9
 
     @world.ranks(1)
     def _(rank):

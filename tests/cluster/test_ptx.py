@@ -65,7 +65,7 @@ def test_cute_dsl(compile_cute, target):
 def test_softmax_and_rms_norm(target, element):
     ptx = compile_ptx(f'#define SW_TYPE {element}\n#include "rows.cu"', target)
     assert "cp.async.cg.shared.global" in ptx and "st.global.v4" in ptx
-    assert ("barrier.cluster" in ptx) == (target != "sm_80")
+    assert ("st.async" in ptx) == (target != "sm_80")
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])

@@ -9,7 +9,7 @@ from harness import reference
 
 FP8 = ml_dtypes.float8_e4m3fn
 EPS = 1e-3
-pytestmark = pytest.mark.only("threads")
+threads = pytest.mark.only("threads")
 
 
 def draw(size, tokens, hidden, dtype):
@@ -46,6 +46,7 @@ def check(rank, inputs, residual, weight, expected, scale=1.0, shift=0):
     assert all(untouched() for _, untouched in guarded)
 
 
+@threads
 @pytest.mark.parametrize(
     ("size", "dtype"), [(2, np.float16), (3, np.float32), (8, ml_dtypes.bfloat16)]
 )
@@ -54,29 +55,34 @@ def test_every_shape_has_the_documented_bits(world, size, dtype):
     if world.real_gpu:
         shapes += [(1, 8192), (3, 32768), (16, 4096), (33, 7168), (128, 8192), (1500, 2052)]
     elif size == 3:
-        shapes += [(11, 2048), (66, 2000)]
+        shapes += [(11, 2048), (88, 2000), (90, 2000), (1, 8), (12, 2047)]
     cases = []
     for i, shape in enumerate(shapes):
         arrays, (out_dtype, scale) = draw(size, *shape, dtype), [(dtype, 1.0), (FP8, 0.011)][i % 2]
-        cases.append((*arrays, expect(*arrays, out_dtype, scale), scale, int(i % 3 == 2)))
+        cases.append((*arrays, expect(*arrays, out_dtype, scale), scale, i % 3 == 2))
 
     @world.ranks(size)
     def _(rank):
-        for case in cases:
-            check(rank, *case)
+        for *case, unaligned in cases:
+            check(rank, *case, shift=int(unaligned and rank.rank != 1))
 
 
 @pytest.mark.only("cuda")
-def test_one_rank(world):
-    """compute-sanitizer runs one kernel at a time, so this is the test for it."""
+@pytest.mark.only("processes")
+@pytest.mark.parametrize("size", [1, 3])
+def test_each_kernel_between_processes(world, size):
+    """compute-sanitizer runs one kernel of a process at a time, so this is the test for it."""
 
-    @world.ranks(1)
+    @world.ranks(size)
     def _(rank):
-        for shape, out_dtype in [((2, 77), FP8), ((3, 8192), np.float32), ((300, 2048), FP8)]:
-            arrays = draw(1, *shape, np.float32)
-            check(rank, *arrays, expect(*arrays, out_dtype, 0.5), 0.5)
+        for shape in [(2, 77), (4, 8192), (70, 4096)]:
+            arrays = draw(size, *shape, np.float32)
+            for out_dtype, shift in [(np.float32, 0), (FP8, 1)]:
+                expected = expect(*arrays, out_dtype, 0.5)
+                check(rank, *arrays, expected, 0.5, shift * (rank.rank != 1))
 
 
+@threads
 def test_in_place_strided_and_replayed(world):
     inputs, residual, weight = draw(2, 3, 200, np.float16)
     added, first = expect(inputs, residual, weight, np.float16, 1.0)
@@ -101,6 +107,7 @@ def test_in_place_strided_and_replayed(world):
         reference.assert_same_bits(kept.read(), added)
 
 
+@threads
 def test_ranks_that_cut_rows_differently_get_an_error(world):
     @world.ranks(2)
     def _(rank):
@@ -113,6 +120,7 @@ def test_ranks_that_cut_rows_differently_get_an_error(world):
             assert np.isnan(x.read()).all() and np.isnan(residual.read()).all()
 
 
+@threads
 def test_bad_arguments_are_named_and_harmless(world):
     @world.ranks(1)
     def _(rank):

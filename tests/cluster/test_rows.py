@@ -46,7 +46,7 @@ def draw(rows, length, dtype):
 def test_any_length_matches_float64(world, dtype):
     """The longest rows are more than any cluster holds."""
     lengths = [1, 7, 8, 1000, 4096, 8200, 20_001]
-    lengths += [50_257, 1 << 17, 1 << 18, 2_000_000, 2_000_003] * world.real_gpu
+    lengths += [50_257, 1 << 17] * world.real_gpu + [1 << 18, 2_000_000, 2_000_003] * world.large
 
     @world.ranks(1)
     def _(rank):
@@ -73,6 +73,7 @@ def test_the_bits_depend_on_the_row_alone(world, norm):
         assert_close(expected, norm, x, weight)
         wide = rank.array(np.zeros((4, 2 * length + 8), np.float16))
         views = [wide[:, :length], wide[:, 1 : length + 1], wide[::-1, 8::2], wide[2:3, :length]]
+        views += [wide[:, 3 : length + 3], wide[:, 6 : length + 6]]
         views.append(rank.guarded(x.ravel(), shift=1)[0].like(lambda v: v.reshape(x.shape)))
         for view in views:
             rows = len(view.view)
@@ -81,6 +82,9 @@ def test_the_bits_depend_on_the_row_alone(world, norm):
             assert view.read().tobytes() == expected[-rows:].tobytes()
             view.write(0)
             assert not wide.read().any()
+        shifted = rank.array(np.pad(weight, (5, 0)))[5:]
+        apply(norm, views[1].write(x), shifted, first)
+        assert first.read().tobytes() == expected.tobytes()
         with rank.stream.capture() as replay:
             apply(norm, first, weights)
         first.write(x[::-1])

@@ -1,6 +1,7 @@
 """Running one function as every rank of a communicator, in threads or in processes."""
 
 import functools
+import os
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,8 @@ class World:
     def __init__(self, workers, device, mode, real_gpu):
         self.workers, self.device, self.mode, self.real_gpu = workers, device, mode, real_gpu
         self.vendor = device.split(":")[0]
+        # Under compute-sanitizer, a GPU gets small cases too.
+        self.large = real_gpu and not os.environ.get("SYMWIN_TEST_SMALL")
 
     def run(self, size, body, **options):
         """Calls `body(rank)` on each of `size` ranks, and gives the results."""

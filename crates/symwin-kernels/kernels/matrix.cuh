@@ -2,6 +2,7 @@
 #pragma once
 
 #include <symwin/float.cuh>
+#include <symwin/team.cuh>
 
 #include "layout.cuh"
 
@@ -38,9 +39,21 @@ SW_FN Piece<f32, Width> unpack(Pack pack) {
 
 namespace sw::arch {
 
-// The portable form, which loses to an arch's own overloads.
+// The portable forms, which lose to an arch's own overloads.
 template <class T>
 SW_FN void narrow_two(const f32* wide, T* x) { sw::narrow(wide[0], x[0]), sw::narrow(wide[1], x[1]); }
+
+template <class Word>
+SW_FN void open_meter(Word* meter) {
+  if (thread_index() == 0) meter_init(meter);
+  cluster_arrive();
+}
+
+template <class Bits>
+SW_FN void store_metered(u32 rank, Bits* at, Bits value, u64* meter) {
+  memcpy(map_shared(at, rank), &value, sizeof value);
+  meter_add(meter, rank, sizeof value);
+}
 
 }  // namespace sw::arch
 
@@ -61,6 +74,78 @@ SW_COLD char* locate(const Matrix& matrix, u64 element) {
   }
   return at;
 }
+
+// The 16 bytes that start `bytes` into two consecutive packs.
+SW_FN Pack shifted(Pack low, Pack high, u32 bytes) {
+  u32 words[8];
+  SW_UNROLL for (u32 i = 0; i < 4; ++i) words[i] = low.word[i], words[4 + i] = high.word[i];
+  SW_UNROLL for (u32 i = 0; i < 6; ++i) words[i] = bytes & 8 ? words[i + 2] : words[i];
+  SW_UNROLL for (u32 i = 0; i < 5; ++i) words[i] = bytes & 4 ? words[i + 1] : words[i];
+  Pack pack;
+  SW_UNROLL for (u32 i = 0; i < 4; ++i) pack.word[i] = (u64(words[i + 1]) << 32 | words[i]) >> bytes % 4 * 8;
+  return pack;
+}
+
+// A range of elements that is whole packs of some matrix.
+struct Middle {
+  u32 first, end;
+
+  // Shares out the other elements below `count`.
+  template <class Visit>
+  SW_FN void for_each_other(Block block, u32 count, Visit visit) const {
+    SW_NO_UNROLL for (u32 i = block.index(); i < count - (end - first); i += block.size()) {
+      visit(i < first ? i : i + (end - first));
+    }
+  }
+};
+
+// The elements of one row of T, counted from number `origin`.
+template <class T>
+class Elements {
+ public:
+  static constexpr u32 kWidth = Piece<T>::kWidth;
+
+  SW_FN Elements(const Matrix& matrix, u64 row, u64 length, u64 origin)
+      : matrix_(matrix), data_((T*)(matrix.data + i64(row) * matrix.pitch) + origin),
+        number_(row * length + origin) {}
+
+  // It may be followed only in a Middle.
+  SW_FN T* at(u32 i) const { return data_ + i; }
+
+  SW_FN T get(u32 i) const {
+    if (is_dense()) return data_[i];
+    T value;
+    memcpy(&value, locate(matrix_, number_ + i), sizeof value);
+    return value;
+  }
+
+  SW_FN void set(u32 i, T value) const {
+    if (is_dense()) data_[i] = value;
+    else memcpy(locate(matrix_, number_ + i), &value, sizeof value);
+  }
+
+  // The elements by which the first is past a pack's start.
+  SW_FN u32 skew() const { return is_dense() ? u64(data_) % sizeof(Pack) / sizeof(T) : 0; }
+
+  // The aligned packs among the first `count` elements.
+  SW_FN Middle middle(u32 count) const {
+    u32 first = least((kWidth - skew()) % kWidth, count);
+    return {first, is_dense() ? count - (count - first) % kWidth : first};
+  }
+
+  // Drops the ends of another matrix's Middle, so that this one's packs around the rest are inside it.
+  SW_FN Middle readable(Middle other) const {
+    if (!is_dense() || other.end - other.first < 2 * kWidth) return {};
+    return {other.first + kWidth, other.end - kWidth};
+  }
+
+ private:
+  SW_FN bool is_dense() const { return matrix_.access != kBytes; }
+
+  const Matrix& matrix_;
+  T* data_;
+  u64 number_;
+};
 
 // What a kernel expects of its matrices, and so which accesses it has inline.
 enum class Fit { aligned, seldom_unaligned, any };
@@ -85,12 +170,6 @@ class Row {
       if (first + i < length_) piece.at[i] = ((const T*)data_)[first + i];
     }
     return bit_cast<Pack>(piece);
-  }
-
-  // Loads into shared memory, by the next arch::await_copies().
-  SW_FN void fetch(u32 index, Pack* to, T padding) const {
-    if (is_aligned()) arch::start_copy(to, (const Pack*)data_ + index);
-    else *to = load(index, padding);
   }
 
   // Elements past the end of the row are not written.

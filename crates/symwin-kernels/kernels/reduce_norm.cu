@@ -21,8 +21,11 @@ struct NormLaunch {
   u32 tokens, hidden;
   // The packs of a row and of a block's share of it, and a cluster's rows in a round.
   u32 packs, share, batch;
-  // Whether the output is fp8, and what it is multiplied by.
-  u32 quantizes;
+  // 2^31 over the warps of a share, rounded up.
+  u32 reciprocal;
+  // The protocol, and whether the output is fp8.
+  u8 packets, two_shot, quantizes;
+  // What the output is multiplied by.
   f32 factor, eps;
   rows::Matrix input, residual, weight, output;
 };
@@ -33,8 +36,9 @@ using T = SW_TYPE;
 constexpr u32 N = SW_RANKS, kWidth = sizeof(Pack) / sizeof(T);
 using Reduce = Reducer<T, Op::sum, N>;
 using Wide = rows::Piece<f32, kWidth>;
-template <class Element>
-using Row = rows::Row<Element, rows::Fit::seldom_unaligned, kWidth>;
+using rows::Fit;
+template <class Element, Fit fit>
+using Row = rows::Row<Element, fit, kWidth>;
 
 // The tree over the first `count` of Most values, a power of two.
 template <u32 Most>
@@ -44,8 +48,11 @@ SW_FN f32 tree(const f32* values, u32 count) {
   else return tree<Most / 2>(values, Most / 2) + tree<Most / 2>(values + Most / 2, count - Most / 2);
 }
 
-SW_FN f32 add_lanes(f32 value, u32 count) {
-  return detail::fold_lanes(value, count, [](f32 a, f32 b) { return a + b; });
+// The tree over a warp's values, for all its lanes.
+SW_FN f32 add_lanes(f32 value) {
+  u32 lane = arch::thread_index() % arch::kLanes;
+  SW_UNROLL for (u32 step = 1; step < arch::kLanes; step *= 2) value += detail::shuffle(value, lane ^ step);
+  return value;
 }
 
 // One pack of a block's work in a round. A warp's items are in one row.
@@ -56,28 +63,44 @@ struct Spot {
   bool exists;
 };
 
+// What a kernel is made for. Ranks agree on the protocol, but each has its own alignment.
+template <bool kPackets, bool kTwoShot>
+struct Aligned {
+  static constexpr Fit kFit = Fit::aligned;
+  static constexpr bool packets = kPackets, two_shot = kTwoShot;
+  // Each instruction runs only a few times, so longer code soon costs more than deeper loads gain.
+  static constexpr u32 kDepth = kPackets ? 1 : 2;
+};
+
+struct Any {
+  static constexpr Fit kFit = Fit::seldom_unaligned;
+  static constexpr u32 kDepth = 1;
+  bool packets, two_shot;
+};
+
 // A block's items in a round, and their all-reduce. Every rank sends each item to the ranks that
 // reduce it: to all in a one-shot, and to its owner in a two-shot, who then publishes the sum.
 // Packets take one round. Plain data waits for barriers, and alternates between two areas.
-template <bool kPackets, bool kTwoShot>
+template <class Form>
 class Round {
  public:
-  SW_FN Round(Call& call, const NormLaunch& norm, u32 number)
-      : call_(call), norm_(norm), number_(number), items_(norm.batch * norm.share),
+  SW_FN Round(Form form, Call& call, const NormLaunch& norm, u32 number)
+      : form_(form), call_(call), norm_(norm), number_(number), items_(norm.batch * norm.share),
         slice_(call.launch.slice), me_(call.launch.rank) {
-    u32 area = kPackets ? arch::block_index() : 2 * arch::block_index() + number % 2;
-    start_ = area * (kTwoShot ? 2 : 1) * N * slice_;
+    u32 area = form_.packets ? arch::block_index() : 2 * arch::block_index() + number % 2;
+    start_ = area * (form_.two_shot ? 2 : 1) * N * slice_;
   }
 
   SW_FN Spot place(u32 item) const {
     Cluster cluster;
-    u32 line = item / norm_.share, column = cluster.rank() * norm_.share + item % norm_.share;
+    u32 line = u64(item / arch::kLanes) * norm_.reciprocal >> 31;
+    u32 column = cluster.rank() * norm_.share + (item - line * norm_.share);
     u32 token = cluster.index() + (number_ * norm_.batch + line) * cluster.count();
     return {token, column, line, item < items_ && token < norm_.tokens && column < norm_.packs};
   }
 
   SW_FN Pack load(const rows::Matrix& matrix, Spot at) const {
-    return at.exists ? Row<T>(matrix, at.token, norm_.hidden).load(at.column) : Pack{};
+    return at.exists ? Row<T, Form::kFit>(matrix, at.token, norm_.hidden).load(at.column) : Pack{};
   }
 
   // Calls use(item, fetch(item)) with every thread, whether its item exists or not.
@@ -85,42 +108,46 @@ class Round {
   SW_FN void sweep_items(Fetch fetch, Use use) const {
     Block block;
     u32 end = (items_ + block.size() - 1) / block.size() * block.size();
-    sweep<(kPackets || (!kTwoShot && N > 2) ? 1 : kDepth)>(block.index(), block.size(), end, fetch, use);
+    sweep<Form::kDepth>(block.index(), block.size(), end, fetch, use);
   }
 
   SW_FN void exchange(Block block) {
     sweep_items([&](u32 item) { return input(item); }, [&](u32 item, Pack pack) {
       if (!place(item).exists) return;
-      if (kTwoShot && item / slice_ != me_) send(item / slice_, me_ * slice_ + item % slice_, pack);
-      SW_UNROLL_8 for (u32 hop = 1; hop < N && !kTwoShot; ++hop) {
+      if (form_.two_shot && owner(item) != me_) send(owner(item), me_ * slice_ + offset(item), pack);
+      SW_UNROLL_8 for (u32 hop = 1; hop < N && !form_.two_shot; ++hop) {
         send(after(me_, hop, N), me_ * slice_ + item, pack);
       }
     });
     if (number_ == 0) call_.check_headers(block);
-    if (!kPackets) call_.barrier(block, 2 * number_ + 1);
-    if constexpr (kTwoShot) {
-      u32 first = me_ * slice_;
-      sweep<(kPackets || N > 4 ? 1 : 2)>(
-          first + block.index(), block.size(), first + slice_,
-          [&](u32 item) { return place(item).exists ? reduce(item, item - first) : Pack{}; },
-          [&](u32 item, Pack pack) {
-            if (!place(item).exists) return;
-            SW_UNROLL_8 for (u32 hop = 0; hop < (kPackets ? N : 1); ++hop) {
-              send(after(me_, hop, N), N * slice_ + item, pack);
+    if (!form_.packets) call_.barrier(block, 2 * number_ + 1);
+    if (form_.two_shot) {
+      auto item = [&](u32 i) { return (i / arch::kLanes * N + me_) * arch::kLanes + i % arch::kLanes; };
+      sweep<(N > 4 ? 1 : Form::kDepth)>(
+          block.index(), block.size(), slice_,
+          [&](u32 i) { return place(item(i)).exists ? reduce(item(i), i) : Pack{}; },
+          [&](u32 i, Pack pack) {
+            if (!place(item(i)).exists) return;
+            SW_UNROLL_8 for (u32 hop = 0; hop < (form_.packets ? N : 1); ++hop) {
+              send(after(me_, hop, N), N * slice_ + item(i), pack);
             }
           });
-      if (!kPackets) call_.barrier(block, 2 * number_ + 2);
+      if (!form_.packets) call_.barrier(block, 2 * number_ + 2);
     }
   }
 
   // The sum over the ranks of an item that exists.
   SW_FN Pack sum(u32 item) {
-    if constexpr (!kTwoShot) return reduce(item, item);
-    else if constexpr (!kPackets) return arch::load(staged(item / slice_, N * slice_ + item));
-    else return receive(item / slice_, N * slice_ + item);
+    if (!form_.two_shot) return reduce(item, item);
+    else if (!form_.packets) return arch::load(staged(owner(item), N * slice_ + item));
+    else return receive(owner(item), N * slice_ + item);
   }
 
  private:
+  // In a two-shot, the ranks take a warp's items in turn.
+  static SW_FN u32 owner(u32 item) { return item / arch::kLanes % N; }
+  static SW_FN u32 offset(u32 item) { return item / arch::kLanes / N * arch::kLanes + item % arch::kLanes; }
+
   SW_FN Pack input(u32 item) const { return load(norm_.input, place(item)); }
 
   SW_FN Pack* staged(u32 rank, u32 slot) const { return call_.half(rank).staging + (start_ + slot); }
@@ -132,7 +159,7 @@ class Round {
 
   SW_FN void send(u32 rank, u32 slot, Pack pack) const {
     if (!call_.ok()) return;
-    if constexpr (kPackets) send_packet(packet(rank, slot), arch::kLanes, call_.tag(), pack);
+    if (form_.packets) send_packet(packet(rank, slot), arch::kLanes, call_.tag(), pack);
     else arch::store(staged(rank, slot), pack);
   }
 
@@ -149,7 +176,7 @@ class Round {
         u32 late = N;
         SW_UNROLL for (u32 k = 0; k < Reduce::kGroup; ++k) {
           u32 rank = first + k, slot = rank * slice_ + offset;
-          if constexpr (kPackets) {
+          if (form_.packets) {
             Pair low = arch::load_relaxed(packet(me_, slot));
             Pair high = arch::load_relaxed(packet(me_, slot) + arch::kLanes);
             if (rank != me_ && !(has_tag(low, call_.tag()) & has_tag(high, call_.tag()))) late = rank;
@@ -165,8 +192,9 @@ class Round {
     return Reduce::reduce(fetch(0), fetch);
   }
 
-  static constexpr u32 kDepth = 4, kEagerPolls = 16;
+  static constexpr u32 kEagerPolls = 16;
 
+  Form form_;
   Call& call_;
   const NormLaunch& norm_;
   u32 number_, items_, slice_, me_, start_;
@@ -183,14 +211,14 @@ SW_FN void find_scales(f32* squares, u32 segments, const NormLaunch& norm) {
   SW_NO_UNROLL for (u32 done = 0; done < norm.batch; done += block.size() / arch::kLanes) {
     u32 line = done + block.index() / arch::kLanes;
     u32 count = line < norm.batch ? least(kEach, segments - first) : 0;
-    f32 total = add_lanes(tree<kEach>(squares + line * segments + first, count), arch::kLanes);
+    f32 total = add_lanes(tree<kEach>(squares + line * segments + first, count));
     if (lane == 0 && count) squares[line * segments] = 1 / arch::sqrt(total / f32(norm.hidden) + norm.eps);
   }
   block.sync();
 }
 
-template <class Round>
-SW_FN void add_and_normalize(Round& round, const NormLaunch& norm) {
+template <class Form>
+SW_FN void add_and_normalize(Round<Form>& round, const NormLaunch& norm) {
   Cluster cluster;
   f32* squares = arch::block_shared<Squares>().of_segment;
   u32 lane = arch::thread_index() % arch::kLanes, segments = cluster.size() * norm.share / arch::kLanes;
@@ -206,10 +234,10 @@ SW_FN void add_and_normalize(Round& round, const NormLaunch& norm) {
         Wide wide = rows::unpack<T>(two.first), sum = rows::unpack<T>(two.second);
         SW_UNROLL for (u32 k = 0; k < kWidth; ++k) wide.at[k] += sum.at[k];
         auto added = rows::narrow<T>(wide);
-        if (at.exists) Row<T>(norm.residual, at.token, norm.hidden).store(at.column, added);
+        if (at.exists) Row<T, Form::kFit>(norm.residual, at.token, norm.hidden).store(at.column, added);
         wide = rows::unpack<T>(bit_cast<Pack>(added));
         SW_UNROLL for (f32& value : wide.at) value *= value;
-        f32 total = add_lanes(tree<kWidth>(wide.at, kWidth), arch::kLanes);
+        f32 total = add_lanes(tree<kWidth>(wide.at, kWidth));
         SW_NO_UNROLL for (u32 peer = lane; peer < cluster.size() && at.line < norm.batch; peer += arch::kLanes) {
           cluster.store(peer, &squares[at.line * segments + at.column / arch::kLanes], total);
         }
@@ -229,9 +257,9 @@ SW_FN void add_and_normalize(Round& round, const NormLaunch& norm) {
         Wide wide = rows::unpack<T>(two.first), weight = rows::unpack<T>(two.second);
         SW_UNROLL for (u32 k = 0; k < kWidth; ++k) wide.at[k] = wide.at[k] * scale * weight.at[k] * norm.factor;
         if (norm.quantizes) {
-          Row<f8e4m3>(norm.output, at.token, norm.hidden).store(at.column, rows::narrow<f8e4m3>(wide));
+          Row<f8e4m3, Form::kFit>(norm.output, at.token, norm.hidden).store(at.column, rows::narrow<f8e4m3>(wide));
         } else {
-          Row<T>(norm.output, at.token, norm.hidden).store(at.column, rows::narrow<T>(wide));
+          Row<T, Form::kFit>(norm.output, at.token, norm.hidden).store(at.column, rows::narrow<T>(wide));
         }
       });
 }
@@ -241,13 +269,13 @@ SW_COLD void poison(const NormLaunch& norm, const rows::Matrix& matrix) {
   rows::Piece<Element, kWidth> ones;
   memset(&ones, 0xff, sizeof ones);
   SW_NO_UNROLL for (u64 i = arch::thread_index(); i < u64(norm.tokens) * norm.packs; i += arch::thread_count()) {
-    Row<Element>(matrix, i / norm.packs, norm.hidden).store(i % norm.packs, ones);
+    Row<Element, Fit::seldom_unaligned>(matrix, i / norm.packs, norm.hidden).store(i % norm.packs, ones);
   }
 }
 
 // After a fault no wait waits, and the rounds go on, since the cluster's barriers need every block.
-template <bool kPackets, bool kTwoShot>
-SW_FN void run(const NormLaunch& norm) {
+template <class Form>
+SW_FN void run(Form form, const NormLaunch& norm) {
   Cluster cluster;
   Block block;
   cluster.arrive_relaxed();
@@ -257,10 +285,11 @@ SW_FN void run(const NormLaunch& norm) {
   SW_NO_UNROLL for (u32 number = 0; cluster.index() + number * step < norm.tokens; ++number) {
     // The wait says that the peers have started, or are done with the squares of the round before.
     if (number) cluster.arrive();
-    Round<kPackets, kTwoShot> round(call, norm, number);
+    Round round(form, call, norm, number);
     round.exchange(block);
     cluster.wait();
     add_and_normalize(round, norm);
+    if (form.packets) break;
   }
   if (!call.finish(block)) return;
   poison<T>(norm, norm.residual);
@@ -270,7 +299,10 @@ SW_FN void run(const NormLaunch& norm) {
 
 }  // namespace
 
-SW_KERNEL(norm_staged_one_shot, kBulkThreads, NormLaunch, norm) { run<false, false>(norm); }
-SW_KERNEL(norm_staged_two_shot, kBulkThreads, NormLaunch, norm) { run<false, true>(norm); }
-SW_KERNEL(norm_packets_one_shot, kBulkThreads, NormLaunch, norm) { run<true, false>(norm); }
-SW_KERNEL(norm_packets_two_shot, kBulkThreads, NormLaunch, norm) { run<true, true>(norm); }
+// With two ranks a two-shot saves nothing.
+SW_KERNEL(norm_staged, kBulkThreads, NormLaunch, norm) { run(Aligned<false, (N > 2)>(), norm); }
+SW_KERNEL(norm_one_shot, kBulkThreads, NormLaunch, norm) { run(Aligned<true, false>(), norm); }
+SW_KERNEL(norm_two_shot, kBulkThreads, NormLaunch, norm) {
+  if constexpr (N > 2) run(Aligned<true, true>(), norm);
+}
+SW_KERNEL(norm_any, kBulkThreads, NormLaunch, norm) { run(Any{norm.packets != 0, N > 2 && norm.two_shot}, norm); }

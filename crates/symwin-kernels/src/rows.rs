@@ -5,6 +5,7 @@ use crate::abi::{Launch, MAX_DIMS};
 
 pub const MAX_CLUSTER_SIZE: u32 = 16;
 pub const MAX_HIDDEN: usize = 32768;
+pub const LINE_PACKS: usize = 8;
 pub const SEGMENTS: usize = 4096;
 
 #[repr(u32)]
@@ -30,7 +31,7 @@ pub struct Matrix {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RowLaunch {
-    pub rows: u64,
+    pub first_row: u64,
     pub length: u64,
     pub packs: u32,
     pub share: u32,
@@ -50,7 +51,10 @@ pub struct NormLaunch {
     pub packs: u32,
     pub share: u32,
     pub batch: u32,
-    pub quantizes: u32,
+    pub reciprocal: u32,
+    pub packets: bool,
+    pub two_shot: bool,
+    pub quantizes: bool,
     pub factor: f32,
     pub eps: f32,
     pub input: Matrix,
@@ -59,12 +63,8 @@ pub struct NormLaunch {
     pub output: Matrix,
 }
 
-pub(crate) const NORM_KERNELS: &[&str] = &[
-    "norm_staged_one_shot",
-    "norm_staged_two_shot",
-    "norm_packets_one_shot",
-    "norm_packets_two_shot",
-];
+pub(crate) const NORM_KERNELS: &[&str] =
+    &["norm_staged", "norm_one_shot", "norm_two_shot", "norm_any"];
 
 pub(crate) fn norm_source(element: &str, ranks: usize) -> String {
     format!(
@@ -81,7 +81,8 @@ pub(crate) const KERNELS: &[&str] =
 pub(crate) fn source(element: &str) -> String {
     format!(
         "#define SW_TYPE {element}\n#include \"rows.cu\"\n\
-         static_assert(sizeof(RowLaunch) == {} && kMaxClusterSize == {MAX_CLUSTER_SIZE});\n",
+         static_assert(sizeof(RowLaunch) == {} && kMaxClusterSize == {MAX_CLUSTER_SIZE});\n\
+         static_assert(kLinePacks == {LINE_PACKS});\n",
         size_of::<RowLaunch>()
     )
 }

@@ -2,7 +2,7 @@
 
 use symwin_kernels::Program;
 use symwin_kernels::abi::{BULK_THREADS, Launch, PACK_BYTES, PACKET_BYTES, STAGING_BYTES};
-use symwin_kernels::rows::{NormLaunch, SEGMENTS};
+use symwin_kernels::rows::{Access, NormLaunch, SEGMENTS};
 
 use super::Engine;
 use super::rows::matrix;
@@ -29,9 +29,20 @@ struct Plan {
 impl Plan {
     /// `clustered` says that every rank's GPU has clusters.
     fn new(topology: Topology, clustered: bool, tokens: usize, packs: usize) -> Self {
-        let Topology { ranks, blocks, lanes, .. } = topology;
         let bytes = tokens * packs * PACK_BYTES;
-        let two_shot = ranks > 2 && ranks * bytes > 256 << 10;
+        let plan = |two_shot| Self::with(topology, clustered, (tokens, packs), two_shot);
+        let first = plan(topology.ranks > 2 && topology.ranks * bytes > 256 << 10);
+        // The kernel for plain data is a two-shot wherever that saves anything.
+        if first.packets { first } else { plan(topology.ranks > 2) }
+    }
+
+    fn with(
+        Topology { ranks, blocks, lanes, threads: most_threads, .. }: Topology,
+        clustered: bool,
+        (tokens, packs): (usize, usize),
+        two_shot: bool,
+    ) -> Self {
+        let bytes = tokens * packs * PACK_BYTES;
         // Rows are only split where there are too few to occupy the blocks.
         let most = if clustered { LARGEST_CLUSTER } else { 1 };
         let cluster_size = 1 << (blocks / tokens).min(packs / lanes).clamp(1, most).ilog2();
@@ -43,12 +54,13 @@ impl Plan {
 
         let clusters = tokens.min(blocks / cluster_size).min(STAGING_BYTES / room(1));
         let (each, listed) = (tokens.div_ceil(clusters), SEGMENTS * lanes / (cluster_size * share));
-        let packets = bytes <= 512 << 10 && each <= listed && clusters * room(each) <= PACKET_BYTES;
+        let packets =
+            ranks * bytes <= 2 << 20 && each <= listed && clusters * room(each) <= PACKET_BYTES;
         let fits = |&batch: &usize| clusters * room(batch) <= STAGING_BYTES;
         let batch = (1..=each.min(listed)).rev().find(fits).unwrap_or(1);
         // Clusters cannot use every SM, so theirs are blocks of which an SM holds two.
         let threads = BULK_THREADS / cluster_size.min(2);
-        let threads = threads.min(topology.threads).min(batch * share);
+        let threads = threads.min(most_threads).min(batch * share);
         Self {
             packets,
             two_shot,
@@ -75,6 +87,11 @@ impl Engine {
         let ((tokens, hidden), run) = (call.shape(), PACK_BYTES / signature.dtype.size());
         let (packs, (factor, quantizes)) = (hidden.div_ceil(run), call.quantization());
         let plan = Plan::new(self.topology, self.clustered, tokens, packs);
+        let [input, residual, weight, output] =
+            [&call.x, &call.residual, &call.norm.weight, &call.out]
+                .map(|view| matrix(view, hidden, run));
+        let aligned =
+            [&input, &residual, &weight, &output].iter().all(|m| m.access == Access::Packs);
         let norm = NormLaunch {
             launch: Launch { signature: signature.pack(), slice: plan.slice as u32, ..self.base },
             tokens: tokens as u32,
@@ -82,16 +99,23 @@ impl Engine {
             packs: packs as u32,
             share: plan.share as u32,
             batch: plan.batch as u32,
-            quantizes: quantizes.into(),
+            reciprocal: (1u32 << 31).div_ceil((plan.share / self.topology.lanes) as u32),
+            packets: plan.packets,
+            two_shot: plan.two_shot,
+            quantizes,
             factor,
             eps: call.norm.eps,
-            input: matrix(&call.x, hidden, run),
-            residual: matrix(&call.residual, hidden, run),
-            weight: matrix(&call.norm.weight, hidden, run),
-            output: matrix(&call.out, hidden, run),
+            input,
+            residual,
+            weight,
+            output,
         };
         let (element, ranks) = (signature.dtype.device_name(), self.topology.ranks);
-        let index = 2 * usize::from(plan.packets) + usize::from(plan.two_shot);
+        let index = match (aligned, plan.packets) {
+            (true, false) => 0,
+            (true, true) => 1 + usize::from(plan.two_shot),
+            (false, _) => 3,
+        };
         let choice = (Program::ReduceNorm { element, ranks }, index);
         let kernel = self.kernel(current, choice, Some(&norm.launch))?;
         let blocks = (plan.clusters * plan.cluster_size) as u32;
@@ -129,6 +153,7 @@ mod tests {
                 assert!(cluster_size * share >= packs && reducers * slice >= batch * share);
                 assert!(batch * cluster_size * share / 32 <= SEGMENTS, "{plan:?}");
                 assert!(bytes <= if plan.packets { PACKET_BYTES } else { STAGING_BYTES });
+                assert!(plan.packets || plan.two_shot == (ranks > 2));
                 assert!(!plan.packets || batch * clusters >= tokens, "{plan:?}");
             }
         }

@@ -7,7 +7,7 @@ use symwin_hal::gpu::jit::{self, Compiler};
 use symwin_hal::gpu::{Gpu, Kernel};
 use symwin_kernels::Program;
 use symwin_kernels::abi::PACK_BYTES;
-use symwin_kernels::rows::{Access, Matrix, RowLaunch};
+use symwin_kernels::rows::{Access, LINE_PACKS, Matrix, RowLaunch};
 
 use crate::layout::Dim;
 use crate::rows::Norm;
@@ -72,7 +72,7 @@ fn load(gpu: &'static Gpu, dtype: DType) -> Result<(&'static [Kernel], Room)> {
         blocks: blocks as usize,
         threads: threads as usize,
         lanes: gpu.properties.lanes,
-        packs: shared_bytes as usize / PACK_BYTES,
+        packs: shared_bytes as usize / PACK_BYTES - LINE_PACKS,
     };
     Ok(*loaded.entry((gpu.ordinal, program)).or_insert((kernels.leak(), room)))
 }
@@ -122,7 +122,7 @@ pub(crate) fn normalize(
         Norm::Rms { weight, eps } => (2, matrix(weight, length, run), eps),
     };
     let launch = RowLaunch {
-        rows: rows as u64,
+        first_row: 0,
         length: length as u64,
         packs: packs as u32,
         share: share as u32,
@@ -134,16 +134,23 @@ pub(crate) fn normalize(
     };
     let aligned =
         [&launch.input, &launch.output, &weight].iter().all(|m| m.access == Access::Packs);
+    let (kernel, current) = (kernels[first_kernel + usize::from(!aligned)], gpu.enter()?);
     // HIP counts the threads of a grid in 32 bits.
-    let clusters = rows.min(u32::MAX as usize / (blocks * threads));
-    let geometry = Geometry {
-        shared_bytes: (held * PACK_BYTES) as u32,
-        ..Geometry::new((clusters * blocks) as u32, threads as u32).in_clusters_of(blocks as u32)
-    };
-    let (kernel, parameter) = (kernels[first_kernel + usize::from(!aligned)], &raw const launch);
-    // SAFETY: the kernel takes a `RowLaunch` and awaits earlier kernels. The views vouch for the
-    // buffers.
-    unsafe { gpu.enter()?.launch_clusters(kernel, &geometry, &[parameter.cast()], (stream, true)) }
+    let most = u32::MAX as usize / (blocks * threads);
+    for first_row in (0..rows).step_by(most) {
+        let (launch, clusters) =
+            (&RowLaunch { first_row: first_row as u64, ..launch }, most.min(rows - first_row));
+        let geometry = Geometry {
+            shared_bytes: ((held + LINE_PACKS) * PACK_BYTES) as u32,
+            ..Geometry::new((clusters * blocks) as u32, threads as u32)
+                .in_clusters_of(blocks as u32)
+        };
+        let parameters = [std::ptr::from_ref(launch).cast()];
+        // SAFETY: the kernel takes a `RowLaunch` and awaits earlier kernels. The views vouch for
+        // the buffers.
+        unsafe { current.launch_clusters(kernel, &geometry, &parameters, (stream, true)) }?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

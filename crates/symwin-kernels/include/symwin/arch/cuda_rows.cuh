@@ -14,6 +14,33 @@ SW_FN void start_copy(Pack* to, const Pack* from) {
 // Waits for the copies that this thread has started.
 SW_FN void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+#if __CUDA_ARCH__ >= 900
+
+// Makes a meter, and arrives at the cluster's barrier, publishing nothing else. The block calls it.
+SW_FN void open_meter(u64* meter) {
+  if (thread_index() == 0) {
+    meter_init(meter);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  cluster_arrive_relaxed();
+}
+
+// A store to block `rank` that its meter counts. It needs no fence.
+
+#define SW_STORE_METERED(Bits, type, constraint) \
+  SW_FN void store_metered(u32 rank, Bits* at, Bits value, u64* meter) { \
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type " [%0], %1, [%2];" \
+                 ::"r"(shared_address(at, rank)), constraint(value), "r"(shared_address(meter, rank)) \
+                 : "memory"); \
+  }
+
+SW_STORE_METERED(u32, "b32", "r")
+SW_STORE_METERED(u64, "b64", "l")
+
+#undef SW_STORE_METERED
+
+#endif
+
 // Within two units in the last place. A subnormal result is zero.
 SW_FN f32 exp2(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
