@@ -152,7 +152,11 @@ impl Info {
                 cores: std::thread::available_parallelism().map_or(1, usize::from),
                 simd: Isa::best().name(),
             },
-            libraries: Vendor::ALL.into_iter().flat_map(Library::of).chain([Library::ucx()]).collect(),
+            libraries: Vendor::ALL
+                .into_iter()
+                .flat_map(Library::of)
+                .chain([Library::ucx()])
+                .collect(),
             devices,
             peer_access: links.iter().map(reach).collect(),
             links,
