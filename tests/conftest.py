@@ -28,7 +28,9 @@ ON_HIPMOCK = re.compile(
     | test_uneven_counts_where | test_different_counts | test_a_late_rank | test_suspend_gives
     | test_many_messages_in_one_batch | test_started_and_blocking | test_a_captured_batch
     | test_ranks_on_different_gpus | test_a_window_starts_zeroed.*processes
-    | test_reduce_keeps_the_order | test_a_gpu_without_clusters
+    | test_a_signal_brings_its_put | test_strided_buffers_go
+    | test_a_tour | test_signals_work_between
+    | test_rule.*barrier\ brings | test_reduce_keeps_the_order | test_a_gpu_without_clusters
     | test_every_shape_has.*-3-float32 | test_any_length_matches.*float32""",
     re.VERBOSE,
 )

@@ -166,3 +166,13 @@ def test_a_rocm_build_of_torch_says_cuda(hipmock):
             assert out.read().tolist() == [0, 1, 2, 3]
 
     in_process(hipmock, play)
+
+
+def test_what_is_nvidias_alone_is_unsupported(hipmock):
+    def play():
+        from symwin import _inline
+
+        with pytest.raises(symwin.Unsupported, match="needs an NVIDIA GPU"):
+            _inline.block("Block", "barrier")
+
+    in_process(hipmock, play)

@@ -155,6 +155,7 @@ def test_signals_work_between_gpus_without_atomics(world):
     def three_gpus():
         from concurrent.futures import ThreadPoolExecutor
 
+        from harness import cuda
         from harness.rank import Rank
         from harness.world import play
 
@@ -163,7 +164,7 @@ def test_signals_work_between_gpus_without_atomics(world):
             return r.comm.has_native_atomics, seen[:4].tolist()
 
         def job(size):
-            ranks = [Rank(comm) for comm in symwin.Comm.local(size, device="cuda", timeout=30)]
+            ranks = [Rank(comm) for comm in symwin.Comm.local(size, device=cuda.VENDOR, timeout=30)]
             with ThreadPoolExecutor(size) as pool:
                 return list(pool.map(lambda r: play(body, r), ranks))
 

@@ -25,7 +25,8 @@ def shapes(world, language):
         return teams[: 1 if language == "triton" else 3], 300
     if language == "triton":
         return [(BLOCK, 2, None, 2, 131)], 2
-    return [(BLOCK, 2, 4, 2, 67), (WARP, 1, 4, 2, 32), (THREAD, 1, 2, 2, 6)], 3
+    warps = 128 if world.vendor == "hip" else 4
+    return [(BLOCK, 2, warps, 2, 67), (WARP, 1, warps, 2, 32), (THREAD, 1, 2, 2, 6)], 3
 
 
 def takes_turns(world):

@@ -154,7 +154,9 @@ mod tests {
     fn the_samples_have_every_source_and_kernel() {
         let sources: String = Program::samples().map(Program::source).collect();
         let kernels: Vec<_> = Program::samples().flat_map(Program::kernels).collect();
-        for (name, text) in SOURCES.iter().filter(|(name, _)| name.ends_with(".cu")) {
+        // `inline.cu` is no program: it is cut into PTX for other languages.
+        let is_program = |name: &str| name.ends_with(".cu") && name != "inline.cu";
+        for (name, text) in SOURCES.iter().filter(|(name, _)| is_program(name)) {
             assert!(sources.contains(&format!("\"{name}\"")), "add {name} to Program::samples");
             for line in text.lines().filter_map(|line| line.strip_prefix("SW_KERNEL(")) {
                 let kernel = line.split(',').next().unwrap();

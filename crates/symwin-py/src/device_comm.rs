@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use symwin::interpreter;
 use symwin_hal::gpu::jit::Compiler;
+use symwin_hal::gpu::{Driver, Vendor};
 
 use crate::comm::Comm;
 use crate::error::detached;
@@ -39,7 +40,14 @@ impl DeviceComm {
 fn inline_ptx(py: Python<'_>, team: &str, call: &str) -> PyResult<String> {
     let source =
         format!("#define SW_TEAM {team}\n#define SW_CALL {call}\n#include \"inline.cu\"\n");
-    detached(py, || Ok(Compiler::get()?.compile(&source, "compute_80")?.ptx))
+    detached(py, || {
+        if Driver::get().is_ok_and(|driver| driver.vendor == Vendor::Hip) {
+            let text = "symwin's calls for Triton and CuTe DSL are PTX, which needs an NVIDIA GPU; \
+                        on AMD's, use symwin/device.cuh";
+            return Err(symwin::Error::Unsupported(text.into()));
+        }
+        Ok(Compiler::get()?.compile(&source, "compute_80")?.ptx)
+    })
 }
 
 // The rest is for `symwin/triton/_interpreter.py` alone. It checks every address against a handle,

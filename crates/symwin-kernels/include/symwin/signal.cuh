@@ -39,7 +39,7 @@ SW_FN void add_under_lock(const symwin_handle& handle, u32 peer, u64* word, u64 
     return true;
   };
   auto warn = [&] { write(watch_of(handle).stall, kLateLock, peer, 0); };
-  Fault fault = await(handle, handle.rank, kLateLock, try_to_add, warn);
+  Fault fault = await(handle, handle.rank, kLateLock, [&] { return arch::rejoin(try_to_add()); }, warn);
   if (fault) give_up(handle, fault, peer);
 }
 

@@ -9,6 +9,10 @@ namespace sw::arch {
 SW_FN void warp_sync() { __syncwarp(); }
 SW_FN bool warp_all(bool value) { return warp_sync(), __all_sync(~0u, value); }
 
+// Gives `value`. Where lanes move as one, what led to it stays inside the caller's loop, and is not
+// put off until every lane has left that.
+SW_FN bool rejoin(bool value) { return value; }
+
 // Adds after a release. On a peer's memory it needs native atomics between the two GPUs.
 SW_FN void add_release(u64* at, u64 value) {
   asm volatile("red.release.sys.global.add.u64 [%0], %1;" ::"l"(at), "l"(value) : "memory");

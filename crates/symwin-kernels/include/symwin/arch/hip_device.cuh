@@ -9,6 +9,12 @@ namespace sw::arch {
 SW_FN void warp_sync() { await_own_accesses(), __builtin_amdgcn_wave_barrier(); }
 SW_FN bool warp_all(bool value) { return warp_sync(), __builtin_amdgcn_ballot_w64(!value) == 0; }
 
+SW_FN bool rejoin(bool value) {
+  u32 opaque = value;
+  asm volatile("" : "+v"(opaque)::"memory");
+  return opaque;
+}
+
 SW_FN void add_release(u64* at, u64 value) { __atomic_fetch_add(global(at), value, __ATOMIC_RELEASE); }
 SW_FN u64 fetch_add_relaxed(u64* at, u64 value) { return __atomic_fetch_add(global(at), value, __ATOMIC_RELAXED); }
 

@@ -27,6 +27,8 @@ inline bool warp_all(bool value) {
   return all;
 }
 
+inline bool rejoin(bool value) { return value; }
+
 inline void add_release(u64* at, u64 value) { __atomic_fetch_add(at, value, __ATOMIC_RELEASE); }
 inline u64 fetch_add_relaxed(u64* at, u64 value) { return __atomic_fetch_add(at, value, __ATOMIC_RELAXED); }
 
