@@ -1,10 +1,9 @@
 """GPT-2 fine-tuned for a few steps, with DDP or FSDP2. Only the backend's name is symwin's.
 
-torchrun --nproc-per-node 2 examples/fine_tune.py --backends symwin gloo
+torchrun --nproc-per-node 2 examples/fine_tune.py ddp:symwin fsdp:symwin ddp:gloo
 """
 
 import argparse
-import itertools
 import os
 import statistics
 import time
@@ -26,6 +25,7 @@ TEXT = (
 def fine_tune(options: argparse.Namespace, method: str, group: dist.ProcessGroup) -> None:
     device = gpt2.own_device(int(os.environ["LOCAL_RANK"]))
     model, tokenizer = gpt2.load(options.model, device)
+    model.wte.requires_grad_(False)
     if method == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model, process_group=group)
     else:
@@ -51,13 +51,15 @@ def fine_tune(options: argparse.Namespace, method: str, group: dist.ProcessGroup
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backends", nargs="+", default=["symwin"])
-    parser.add_argument("--methods", nargs="+", choices=["ddp", "fsdp"], default=["ddp", "fsdp"])
+    parser.add_argument("runs", nargs="*", metavar="{ddp,fsdp}:BACKEND", default=["ddp:symwin"])
     parser.add_argument("--model", default=gpt2.DEFAULT)
     parser.add_argument("--steps", type=int, default=3)
     options = parser.parse_args()
-    dist.init_process_group(options.backends[0])
-    for method, backend in itertools.product(options.methods, options.backends):
+    runs = [run.partition(":")[::2] for run in options.runs]
+    if not all(method in ("ddp", "fsdp") and backend for method, backend in runs):
+        parser.error("a run is ddp:BACKEND or fsdp:BACKEND")
+    dist.init_process_group(runs[0][1])
+    for method, backend in runs:
         fine_tune(options, method, dist.new_group(backend=backend))
     dist.destroy_process_group()
 

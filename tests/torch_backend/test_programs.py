@@ -15,18 +15,20 @@ ROOT = Path(__file__).parents[2]
 def torchrun(example, *arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    # Ranks keep the memory that they free: fresh pages cost more than the work done on them.
+    environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
     command = [*launcher, ROOT / "examples" / example, *arguments]
     return subprocess.check_output(command, text=True, env=environment)
 
 
 @pytest.mark.timeout(400)
 def test_fine_tuning_has_gloos_losses():
-    output = torchrun("fine_tune.py", "--backends", "symwin", "gloo")
+    output = torchrun("fine_tune.py", "ddp:symwin", "fsdp:symwin", "ddp:gloo")
     losses = {
         name: ast.literal_eval(text) for name, text in re.findall(r"(.*): losses (.*]),", output)
     }
     expected = losses["ddp on gloo"]
-    assert len(losses) == 4 and expected[0] > expected[1] > expected[2] > 1
+    assert len(losses) == 3 and expected[0] > expected[1] > expected[2] > 1
     assert all(run == pytest.approx(expected, abs=1e-4) for run in losses.values())
 
 

@@ -37,15 +37,17 @@ class Operator(NamedTuple):
     scale: float | Tensor | None = None
 
 
+# By the hash of the `ReduceOp`, which is its kind, and the quickest way to read that.
 _OPERATORS = {
-    int(getattr(ReduceOp, name.upper().replace("PROD", "PRODUCT"))): Operator(name)
+    hash(ReduceOp(getattr(ReduceOp, name.upper().replace("PROD", "PRODUCT")))): Operator(name)
     for name in ("sum", "prod", "min", "max", "avg", *_BITWISE)
 }
+_SUM = _OPERATORS[hash(ReduceOp(ReduceOp.SUM))]
 
 
 def operator(op: Any) -> Operator:
     """Reads a `ReduceOp`."""
-    return _OPERATORS.get(int(op.op)) or Operator("sum", op.__getstate__()[1])
+    return _OPERATORS.get(hash(op)) or Operator("sum", op.__getstate__()[1])
 
 
 def bits(x: Tensor) -> Tensor:
@@ -128,6 +130,8 @@ def _all_reduce_into(comm: Comm, out: Tensor, x: Tensor, op: Operator) -> None:
 def all_reduce(comm: Comm, x: Tensor, op: Operator) -> None:
     if x.is_sparse:
         _all_reduce_sparse(comm, x, op)
+    elif op is _SUM and type(x) is Tensor and x.dtype in _NATIVE:
+        comm.all_reduce(x)
     elif how := _plain(x, op):
         comm.all_reduce(bits(x), **how)
     else:
@@ -137,7 +141,7 @@ def all_reduce(comm: Comm, x: Tensor, op: Operator) -> None:
 @torch.no_grad()
 def _all_reduce_sparse(comm: Comm, x: Tensor, op: Operator) -> None:
     """Every rank gathers all the entries, and adds them in rank order."""
-    if op != Operator("sum"):
+    if op is not _SUM:
         raise InvalidArgument("sparse tensors can only be summed")
     own, counts = x.coalesce(), torch.empty(comm.size, dtype=torch.int64, device=x.device)
     comm.all_gather(counts.new_tensor([own._nnz()]), counts)

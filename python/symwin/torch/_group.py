@@ -46,7 +46,7 @@ def _taking(options: type) -> Callable[[Method], Method]:
 
         @functools.wraps(method)
         def complete(self: Group, *given: Any, **named: Any) -> Any:
-            if given and isinstance(given[-1], options):
+            if given and type(given[-1]) is options:
                 return method(self, *given)
             wants_list = name in _ON_LISTS and not (given and isinstance(given[0], list))
             if len(given) == count and named.keys() <= {"opts"} and not wants_list:
@@ -96,9 +96,10 @@ class Group(dist.ProcessGroup):
             runner = (
                 (self._links.whole or self._links.connect(x.device)) if x.is_cuda else self._host
             )
-            return self._noted(runner.run(body, arguments, results, opts.asyncOp))
+            work = runner.run(body, arguments, results, opts.asyncOp)
         except symwin.Error as error:
             raise for_torch(error) from None
+        return work if self._coalesced is None else self._noted(work)
 
     def _noted(self, work: Work) -> Work:
         if self._coalesced is not None:
