@@ -74,8 +74,8 @@ class GpuRunner:
         self.turn = threading.RLock()
         # Whether the program has been given the communicator's fault.
         self._reported = False
-        # The receives that have been started and not waited for.
-        self.open_receives = 0
+        # The receives, and the sends, that have been started and not waited for.
+        self.open = [0, 0]
 
     def current_stream(self) -> torch.Stream:
         return torch.accelerator.current_stream(self.device.index)
@@ -117,7 +117,7 @@ class GpuRunner:
         """Waits for the calls so far, and leaves. Raises a fault that is news to the program."""
         known = self._reported
         try:
-            if self.open_receives:
+            if self.open[False]:
                 # Nothing may ever come for them.
                 for stream in self.stream, self.current_stream():
                     poll(stream.query, math.inf)

@@ -96,15 +96,17 @@ class _BetweenGpus(Message):
         with runner.stream:
             self._ready.wait(runner.stream)
             self._transfer: symwin.Transfer = runner.use(start, self.tensor, peer)
-        runner.open_receives += not self.sends
+        runner.open[self.sends] += 1
         self.finish()
 
     def _ending(self, timeout: timedelta) -> OnStream:
         super().wait(timeout)
         if self._end is None:
+            if self.office.is_busy_beside(self._runner):
+                poll(self.is_completed, timeout.total_seconds() or self.office.comm.timeout)
             stream = self._runner.current_stream()
             self._runner.use(lambda _: self._transfer.wait())
-            self._runner.open_receives -= not self.sends
+            self._runner.open[self.sends] -= 1
             self._end = OnStream(self._runner, stream, self.results)
         return self._end
 
@@ -185,6 +187,13 @@ class Office:
                 self._fail(blame(symwin.Timeout, ranks, text))
         if message.error:
             raise message.error
+
+    def is_busy_beside(self, runner: GpuRunner) -> bool:
+        """Whether a wait on `runner` must be the host's. A kernel that waits moves only its own
+        communicator's messages, and could keep those of another from the GPU.
+        """
+        others = any(other is not runner and any(other.open) for other in self._links.all())
+        return (others or bool(self._unstarted)) and not torch.cuda.is_current_stream_capturing()
 
     def _step(self) -> None:
         self._mailbox.step()
