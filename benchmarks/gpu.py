@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import functools
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -25,9 +24,9 @@ import torch.distributed._symmetric_memory as torch_symmetric
 
 import symwin
 from tables import binary, print_table
+from timing import interleave, line_up, second_run_us
 
 KIB, MIB = 1 << 10, 1 << 20
-REPEATS = 9
 OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "ring"]
 
 # Takes an input and an output, and gives the result where that is neither.
@@ -125,32 +124,6 @@ def example(operation: str, count: int, dtype: torch.dtype) -> tuple[torch.Tenso
         "ring": lambda: pattern + (rank - 1) % size,
     }
     return pattern + rank, expected[operation]()
-
-
-def line_up() -> None:
-    torch.cuda.synchronize()
-    dist.barrier()
-
-
-def second_run_us(run: Callable[[], object]) -> float:
-    """The first run lines the ranks up, and the second is timed."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-    for event in events:
-        run()
-        event.record()
-    events[1].synchronize()
-    return events[0].elapsed_time(events[1]) * 1e3
-
-
-def interleave(timers: dict[str, Callable[[], float]]) -> dict[str, float]:
-    samples: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(REPEATS):
-        for name, timer in timers.items():
-            line_up()
-            samples[name].append(timer())
-    medians = torch.tensor([statistics.median(times) for times in samples.values()])
-    dist.all_reduce(medians, dist.ReduceOp.MAX)
-    return dict(zip(timers, medians.tolist(), strict=True))
 
 
 def device_timer(

@@ -13,16 +13,9 @@ from collections.abc import Callable
 import torch
 
 import symwin
-from gpu import (
-    Contender,
-    interleave,
-    job,
-    line_up,
-    nccl_contenders,
-    second_run_us,
-    symwin_contenders,
-)
+from gpu import Contender, job, nccl_contenders, symwin_contenders
 from tables import print_table
+from timing import interleave, line_up, second_run_us
 
 CALLS = 50
 Tensor = torch.Tensor

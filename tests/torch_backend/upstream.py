@@ -4,7 +4,7 @@
 
 It prints each test's outcome, and fails if a test does. Ranks are forked from this process, which
 has imported torch. Tests that name gloo or MPI as their backend run on symwin too, unless they
-are about gloo's own monitored barrier or its messages.
+need gloo's monitored barrier or its texts, or branch on its name. Those of subgroups need 8 ranks.
 """
 
 import argparse
@@ -38,7 +38,7 @@ def suite(backend, ranks):
     for name in unittest.TestLoader().getTestCaseNames(Forked) * (backend == "symwin"):
         test = getattr(Forked, name)
         tied = re.search("gloo|mpi", getattr(test, "__unittest_skip_why__", ""), re.IGNORECASE)
-        if tied and not re.search("monitored_barrier|barrier_timeout", name):
+        if tied and not re.search("monitored_barrier|barrier_timeout|accumulate_grad", name):
             test.__unittest_skip__ = False
     return Forked
 
