@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import symwin
@@ -54,6 +55,12 @@ def test_the_program_in_the_manual(tmp_path):
     source.write_text(re.search(r"```c\n(.*?)```", page, re.DOTALL)[1])
     output("cc", source, *flags(), "-o", tmp_path / "program")
     assert run("cpu", 2, tmp_path / "program") == ["2", "2"]
+
+
+def test_the_header_survives_an_optimiser(tmp_path):
+    headers = HERE.parents[1] / "crates/symwin-kernels/include"
+    output("c++", "-std=c++17", "-O2", f"-I{headers}", HERE / "alone.cpp", "-o", tmp_path / "alone")
+    assert output(tmp_path / "alone").splitlines() == ["got 7", "met 0, bad peer 1"]
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +137,7 @@ def test_frameworks_get_arrays_in_windows():
     with symwin.init(device="cpu") as comm:
         x = symwin.torch.empty(comm, (3, 4), torch.bfloat16).fill_(2)
         assert comm.memory_stats()["windows"] > 0 and comm.register(x).shape == (3, 4)
-        assert symwin.torch.empty(comm, 0, torch.bool).shape == (0,)
+        assert symwin.torch.empty(comm, np.int64(0), torch.bool).shape == (0,)
         shared = torch.ones(8).share_memory_()
         comm.register(shared).put(0, torch.zeros(2), offset=6)
         assert shared.tolist() == [1] * 6 + [0] * 2

@@ -58,7 +58,7 @@ struct Barrier {
   template <class Team>
   [[nodiscard]] SW_FN bool wait(Team team) const {
     detail::Fault fault = detail::kNoFault;
-    for_peers(team, [&](u32 peer) { await(peer, fault); });
+    if (!for_peers(team, [&](u32 peer) { await(peer, fault); })) fault = detail::kStopped;
     if (team.all(!fault)) return detail::is_valid(handle);
     // The sync above has let every member mark the ranks that it missed.
     if (fault) detail::give_up(handle, fault, index);
@@ -71,11 +71,15 @@ struct Barrier {
  private:
   SW_FN Pair* counts(u32 rank) const { return (Pair*)detail::address(handle, rank); }
 
+  // Visits this member's share of the peers, until one does not exist.
   template <class Team, class Visit>
-  SW_FN void for_peers(Team team, Visit visit) const {
+  SW_FN bool for_peers(Team team, Visit visit) const {
     SW_NO_UNROLL for (u32 i = team.index(); i < ranks.size(); i += team.size()) {
-      if (ranks[i] != handle.rank && detail::check_peer(handle, ranks[i])) visit(ranks[i]);
+      if (ranks[i] == handle.rank) continue;
+      if (!detail::check_peer(handle, ranks[i])) return false;
+      visit(ranks[i]);
     }
+    return true;
   }
 
   // After a fault it only looks, to learn who else is missing.

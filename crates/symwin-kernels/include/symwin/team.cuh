@@ -9,7 +9,8 @@ namespace sw {
 struct Thread {
   SW_FN u32 index() const { return 0; }
   SW_FN u32 size() const { return 1; }
-  SW_FN void sync() const {}
+  // A put or get copies words, which a compiler may assume not to be the caller's floats.
+  SW_FN void sync() const { arch::thread_sync(); }
   SW_FN bool all(bool value) const { return value; }
 };
 

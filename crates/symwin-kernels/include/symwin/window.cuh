@@ -75,7 +75,8 @@ struct Window {
 //
 // After its source, a put takes any number of these: a Signal or Word, which the peer sees go up by
 // one once the data is there; `signal.by(n)`; and a Counter, which goes up on this rank once the
-// source may be written again. Without a counter, that is after Comm::flush().
+// source may be written again. Without a counter, that is after Comm::flush(). The two ranges of
+// a put or get must not overlap.
 template <class T>
 struct Remote {
   Window<T> window;

@@ -5,6 +5,9 @@
 
 namespace sw::arch {
 
+// Emits nothing, but the compiler moves no access across it, whatever the types accessed.
+SW_FN void thread_sync() { asm volatile("" ::: "memory"); }
+
 // Like block_sync() and block_all(), for a whole warp.
 SW_FN void warp_sync() { __syncwarp(); }
 SW_FN bool warp_all(bool value) { return warp_sync(), __all_sync(~0u, value); }

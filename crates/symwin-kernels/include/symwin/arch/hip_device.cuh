@@ -5,6 +5,8 @@
 
 namespace sw::arch {
 
+SW_FN void thread_sync() { asm volatile("" ::: "memory"); }
+
 // The lanes of a wavefront move as one, so only their accesses are waited for.
 SW_FN void warp_sync() { await_own_accesses(), __builtin_amdgcn_wave_barrier(); }
 SW_FN bool warp_all(bool value) { return warp_sync(), __builtin_amdgcn_ballot_w64(!value) == 0; }

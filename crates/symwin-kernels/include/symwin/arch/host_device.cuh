@@ -5,6 +5,8 @@
 
 namespace sw::arch {
 
+inline void thread_sync() { asm volatile("" ::: "memory"); }
+
 // Each warp counts every arrival there has been. A block's memory starts zeroed here.
 struct Warps {
   struct { u32 arrivals, dissent; } of[32];
