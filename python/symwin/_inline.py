@@ -35,6 +35,13 @@ def words(owner: HasHandle) -> tuple[int, ...]:
     return struct.unpack("7q", owner.handle)
 
 
+def check_ranks(which: object) -> int:
+    """Refuses what inline.cu would take for another set of ranks."""
+    if not isinstance(which, int) or which not in (WORLD, HOST, RAIL):
+        raise TypeError(f"a set of ranks is the constant WORLD, HOST or RAIL, not {which}")
+    return which
+
+
 def constraints(operands: int) -> str:
     return "=l" + ",l" * operands + ",~{memory}"
 

@@ -125,6 +125,37 @@ def stray(comm, outbox, inbox, words, signals, seen, choice, rounds, n):
     tl.store(seen, 1 + ok.to(tl.int32))
 
 
+@triton.jit
+def slip(comm, window, signals, which: tl.constexpr):
+    """Mistakes that only Python's annotations tell of."""
+    if which == 0:
+        sw.add(signals, 0)
+    elif which == 1:
+        sw.wait(window)
+    elif which == 2:
+        sw.put(window, 0, 0, window, signal=1)
+    elif which == 3:
+        sw.add(signals, comm)
+    elif which == 4:
+        sw.barrier(comm, 0, sw.ranks(comm, sw.RAIL))
+    else:
+        sw.barrier(comm, 0, 3)
+
+
+SLIPS = ["num_ctas=1", *["takes a signal"] * 2, "takes a number", *["WORLD, HOST or RAIL"] * 2]
+
+
+def refusal(*arguments, **options):
+    """Why `slip` does not compile."""
+    try:
+        slip.warmup(*arguments, grid=(1,), **options)
+    except triton.CompilationError as error:
+        while error.__cause__:
+            error = error.__cause__
+        return str(error)
+    return "it does"
+
+
 class Driver:
     """Enough of a GPU for Triton to take the arguments of a launch and compile for them."""
 
@@ -148,6 +179,9 @@ def main():
         compiled = kernel.warmup(*arguments, grid=(1,))
         assert compiled.asm["cubin"]
         print(compiled.asm["ptx"])
+    for which, message in enumerate(SLIPS):
+        said = refusal(arguments[0], window, signals, which, num_ctas=1 if which else 2)
+        assert message in said, (which, said)
 
 
 if __name__ == "__main__":

@@ -271,7 +271,7 @@ class Comm(_Handle):
 
     def ranks(self, which: int) -> tuple[Int32, Int32, Int32]:
         """The first rank, the stride and the size of WORLD, HOST or RAIL."""
-        packed = _call(THREAD, "ranks", self, which)
+        packed = _call(THREAD, "ranks", self, _inline.check_ranks(which))
         return Int32(packed & 0xFFFF), Int32(packed >> 16 & 0xFFFF), Int32(packed >> 32)
 
     def context(self, index: Integer) -> Int32:
@@ -288,7 +288,7 @@ class Comm(_Handle):
 
     def barrier_at(self, index: Integer, ranks: int = WORLD) -> Barrier:
         """Barrier number `index`. Teams of a rank that meet at once need different ones."""
-        return Barrier(self, index, ranks)
+        return Barrier(self, index, _inline.check_ranks(ranks))
 
     def barrier(self, team: Team, index: Integer = 0) -> Boolean:
         """Meets a team of every rank."""

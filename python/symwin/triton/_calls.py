@@ -17,23 +17,41 @@ RAIL = tl.constexpr(_inline.RAIL)
 _SIGNAL_BYTES = tl.constexpr(_inline.SIGNAL_BYTES)
 # Triton's cache cannot see into a builtin, so the release stands for the blocks' text.
 _RELEASE = tl.constexpr(symwin.__version__)
+# Which operands of a call are handles, where not just the first.
+_HANDLES = {"put": (0, 4, 6, 7), "put_value": (0, 4, 6), "get": (0, 4)}
 
 
-def _flatten(operands: Any) -> Iterator[Any]:  # noqa: ANN401
-    for operand in operands:
-        operand = operand.value if isinstance(operand, tl.constexpr) else operand
-        if operand is None:
-            yield from _inline.NO_HANDLE
-        elif isinstance(operand, tuple | tl.tuple):
-            yield from _flatten(operand)
-        else:
+def _value(operand: Any) -> Any:  # noqa: ANN401
+    return operand.value if isinstance(operand, tl.constexpr) else operand
+
+
+def _flatten(name: str, operands: Any) -> Iterator[Any]:  # noqa: ANN401
+    """A call's words. Triton checks no annotation, and a wrong operand would shift the rest."""
+    if name in ("ranks", "barrier_arrive", "barrier_wait"):
+        _inline.check_ranks(_value(operands[-1]))
+    for place, operand in enumerate(map(_value, operands)):
+        is_tuple = isinstance(operand, tuple | tl.tuple)
+        if place not in _HANDLES.get(name, (0,)):
+            if is_tuple or operand is None:
+                raise TypeError(f"{name} takes a number where it was given a handle or None")
             yield operand
+        elif operand is None and place > 0:
+            yield from _inline.NO_HANDLE
+        elif is_tuple and len(operand) == len(Handle._fields):
+            yield from map(_value, operand)
+        else:
+            raise TypeError(
+                f"{name} takes a signal, a counter or a communicator where it was given something "
+                "else; `word` makes a signal of a window's element"
+            )
 
 
 @tl.core.builtin
 def _compile(_release: str, name: Any, *operands: Any, _semantic: Any = None) -> tl.tensor:  # noqa: ANN401
-    words = [_semantic.cast(_semantic.to_tensor(x), tl.int64) for x in _flatten(operands)]
+    if _semantic.builder.options.num_ctas != 1:
+        raise TypeError("symwin's calls need num_ctas=1: each block of a program would make them")
     name = name.value
+    words = [_semantic.cast(_semantic.to_tensor(x), tl.int64) for x in _flatten(name, operands)]
     if name in ("put", "put_value"):
         signals, data = isinstance(operands[4], tl.tuple), operands[7]
         bits = data.dtype.primitive_bitwidth if name == "put_value" else None
@@ -47,7 +65,8 @@ def _compile(_release: str, name: Any, *operands: Any, _semantic: Any = None) ->
 
 
 def _interpret(_release: str, name: str, *operands: Any) -> tl.tensor:  # noqa: ANN401
-    words = [x.handle.data.item() if isinstance(x, tl.tensor) else x for x in _flatten(operands)]
+    flat = _flatten(name, operands)
+    words = [x.handle.data.item() if isinstance(x, tl.tensor) else x for x in flat]
     return tl.full((), _interpreter.call(name, words), tl.int64)
 
 
