@@ -193,6 +193,7 @@ def test_bad_arguments_are_refused_and_touch_nothing(world):
             ),
             "overlaps": lambda: window.put(r.rank, r.part(window.local)[:4], offset=2),
             "signal belongs to another communicator": lambda: window.put(0, x, signal=foreign[0]),
+            "no signal to add it to": lambda: window.put(0, x, amount=2),
             "the peer is 2, and there are 2": lambda: signals[0].add(2),
             "-1 is not a count": lambda: signals[0].add(0, -1),
             "the most is 9223372036854775807": lambda: signals[0].wait(2**63),

@@ -103,7 +103,7 @@ static void one_sided(symwin_comm* parent, int rank) {
   OK(symwin_put(registered, next, 15, &rank, 1, NULL));
   OK(symwin_barrier(comm, NULL));
   REQUIRE(own[15] == previous);
-  FAILS(symwin_window_register(comm, &count, 2, INT, &registered), UNSUPPORTED, "private to its process");
+  FAILS(symwin_window_register(comm, &count, 2, INT, &registered), UNSUPPORTED, "not in a shared mapping");
 
   OK(symwin_device_comm_create(comm, 2, 1, 3, &device_comm));
   REQUIRE(symwin_device_comm_handle(device_comm, &handle) == SYMWIN_OK && handle.contexts == 3);

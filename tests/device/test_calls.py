@@ -10,6 +10,7 @@ import pytest
 
 import symwin
 from harness.probes import Probes, cubin_kernel
+from harness.rank import meet_on_host
 
 
 def test_a_tour_of_the_calls(world, language):
@@ -71,8 +72,9 @@ BAD = {
 }
 
 
-def test_a_bad_argument_touches_nothing_and_fails_the_communicator(world, language):
+def test_a_bad_argument_touches_nothing_and_fails_the_communicator(world, language, tmp_path):
     for choice, message in BAD.items():
+        (tmp_path / str(choice)).mkdir()
 
         @world.ranks(2)
         def _(r, choice=choice, message=message):
@@ -82,6 +84,8 @@ def test_a_bad_argument_touches_nothing_and_fails_the_communicator(world, langua
             launch = probes.prepare(choice=choice)
             r.barrier()
             r.sync()
+            # Rank 1 would else get the fault from that sync.
+            meet_on_host(tmp_path / str(choice), r)
             if r.rank == 0:
                 launch()
             with pytest.raises([symwin.InvalidArgument, symwin.PeerLost][r.rank], match=message):
@@ -134,6 +138,23 @@ def test_handles_outlive_their_communicator_harmlessly(world, language):
         for owner in probes.owners():
             with pytest.raises(symwin.Closed):
                 _ = owner.handle
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.only("processes")
+def test_an_interpreted_kernel_in_a_forked_child_leaves_the_parent_alone(world):
+    @world.ranks(1)
+    def _(r):
+        probes = Probes(r, "triton", "stray")
+        launch = probes.prepare(choice=0)
+        r.comm.timeout = 0.2
+        if not (child := os.fork()):
+            try:
+                launch()
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        assert probes.seen.read()[0] == 1 and probes.signals[0].read() == 0
 
 
 @pytest.mark.only("cuda", "double")

@@ -143,7 +143,7 @@ symwin_status symwin_send_recv(symwin_comm* comm, const void* in, size_t in_coun
 
 symwin_status symwin_window_create(symwin_comm* comm, size_t count, symwin_dtype dtype, symwin_window** window);
 /* Makes a window of memory from cudaMalloc, or on the CPU from a shared mapping. Keep the memory
- * until the peers have finished with it. */
+ * until the window is freed and the peers have finished with it. */
 symwin_status symwin_window_register(symwin_comm* comm, void* data, size_t count, symwin_dtype dtype,
                                      symwin_window** window);
 void symwin_window_free(symwin_window* window);

@@ -9,7 +9,7 @@ use symwin::{Device, RawWindow, View};
 
 use crate::array::{Held, dlpack, interface};
 use crate::comm::Comm;
-use crate::error::raise;
+use crate::error::{invalid, raise};
 use crate::options::index;
 use crate::signal::{Amount, Signal};
 
@@ -73,6 +73,12 @@ impl Window {
         stream: Option<Object<'py>>,
     ) -> PyResult<()> {
         let (peer, offset) = (index("peer", peer)?, index("offset", offset)?);
+        if signal.is_none() && amount.0 != 1 {
+            return Err(invalid!(
+                "the amount is {}, and there is no signal to add it to",
+                amount.0
+            ));
+        }
         let mut turn = self.comm.get().turn(x.py(), stream)?;
         let x = turn.borrow(&x)?;
         turn.run(|comm| match signal {

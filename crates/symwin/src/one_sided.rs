@@ -36,6 +36,26 @@ impl RawWindow {
     }
 
     /// Like [`put`](Self::put), and then adds `amount` to the peer's `signal`.
+    ///
+    /// ```
+    /// use symwin::{Comm, Config, Device, Result};
+    ///
+    /// /// Sends `x` to the next rank, and gives what the previous one sent.
+    /// fn shift(comm: &mut Comm, mut x: [u32; 2]) -> Result<[u32; 2]> {
+    ///     let (inbox, ready) = (comm.window::<u32>(2)?, comm.signals(1)?.get(0)?);
+    ///     let next = (comm.rank() + 1) % comm.size();
+    ///     inbox.put_signal(comm, next, &x, 0, (&ready, 1))?;
+    ///     ready.wait(comm, 1)?;
+    ///     comm.copy(&inbox, &mut x).map(|()| x)
+    /// }
+    ///
+    /// let mut ranks = Comm::local(2, &Config::new().device(Device::Cpu))?;
+    /// let mut second = ranks.pop().unwrap();
+    /// let second = std::thread::spawn(move || shift(&mut second, [3, 4]));
+    /// assert_eq!(shift(&mut ranks[0], [1, 2])?, [3, 4]);
+    /// assert_eq!(second.join().unwrap()?, [1, 2]);
+    /// # Ok::<(), symwin::Error>(())
+    /// ```
     pub fn put_signal<'a>(
         &self,
         comm: &mut Comm,

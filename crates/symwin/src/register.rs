@@ -41,12 +41,13 @@ impl Comm {
     /// buffers are contiguous, with the same count and dtype.
     ///
     /// The memory must be of a kind that other processes can map: a part of a window of this
-    /// communicator; on a GPU, from `cudaMalloc`; on the CPU, a shared mapping of a file or memfd.
-    /// Otherwise every rank gets [`Error::Unsupported`], and the communicator stays usable.
+    /// communicator; on a GPU, from `cudaMalloc`; on the CPU, a shared mapping of a file that still
+    /// has a name or an open descriptor. Otherwise every rank gets [`Error::Unsupported`], and the
+    /// communicator stays usable.
     ///
     /// # Safety
-    /// The memory stays allocated until every rank has dropped its window, or has made its last
-    /// access to this rank's part. Until then peers may write it, so nothing may borrow it.
+    /// The memory stays allocated until this rank has dropped the window, and every peer has made
+    /// its last access to this rank's part. Until then peers may write it, so nothing may borrow it.
     pub unsafe fn register<'a>(&mut self, buffer: impl Into<ViewMut<'a>>) -> Result<RawWindow> {
         let buffer = buffer.into();
         let shape = [buffer.0.len()];
@@ -115,8 +116,9 @@ impl Comm {
         }
         let (file, offset) = backing::find(buffer.address, buffer.bytes()).ok_or_else(|| {
             Error::Unsupported(
-                "the buffer is private to its process; allocate it with `window`, or in shared \
-                 memory such as a memfd, numpy.memmap or torch's share_memory_()"
+                "the buffer is not in a shared mapping of a file that has a name or an open \
+                 descriptor; allocate it with `window`, or use a memfd, numpy.memmap or torch's \
+                 share_memory_()"
                     .into(),
             )
         })?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use symwin::{Call, Comm, Config, Device, Error, Op, Result, View};
+use symwin::{Call, Comm, Config, Device, Error, Op, Resources, Result, View};
 
 fn on_ranks(size: usize, config: Config, body: impl Fn(&mut Comm) -> Result<()> + Sync) {
     std::thread::scope(|scope| {
@@ -140,5 +140,98 @@ fn long_calls_on_the_cpu_work_whatever_a_rank_can_reach() {
             forbid_reading_other_processes();
             run();
         });
+    });
+}
+
+fn to_host(comm: &mut Comm, view: View<'_>) -> Result<Vec<u32>> {
+    let mut values = vec![0; view.len()];
+    comm.copy(view, &mut values).map(|()| values)
+}
+
+#[test]
+fn a_ring_puts_signals_and_gets() {
+    on_ranks(3, Config::new(), |comm| {
+        let (own, next, previous) = (comm.rank(), (comm.rank() + 1) % 3, (comm.rank() + 2) % 3);
+        let (inbox, signals) = (comm.window::<u32>(5)?, comm.signals(2)?);
+        let (ready, free) = (signals.get(0)?, signals.get(1)?);
+        // A signal keeps its row.
+        drop(signals);
+        let (mut x, mut back) = (comm.array::<u32>(2)?, comm.array::<u32>(2)?);
+        for round in 1..=20 {
+            let [sent, due] = [own, previous].map(|rank| 3 * round + rank as u32);
+            comm.copy(&[sent; 2], &mut x)?;
+            inbox.put(comm, next, &x, 0)?;
+            inbox.put_signal(comm, next, &x, 3, (&ready, 2))?;
+            ready.wait(comm, 2)?;
+            assert_eq!(to_host(comm, inbox.local())?, [due, due, 0, due, due]);
+            inbox.get(comm, next, &mut back, 2)?;
+            assert_eq!(to_host(comm, (&back).into())?, [0, sent]);
+            free.add(comm, previous, 1)?;
+            free.wait_until(comm, round.into())?;
+        }
+        assert_eq!((ready.read(comm)?, free.read(comm)?), (40, 20));
+        ready.reset(comm)?;
+        assert_eq!(ready.read(comm)?, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn windows_and_signals_serve_only_the_rank_that_made_them() -> Result<()> {
+    let config = Config::new().device(Device::Cpu);
+    let mut alone = Comm::local(1, &config)?.remove(0);
+    let (window, signal) = (alone.window::<u32>(1)?, alone.signals(1)?.get(0)?);
+    let refuses = |comm: &mut Comm, message: &str| {
+        let last = comm.size() - 1;
+        for outcome in [
+            window.put(comm, last, &[1u32], 0),
+            window.get(comm, last, &mut [1u32], 0),
+            signal.add(comm, last, 1),
+            signal.wait(comm, 1),
+            signal.read(comm).map(drop),
+        ] {
+            assert!(outcome.unwrap_err().to_string().contains(message));
+        }
+    };
+    refuses(&mut Comm::local(2, &config)?[0], "belongs to another communicator");
+    let mut next = alone.shrink(&[])?.comm;
+    refuses(&mut alone, "has been shrunk");
+    alone.close()?;
+    refuses(&mut next, "belongs to another communicator");
+    assert_eq!(to_host(&mut next, window.local())?, [0]);
+    Ok(())
+}
+
+#[test]
+fn a_registered_range_outlives_its_window() {
+    on_ranks(2, Config::new(), |comm| {
+        let (own, mut whole) = (comm.rank(), comm.window::<u32>(8)?);
+        comm.copy(&[own as u32 + 1; 8], &mut whole)?;
+        // SAFETY: a window is never borrowed, and one that is registered in it keeps its memory.
+        let part = unsafe { comm.register(whole.local_mut().slice(2 * own..2 * own + 2)?) }?;
+        let (mut x, ready) = (comm.array::<u32>(1)?, comm.signals(1)?.get(0)?);
+        comm.copy(&[9u32], &mut x)?;
+        part.put_signal(comm, 1 - own, &x, 1, (&ready, 1))?;
+        ready.wait(comm, 1)?;
+        assert_eq!(to_host(comm, whole.local())?.iter().position(|&x| x == 9), Some(2 * own + 1));
+        drop(whole);
+        assert_eq!(to_host(comm, part.local())?, [own as u32 + 1, 9]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_refused_registration_or_device_comm_leaves_the_communicator_usable() {
+    on_ranks(2, Config::new().device(Device::Cpu), |comm| {
+        // SAFETY: it is refused.
+        let private = unsafe { comm.register(&mut [0u64; 4]) };
+        assert!(matches!(private, Err(Error::Unsupported(_))));
+        let too_many = comm.device_comm(Resources::new().counters(Resources::MAX + 1));
+        assert!(matches!(too_many, Err(Error::InvalidArgument(_))));
+        let resources = Resources::new().barriers(2).counters(3);
+        let (first, second) = (comm.device_comm(resources)?, comm.device_comm(resources)?);
+        assert_eq!(format!("{first:?}"), "DeviceComm(barriers=2, counters=3, contexts=1)");
+        assert_ne!(first.device_handle(), second.device_handle());
+        Ok(())
     });
 }

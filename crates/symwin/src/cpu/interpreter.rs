@@ -21,11 +21,12 @@ pub(super) fn anchor(job: &Arc<Job>) -> Arc<Anchor> {
     Arc::new(Anchor::new(job, Arc::as_ptr(&watch).expose_provenance() as u64, watch, true))
 }
 
-/// The job, unless it has failed or been dropped.
+/// The job, unless it has failed, has been dropped, or is that of the parent of a fork.
 unsafe fn job(watch: usize) -> Option<Arc<Job>> {
     // SAFETY: the handle's window keeps the reference.
     let job = unsafe { &*std::ptr::with_exposed_provenance::<Weak<Job>>(watch) }.upgrade();
-    job.filter(|job| job.check().is_ok() && !job.board.left().contains(job.rank))
+    job.filter(|job| !job.origin.forked())
+        .filter(|job| job.check().is_ok() && !job.board.left().contains(job.rank))
 }
 
 /// Adds to a word after a release, and gives its value before.
