@@ -87,7 +87,9 @@ pub struct Reducer(Loop);
 
 impl Reducer {
     /// Picks the loop.
-    #[inline]
+    // Inlined, it would have the loops compiled in its caller's crate, which tests do not optimise.
+    #[cfg_attr(debug_assertions, inline(never))]
+    #[cfg_attr(not(debug_assertions), inline)]
     pub fn new(dtype: DType, op: Operator, isa: Isa) -> Self {
         macro_rules! by_op {
             ($element:ty) => {
