@@ -11,7 +11,7 @@ using namespace sw;
 using namespace sw::collective;
 
 using Kernel = void(const arch::Lane*, const void*);
-extern "C" Kernel barrier, reduce_one_shot, reduce_two_shot, reduce_bulk, move_one_shot, move_bulk, transfer_2;
+extern "C" Kernel barrier, reduce_one_shot, reduce_two_shot, reduce_bulk, move_one_shot, move_bulk, transfer_2, transfer_16;
 
 constexpr u32 N = 3, kBlocks = 2, kThreads = 4, kCapacity = 1024, kRounds = 100, kSlot = 32;
 constexpr u32 kChannelBytes = sizeof(Channel) + (2 * kSlot + kSlot / 2) * sizeof(Pack);
@@ -41,17 +41,18 @@ static void ring(Launch launch, i32* input, i32* output, u32 count, bool in_pack
     return Message{(char*)data, 4 * count, count, in_packets ? kSlot / 8 : kSlot, u8((launch.rank + hops) % N),
                    hops == 1, in_packets, u8(u64(data) % 16), 0, launch.input_layout, ticket, hops == 1, kOptional};
   };
-  TransferLaunch<2> all{launch, {(char*)channels, sizeof channels[0]}, 2, 0, {message(output, N - 1), message(input, 1)}};
+  TransferLaunch<16> all{launch, {(char*)channels, sizeof channels[0]}, 2, 0, {message(output, N - 1), message(input, 1)}};
   // A block may have no chunk, and must then end by itself.
-  auto run = [](TransferLaunch<2> all, u32 flags, u32 turns) {
+  auto run = [](TransferLaunch<16> all, u32 flags, u32 turns) {
     all.launch.flags |= flags, all.turns = turns;
-    run_kernel(transfer_2, kBlocks, kThreads, &all);
+    // The smaller kernel's parameter is the start of this one.
+    run_kernel(flags ? transfer_16 : transfer_2, kBlocks, kThreads, &all);
   };
   if (!ticket) return run(all, 0, 0);
   // Started messages: a glance, and then a wait for each, beside kernels in the background.
   run(all, kResumes, 2);
   std::thread courier([=] { for (u32 i = 0; i < 3; ++i) run(all, kResumes | kBackground, 2); });
-  for (Message& awaited : all.messages) awaited.role = kAwaited, run(all, kResumes, 0);
+  for (u32 m = 0; m < all.count; ++m) all.messages[m].role = kAwaited, run(all, kResumes, 0);
   courier.join();
 }
 

@@ -22,6 +22,12 @@ struct Progress {
   bool ready;
 };
 
+// The smallest kernel is for blocking exchanges, whose time would show every test of this.
+template <u32 Capacity>
+SW_FN bool has_started(const TransferLaunch<Capacity>& all) {
+  return Capacity > 2 && all.launch.flags & kResumes;
+}
+
 // A slot of plain data holds `launch.slice` packs, and one of packets an eighth of that.
 SW_FN u32 packet_gap(const Launch& launch) { return launch.slice / 8; }
 
@@ -44,7 +50,7 @@ class Transfer {
     if (resumes()) read_marks();
     if (resumes() || !try_at_once()) keep_turning();
     if (resumes()) leave_marks();
-    if (launch_.flags & kBackground || !call_.finish(block_)) return;
+    if ((resumes() && launch_.flags & kBackground) || !call_.finish(block_)) return;
     SW_NO_UNROLL for (u32 m = 0; m < all_.count; ++m) {
       const Message& message = all_.messages[m];
       if (!message.sends && message.role == kAwaited) packs(message).poison(block_);
@@ -52,7 +58,7 @@ class Transfer {
   }
 
  private:
-  SW_FN bool resumes() const { return launch_.flags & kResumes; }
+  SW_FN bool resumes() const { return has_started(all_); }
   SW_FN Mark& mark(u32 m) const { return launch_.status->marks[all_.messages[m].row][arch::block_index()]; }
   SW_FN Channel& home(u32 block) const { return channel_of(all_, launch_.rank, launch_.rank, block); }
 
@@ -97,7 +103,9 @@ class Transfer {
 
   SW_FN void keep_turning() {
     Vigil vigil{};
-    for (u32 turn = 0, polls = 0; call_.settle(block_) && !is_over(turn); ++turn) {
+    bool moved = true;
+    for (u32 turn = 0, polls = 0; call_.settle(block_); ++turn) {
+      if ((moved || resumes()) && is_over(turn)) return;
       u32 awaited = kMaxRanks;
       bool idle = true;
       for_own([&](u32 m) {
@@ -108,7 +116,8 @@ class Transfer {
       if (!idle) polls = 0, vigil = {};
       else if (awaited != kMaxRanks) call_.idle(awaited, ++polls, vigil);
       else if (resumes()) arch::relax();
-      if (!block_.all(idle) && call_.settle(block_)) take_turn();
+      moved = !block_.all(idle) && call_.settle(block_);
+      if (moved) take_turn();
     }
   }
 
@@ -118,8 +127,9 @@ class Transfer {
     bool done = true, served = true;
     for_own([&](u32 m) { done &= is_done(m), served &= is_done(m) || is_optional(m); });
     if (block_.all(done)) return true;
+    if (!resumes()) return false;
     if (all_.turns) return turn == all_.turns;
-    if (!resumes() || !block_.all(served)) return false;
+    if (!block_.all(served)) return false;
     if (block_.index() == 0) arch::store_relaxed(&home(arch::block_index()).served, call_.tag());
     SW_NO_UNROLL for (u32 other = block_.index(); other < arch::block_count(); other += block_.size()) {
       served &= arch::load_relaxed(&home(other).served) == call_.tag();
@@ -258,7 +268,7 @@ class Transfer {
 // may be gone, no kernel in the background touches that.
 template <u32 Capacity>
 SW_FN void transfer(const TransferLaunch<Capacity>& all) {
-  if (all.launch.flags & kResumes) {
+  if (has_started(all)) {
     Block block;
     arch::await_earlier_kernels();
     u64* lock = &channel_of(all, all.launch.rank, all.launch.rank, arch::block_index()).lock;

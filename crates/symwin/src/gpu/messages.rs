@@ -63,8 +63,8 @@ impl Launcher {
         stream: Stream,
     ) -> Result<()> {
         let (index, launch): (_, unsafe fn(_, _, _, _, _, _) -> _) = match messages.len() {
-            ..=2 => (0, Self::launch_with::<2>),
-            3..=16 => (1, Self::launch_with::<16>),
+            ..=2 if stay == Stay::Whole => (0, Self::launch_with::<2>),
+            ..=16 => (1, Self::launch_with::<16>),
             _ => (2, Self::launch_with::<MAX_MESSAGES>),
         };
         // SAFETY: that is the kernel for this capacity, and the caller vouches for the buffers.
