@@ -128,6 +128,12 @@ fn move_long_spans(comm: &mut Comm) -> Result<()> {
         comm.scatter(x, &mut out[..PART], 1)?;
         check(out, part(1, me).collect());
     }
+    for window in [&mut kept, partly] {
+        comm.gather(&values[..PART], window.local_mut(), 1)?;
+        let mut seen = vec![0; 3 * PART];
+        comm.copy(window.local(), &mut seen)?;
+        assert!(me != 1 || seen.into_iter().eq((0..3).flat_map(|from| part(from, 0))));
+    }
     Ok(())
 }
 

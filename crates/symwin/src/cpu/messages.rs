@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::channel::Header;
-use super::remote::{LEAST_BYTES, Remote, check_lender};
+use super::remote::{Remote, check_lender};
 use super::strided::Packed;
 use super::wait::{Awaited, review, wait};
 use crate::Result;
@@ -24,6 +24,8 @@ use crate::memory::{Symmetric, Windows};
 use crate::plan::Topology;
 
 const SLOTS: u64 = 8;
+/// A shorter message gains too little from an offer to wait for its receive.
+const OFFERED_BYTES: usize = 64 << 10;
 /// The bit of a slot's signature that marks an offer.
 const OFFER: u64 = 1 << 63;
 
@@ -149,7 +151,7 @@ impl Messages {
         let Message { view, signature, peer, sends } = message;
         let (bytes, mut start, mut stage, mut packed) =
             (view.bytes(), view.address, Stage::Chunks, None);
-        if sends && bytes >= LEAST_BYTES {
+        if sends && bytes >= OFFERED_BYTES {
             let word = self.rings.windows.place(&view).word;
             if word != 0 || self.rings.remote.suits(bytes) {
                 stage = Stage::ToOffer(word);

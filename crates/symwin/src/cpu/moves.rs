@@ -125,30 +125,32 @@ impl Engine {
         }
 
         let longest = (0..size).map(|rank| word(rank, LONGEST)).max().unwrap_or(0) as usize;
-        let remote = self.channel.messages.remote();
-        let through_kernel = match call.kind {
-            // Here two copies on two cores are faster than one on one.
-            Kind::Broadcast | Kind::Gather => false,
-            // Staging would leave all the copying to the root.
-            Kind::Scatter => remote.suits(4 * longest),
-            _ => remote.suits(longest),
-        };
-        if all_have(SOURCE) {
-            let source = |(peer, span): (usize, &Range<usize>)| {
-                if span.is_empty() || peer == me {
-                    return Some((request.input.address + routes[0][me].start, None));
-                }
-                let bytes = start(peer).checked_add(span.len())?;
-                let (input, mapped) = request.windows.reach(peer, word(peer, SOURCE), bytes)?;
-                Some((input + start(peer), Some(mapped)))
+        // Where only one rank would read, or all the same bytes, two copies on two cores are faster.
+        let through_kernel = !matches!(call.kind, Kind::Broadcast | Kind::Gather)
+            && self.channel.messages.remote().suits(longest);
+        // Likewise a gather's senders write to the root, who would otherwise do all the copying.
+        let pushes = call.kind == Kind::Gather && word(call.root, TARGET) != 0;
+        if pushes || all_have(SOURCE) {
+            let ([local, other], [spans, other_spans], index) = match pushes {
+                true => ([request.input, request.output], [&routes[0], &routes[1]], TARGET),
+                false => ([request.output, request.input], [&routes[1], &routes[0]], SOURCE),
             };
-            let sources: Option<(ByPeer<_>, ByPeer<_>)> =
-                routes[1].iter().enumerate().map(source).collect();
-            if let Some((sources, _mapped)) = &sources {
-                self.copy_spans(request.output, &routes[1], sources, false)?;
+            let reach = |(peer, span): (usize, &Range<usize>)| {
+                if span.is_empty() || peer == me {
+                    return Some((other.address + other_spans[me].start, None));
+                }
+                let start = if pushes { me * call.bytes() } else { start(peer) };
+                let bytes = start.checked_add(span.len())?;
+                let (buffer, mapped) = request.windows.reach(peer, word(peer, index), bytes)?;
+                Some((buffer + start, Some(mapped)))
+            };
+            let reached: Option<(ByPeer<_>, ByPeer<_>)> =
+                spans.iter().enumerate().map(reach).collect();
+            if let Some((remote, _mapped)) = &reached {
+                self.copy_spans(local, spans, remote, pushes)?;
             }
-            // A rank that has dropped the window cannot read from it.
-            self.channel.tell(&[sources.is_some().into()])?;
+            // A rank that has dropped the window cannot reach it.
+            self.channel.tell(&[reached.is_some().into()])?;
             if (0..size).all(|rank| self.channel.word(rank, 0, 1) != 0) {
                 return Ok(());
             }
