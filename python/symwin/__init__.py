@@ -34,15 +34,19 @@ from symwin._versions import LibraryInfo, VersionInfo, show_versions, version_in
 
 # isort: split
 from symwin import peer  # after _native, which provides its other half
+from symwin._experts import BatchArray, ExpertBatch, Experts, Routing
 
 __all__ = [
     "Aborted",
     "Batch",
+    "BatchArray",
     "Closed",
     "Comm",
     "Creation",
     "DeviceComm",
     "Error",
+    "ExpertBatch",
+    "Experts",
     "InvalidArgument",
     "Kernel",
     "LibraryInfo",
@@ -52,6 +56,7 @@ __all__ = [
     "PeerLost",
     "Signal",
     "Signals",
+    "Routing",
     "Timeout",
     "Transfer",
     "Truncated",

@@ -35,8 +35,13 @@ class Call {
   explicit SW_FN Call(const Launch& launch) : launch(launch) {
     arch::await_earlier_kernels();
     number_ = arch::load_relaxed(&counts_of(launch)[arch::block_index()]) + 1;
+    ok_ = !has_failed();
+  }
+
+  // Whether any thread has met a fault.
+  SW_FN bool has_failed() const {
     Pair fault = arch::load_relaxed(&scratch_of(launch, launch.rank).fault);
-    ok_ = (fault.first | fault.second) == 0;
+    return fault.first | fault.second;
   }
 
   // False once this thread knows of a fault. From then on its waits return at once.
@@ -64,6 +69,14 @@ class Call {
   SW_FN void expect(u32 peer, u64 sent, u64 expected) {
     if (!ok_ || sent == expected) return;
     dispute(launch, peer, sent, expected);
+    ok_ = false;
+  }
+
+  // Fails the call for an argument that only the GPU could check. The host words the error.
+  SW_FN void refuse(u64 why, u64 first, u64 second) {
+    u64* refusal = launch.status->refusal;
+    arch::store_relaxed(refusal, why), arch::store_relaxed(refusal + 1, first), arch::store_relaxed(refusal + 2, second);
+    raise(launch, kRefused, launch.rank);
     ok_ = false;
   }
 
@@ -139,7 +152,7 @@ class Call {
       arch::store_finished(&counts_of(launch)[i], number_);
     }
     if (!ok_) return clean_up(launch, number_);
-    if (is_time_to_scrub(number_) && arch::block_index() == 0 && !(launch.flags & kTransfer)) {
+    if (is_time_to_scrub(number_) && arch::block_index() == 0 && kind_of(launch) == 0) {
       scrub(launch, number_);
     }
     return false;

@@ -16,9 +16,12 @@ SW_FN Scratch& scratch_of(const Launch& launch, u32 rank) {
   return *(Scratch*)(launch.scratch.base + rank * launch.scratch.stride);
 }
 
+// Zero for a collective, one for a transfer, and two for a launch apart.
+SW_FN u32 kind_of(const Launch& launch) { return launch.flags & kApart ? 2 : launch.flags & kTransfer ? 1 : 0; }
+
 // Each block's count of finished launches of this one's kind.
 SW_FN u64* counts_of(const Launch& launch) {
-  return scratch_of(launch, launch.rank).calls + (launch.flags & kTransfer ? kMaxBlocks : 0);
+  return scratch_of(launch, launch.rank).calls + kind_of(launch) * kMaxBlocks;
 }
 
 // A tag marks the words of one call or chunk. It is never zero, which is what cleared scratch holds.
@@ -40,7 +43,7 @@ SW_FN bool read_signature(const Launch& launch, u64 call, u32 peer, u64& signatu
 // Blames the ranks that have not begun the call, or else the one that was awaited.
 SW_FN void write_report(const Launch& launch, u64 call, Report& report, u64 reason, u32 awaited) {
   u64 missing = 0, signature;
-  bool in_step = !(launch.flags & kTransfer) && reason != kDispute;
+  bool in_step = kind_of(launch) == 0 && reason != kDispute;
   SW_NO_UNROLL for (u32 peer = 0; in_step && peer < launch.size; ++peer) {
     if (!read_signature(launch, call, peer, signature)) missing |= 1ull << peer;
     else if (reason == kMismatch) arch::store_relaxed(&launch.status->signatures[peer], signature);
@@ -116,7 +119,7 @@ SW_FN void await_writing_peers(Block block, const Launch& launch, u64 call) {
 SW_COLD bool clean_up(const Launch& launch, u64 call) {
   Block block;
   Scratch& scratch = scratch_of(launch, launch.rank);
-  u64 name = 2 * call + (launch.flags & kTransfer ? 1 : 2);
+  u64 name = 4 * call + kind_of(launch) + 1;
   if (!block.all(block.index() != 0 || arch::exchange(&scratch.cleaner, name) != name)) return false;
 
   bool first = block.all(block.index() != 0 || !arch::load_relaxed(&launch.status->fault.reason));

@@ -37,6 +37,8 @@ struct Scratch {
   u64 calls[kMaxBlocks];
   // The same for launches that send and receive, which ranks do not make in step.
   u64 transfers[kMaxBlocks];
+  // And for dispatches and combines that do not wait for every rank.
+  u64 apart[kMaxBlocks];
   // `first` is this rank's own Reason, with the awaited peer in its second byte; peers set `second`.
   Pair fault;
   // The last failed launch for which a block has taken on the cleaning up.
@@ -44,7 +46,7 @@ struct Scratch {
   alignas(4096) Half halves[2];
 };
 
-enum Reason : u64 { kTimeout = 1, kMismatch, kPeerGone, kDispute, kStopped, kPeerFailed };
+enum Reason : u64 { kTimeout = 1, kMismatch, kPeerGone, kDispute, kStopped, kPeerFailed, kRefused };
 
 struct Report {
   u64 call, signature, missing;
@@ -65,6 +67,8 @@ struct Status {
   // After a mismatch, each rank's. After a dispute, what that peer sent and what was expected.
   u64 signatures[kMaxRanks], expected[kMaxRanks];
   Mark marks[kMaxMessages][kMaxBlocks];
+  // What was wrong with a refused argument, and the ranks that a dispatch or combine last masked.
+  u64 refusal[3], masked;
 };
 
 // One allocation of each rank, all mapped at base + rank * stride.
@@ -113,6 +117,8 @@ enum Flag : u32 {
   kResumes = 32,
   // It runs beside the rank's other kernels, and is not counted among them.
   kBackground = 64,
+  // It has signals of its own, and is no collective either.
+  kApart = 128,
 };
 
 // The parameter of every kernel. It is read through a cold cache, so what a short call needs

@@ -19,6 +19,7 @@ pub const TIMEOUT: u64 = 1;
 pub const MISMATCH: u64 = 2;
 pub const PEER_GONE: u64 = 3;
 pub const DISPUTE: u64 = 4;
+pub const REFUSED: u64 = 7;
 
 pub const COMMON: u32 = 1;
 pub const FORWARDS: u32 = 2;
@@ -31,6 +32,7 @@ pub const BACKGROUND: u32 = 64;
 pub const AWAITED: u32 = 0;
 pub const NEEDED: u32 = 1;
 pub const OPTIONAL: u32 = 2;
+pub const APART: u32 = 128;
 
 /// The bytes of a `Channel` with its slots, where one of plain data holds `slice` packs.
 pub const fn channel_bytes(slice: usize) -> usize {
@@ -66,6 +68,8 @@ pub struct Status {
     pub signatures: [AtomicU64; MAX_RANKS],
     pub expected: [AtomicU64; MAX_RANKS],
     pub marks: [[Mark; MAX_BLOCKS]; MAX_MESSAGES],
+    pub refusal: [AtomicU64; 3],
+    pub masked: AtomicU64,
 }
 
 #[repr(C)]
@@ -186,6 +190,8 @@ pub(crate) fn assertions() -> String {
         ("kMismatch", MISMATCH as usize),
         ("kPeerGone", PEER_GONE as usize),
         ("kDispute", DISPUTE as usize),
+        ("kRefused", REFUSED as usize),
+        ("kApart", APART as usize),
         ("kCommon", COMMON as usize),
         ("kForwards", FORWARDS as usize),
         ("kPushes", PUSHES as usize),

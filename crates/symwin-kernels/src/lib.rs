@@ -4,6 +4,7 @@
 
 pub mod abi;
 pub mod device;
+pub mod experts;
 pub mod rows;
 
 macro_rules! files {
@@ -19,14 +20,17 @@ pub const HEADERS: &[(&str, &str)] = files!("include":
     "symwin/arch/cuda.cuh",
     "symwin/arch/cuda_cluster.cuh",
     "symwin/arch/cuda_device.cuh",
+    "symwin/arch/cuda_experts.cuh",
     "symwin/arch/cuda_rows.cuh",
     "symwin/arch/hip.cuh",
     "symwin/arch/hip_cluster.cuh",
     "symwin/arch/hip_device.cuh",
+    "symwin/arch/hip_experts.cuh",
     "symwin/arch/hip_rows.cuh",
     "symwin/arch/host.cuh",
     "symwin/arch/host_cluster.cuh",
     "symwin/arch/host_device.cuh",
+    "symwin/arch/host_experts.cuh",
     "symwin/arch/host_rows.cuh",
     "symwin/cluster.cuh",
     "symwin/device.cuh",
@@ -44,6 +48,15 @@ const SOURCES: &[(&str, &str)] = files!("kernels":
     "barrier.cu",
     "buffer.cuh",
     "call.cuh",
+    "experts.cu",
+    "experts_arrivals.cuh",
+    "experts_combine.cuh",
+    "experts_departures.cuh",
+    "experts_dispatch.cuh",
+    "experts_route.cuh",
+    "experts_rows.cuh",
+    "experts_signal.cuh",
+    "experts_slot.cuh",
     "fault.cuh",
     "inline.cu",
     "layout.cuh",
@@ -82,6 +95,11 @@ pub enum Program {
         /// The number of ranks.
         ranks: usize,
     },
+    /// Routing, dispatch and combine.
+    Experts {
+        /// A type of `symwin/types.cuh`.
+        element: &'static str,
+    },
     /// Softmax and RMSNorm.
     Rows {
         /// A type of `symwin/types.cuh`.
@@ -110,6 +128,7 @@ impl Program {
             Self::Reduce { element: "i64", op: "prod", ranks: 2 },
             Self::ReduceNorm { element: "bf16", ranks: 2 },
             Self::Rows { element: "f16" },
+            Self::Experts { element: "bf16" },
         ])
     }
 
@@ -119,6 +138,7 @@ impl Program {
             Self::Barrier => &["barrier", "announce"],
             Self::ReduceNorm { .. } => rows::NORM_KERNELS,
             Self::Rows { .. } => rows::KERNELS,
+            Self::Experts { .. } => experts::KERNELS,
             Self::OneSided => device::KERNELS,
             Self::Move => &["move_one_shot", "move_bulk"],
             Self::UnevenMove => &["move_uneven"],
@@ -132,6 +152,7 @@ impl Program {
         let body = match self {
             Self::Barrier => "#include \"barrier.cu\"\n".into(),
             Self::ReduceNorm { element, ranks } => rows::norm_source(element, ranks),
+            Self::Experts { element } => experts::source(element),
             Self::Rows { element } => rows::source(element),
             Self::OneSided => device::source(),
             Self::Move => "#include \"move.cu\"\n".into(),

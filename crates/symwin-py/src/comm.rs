@@ -10,6 +10,7 @@ use crate::batch::{self, Batch, Entry};
 use crate::call::{Method, Request, State, Turn};
 use crate::device_comm::DeviceComm;
 use crate::error::{detached, invalid, raise};
+use crate::experts::Experts;
 use crate::options::{self, config, index, indices};
 use crate::pending::{Creation, Transfer};
 use crate::signal::Signals;
@@ -490,6 +491,12 @@ impl Comm {
     #[getter]
     fn has_native_atomics(&self) -> PyResult<bool> {
         Ok(self.lock()?.open()?.has_native_atomics())
+    }
+
+    /// Makes what dispatch and combine need for a mixture of experts. Collective.
+    #[pyo3(signature = (**options))]
+    fn experts(this: &This<'_>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Experts> {
+        Experts::new(this, options)
     }
 
     /// Waits for the calls made so far and for the stream, and raises any fault.

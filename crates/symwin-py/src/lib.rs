@@ -6,6 +6,7 @@ mod call;
 mod comm;
 mod device_comm;
 mod error;
+mod experts;
 mod kernel;
 mod logging;
 mod msg;
@@ -49,6 +50,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     logging::forward(module.py())?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<batch::Batch>()?;
+    experts::register(module.py())?;
     msg::register(module)?;
     peer::register(module.py())?;
     module.add_class::<comm::Comm>()?;

@@ -42,6 +42,7 @@ mod lifecycle;
 mod memory;
 mod one_sided;
 pub mod peer;
+pub mod moe;
 mod plan;
 mod reduce_norm;
 mod register;

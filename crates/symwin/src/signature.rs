@@ -40,6 +40,9 @@ kinds! {
     UnevenAllToAll = "uneven all_to_all",
     Message = "send/recv",
     AllReduceRmsNorm = "all_reduce_rms_norm",
+    Experts = "experts",
+    Dispatch = "dispatch",
+    Combine = "combine",
 }
 
 impl Kind {
@@ -122,6 +125,7 @@ impl fmt::Display for Signature {
         match kind {
             Barrier | DeviceComm | Close | Split | Suspend | Resume => {}
             Signals => write!(f, "count={count}")?,
+            Experts | Dispatch | Combine => write!(f, "{}", crate::moe::Note::of(*self))?,
             Grow => write!(f, "size={count}")?,
             AllReduceRmsNorm => {
                 write!(f, "tokens={}, hidden={}, dtype={dtype}", count >> 16, count & 0xffff)?

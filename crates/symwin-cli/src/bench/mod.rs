@@ -1,6 +1,7 @@
 //! `symwin bench`: starts its own ranks, checks each result, and then times it.
 
 mod clock;
+mod experts;
 mod report;
 mod sweep;
 
@@ -27,6 +28,8 @@ enum Operation {
     /// Each rank sends to the next and receives from the one before, in a batch
     Ring,
     Barrier,
+    /// A dispatch of bfloat16 tokens to experts, and its combine
+    Experts,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, serde::Serialize)]
@@ -62,6 +65,8 @@ pub struct Arguments {
     /// Also draw the times as an SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
+    #[command(flatten)]
+    shape: experts::Shape,
 }
 
 fn size(text: &str) -> Result<usize, String> {
@@ -85,6 +90,13 @@ pub fn main(arguments: &Arguments, command: &[OsString]) -> Result<u8> {
             arguments.dtype
         )));
     }
+    let run = match (arguments.operation, &arguments.plot) {
+        (Operation::Experts, None) => experts::run,
+        (Operation::Experts, _) => {
+            return Err(Error::InvalidArgument("experts has no plot; use --json".into()));
+        }
+        _ => sweep::run,
+    };
     let named = arguments
         .device
         .clone()
@@ -92,7 +104,7 @@ pub fn main(arguments: &Arguments, command: &[OsString]) -> Result<u8> {
     let config =
         named.as_ref().map_or(Ok(Config::new()), |name| Config::new().device_named(name))?;
     if std::env::var_os("SYMWIN_RANK").is_some() {
-        return sweep::run(Comm::from_env(&config)?, arguments).map(|()| 0);
+        return run(Comm::from_env(&config)?, arguments).map(|()| 0);
     }
     let gpus = match named.as_deref() {
         Some("cpu") => 0,
@@ -108,7 +120,7 @@ pub fn main(arguments: &Arguments, command: &[OsString]) -> Result<u8> {
         let comms = Comm::local(ranks, &config)?;
         return std::thread::scope(|scope| {
             let threads: Vec<_> =
-                comms.into_iter().map(|comm| scope.spawn(|| sweep::run(comm, arguments))).collect();
+                comms.into_iter().map(|comm| scope.spawn(move || run(comm, arguments))).collect();
             threads
                 .into_iter()
                 .try_for_each(|t| t.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))

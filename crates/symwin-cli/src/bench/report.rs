@@ -22,7 +22,7 @@ pub struct Row {
 }
 
 impl Memory {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         if self == Self::Plain { "plain" } else { "window" }
     }
 }

@@ -109,7 +109,7 @@ impl Case {
     fn lengths(&self) -> [usize; 2] {
         use Operation::*;
         match self.operation {
-            Barrier | AllReduce | Broadcast => [self.whole, 0],
+            Barrier | Experts | AllReduce | Broadcast => [self.whole, 0],
             ReduceScatter | Scatter => [self.whole, self.part],
             AllGather | Gather => [self.part, self.whole],
             Reduce | AllToAll | Ring => [self.whole; 2],
@@ -124,7 +124,7 @@ impl Case {
                 Broadcast => self.size,
                 Gather | Scatter => 2,
                 Reduce | ReduceScatter | AllGather => self.size + 1,
-                Barrier | AllReduce | AllToAll | Ring => 2 * self.size,
+                Barrier | Experts | AllReduce | AllToAll | Ring => 2 * self.size,
             }
     }
 
@@ -138,6 +138,7 @@ impl Case {
     ) -> Result<()> {
         match self.operation {
             Operation::Barrier => comm.barrier(),
+            Operation::Experts => unreachable!("experts.rs times it"),
             Operation::AllReduce => comm.all_reduce(x, Op::Sum),
             Operation::Reduce => comm.reduce_into(x.as_view(), out, root, Op::Sum),
             Operation::ReduceScatter => comm.reduce_scatter(x.as_view(), out, Op::Sum),
@@ -184,7 +185,7 @@ impl Case {
         // The output is a list of parts, each some rank's input, or the sum, from an offset on.
         let expected: Vec<(Vec<T>, usize)> = match self.operation {
             Reduce | Gather if rank != 0 => return Ok(()),
-            Barrier | AllReduce | Reduce => vec![(sum, 0)],
+            Barrier | Experts | AllReduce | Reduce => vec![(sum, 0)],
             ReduceScatter => vec![(sum, rank * part)],
             Broadcast => vec![(input(0), 0)],
             Scatter => vec![(input(0), rank * part)],

@@ -1,6 +1,7 @@
 //! The CPU as a device: shared memory, sleeping, and vectorised reductions.
 
 pub mod backing;
+pub mod experts;
 mod float;
 pub mod futex;
 pub mod memory;

@@ -44,6 +44,28 @@ impl Isa {
         Self::available().last().unwrap_or(Self(Level::Baseline))
     }
 
+    /// Runs `work`, which must be inlined to be compiled for it.
+    #[inline(always)]
+    pub(super) fn run(self, work: impl FnOnce()) {
+        macro_rules! compiled_for {
+            ($features:literal) => {{
+                #[target_feature(enable = $features)]
+                fn run(work: impl FnOnce()) {
+                    work();
+                }
+                // SAFETY: an `Isa` is one that this CPU has.
+                unsafe { run(work) }
+            }};
+        }
+        match self.0 {
+            Level::Baseline => work(),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => compiled_for!("avx2"),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => compiled_for!("avx512bw,avx512vl"),
+        }
+    }
+
     /// The vendor's name for it.
     pub fn name(self) -> &'static str {
         match self.0 {

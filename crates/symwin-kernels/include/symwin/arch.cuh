@@ -6,16 +6,19 @@
 #include <symwin/arch/hip.cuh>
 #include <symwin/arch/hip_cluster.cuh>
 #include <symwin/arch/hip_device.cuh>
+#include <symwin/arch/hip_experts.cuh>
 #include <symwin/arch/hip_rows.cuh>
 #elif defined(__CUDACC__)
 #include <symwin/arch/cuda.cuh>
 #include <symwin/arch/cuda_cluster.cuh>
 #include <symwin/arch/cuda_device.cuh>
+#include <symwin/arch/cuda_experts.cuh>
 #include <symwin/arch/cuda_rows.cuh>
 #else
 #include <symwin/arch/host.cuh>
 #include <symwin/arch/host_cluster.cuh>
 #include <symwin/arch/host_device.cuh>
+#include <symwin/arch/host_experts.cuh>
 #include <symwin/arch/host_rows.cuh>
 #endif
 

@@ -2,6 +2,7 @@
 
 mod channel;
 pub mod interpreter;
+mod experts;
 mod memory;
 mod messages;
 mod moves;

@@ -3,6 +3,7 @@
 mod courier;
 pub(crate) mod exporter;
 pub(crate) mod ipc;
+mod experts;
 mod kernels;
 mod memory;
 mod messages;

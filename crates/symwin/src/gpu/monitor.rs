@@ -118,6 +118,9 @@ impl Watched {
         let (subject, missing) = read(&status.fault);
         match reason {
             abi::TIMEOUT => job.fail(subject.timeout(Some(job), missing, job.limits.timeout())),
+            abi::REFUSED => job.give_up(crate::moe::refusal(
+                status.refusal.each_ref().map(|word| word.load(Relaxed)),
+            )),
             abi::DISPUTE => {
                 let peer = missing.iter().next().unwrap_or(0);
                 job.dispute(
@@ -144,6 +147,7 @@ impl Watched {
         let status = self.status();
         self.refresh_timeout();
         status.gone.store(self.job.gone().0, Release);
+        crate::moe::warn_of_masked(self.job.rank, Ranks(status.masked.swap(0, Relaxed)));
         let failed = self.collect_fault().and_then(|()| self.job.check()).is_err();
         self.watch.exchange_news(&self.job, failed);
         if failed {
@@ -182,7 +186,7 @@ pub(super) fn relayed_fault(job: &Job, subject: Subject, missing: Ranks, has_gon
 fn read(report: &Report) -> (Subject, Ranks) {
     let subject = match report.signature.load(Relaxed) {
         signature if signature == Signature::of(Kind::Message).pack() => Subject::Transfer,
-        signature => Subject::Call(report.call.load(Relaxed), signature),
+        signature => crate::moe::subject(report.call.load(Relaxed), signature),
     };
     (subject, Ranks(report.missing.load(Relaxed)))
 }

@@ -29,6 +29,8 @@ pub(crate) enum Subject {
     KernelWait,
     /// An add to a signal of this rank, between GPUs without atomics.
     Add(u64),
+    /// Another call that has no number, by its name.
+    Apart(&'static str),
 }
 
 impl Display for Subject {
@@ -40,6 +42,7 @@ impl Display for Subject {
             Self::KernelBarrier(index) => write!(f, "barrier {index} of a kernel"),
             Self::KernelWait => f.write_str("a wait for a signal or barrier"),
             Self::Add(peer) => write!(f, "an add to a signal of rank {peer}"),
+            Self::Apart(name) => f.write_str(name),
             Self::Call(number, signature) => {
                 write!(
                     f,
@@ -139,6 +142,9 @@ impl Job {
     /// signatures.
     #[cold]
     pub fn dispute(&self, sender: usize, sent: u64, expected: u64) -> Error {
+        if let Some(mismatch) = crate::moe::dispute([(sender, sent), (self.rank, expected)]) {
+            return self.fail(mismatch);
+        }
         let amount = |word| {
             Signature::unpack(word)
                 .map_or("nonsense".into(), |s| format!("{} elements of {}", s.count, s.dtype))

@@ -1,0 +1,230 @@
+//! `symwin.ExpertBatch`, its arrays, and `symwin.Routing`.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use pyo3::exceptions::PyAttributeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple, PyType};
+use symwin::{DType, Device, View, moe};
+
+use super::{Experts, Maybe, Object, lock, rows};
+use crate::array::{dlpack, interface};
+
+/// The tokens that one dispatch brought this rank. Its arrays are valid until its combine.
+#[pyclass(frozen, module = "symwin")]
+pub struct ExpertBatch {
+    pub(super) batch: moe::Batch,
+    /// The type of the dispatched array.
+    pub(super) like: Py<PyType>,
+    /// Where the tokens go, if not to the batch's own array.
+    pub(super) out: Option<Py<PyAny>>,
+    /// The output of a combine that has only sent.
+    sums: Mutex<Option<Py<PyAny>>>,
+}
+
+impl ExpertBatch {
+    pub(super) fn new(batch: moe::Batch, like: Py<PyType>, out: Option<Py<PyAny>>) -> Self {
+        Self { batch, like, out, sums: Mutex::new(None) }
+    }
+
+    pub(super) fn await_sums(&self, out: Py<PyAny>) {
+        *lock(&self.sums) = Some(out);
+    }
+
+    pub(super) fn sums(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+        lock(&self.sums).as_ref().map(|out| out.clone_ref(py))
+    }
+}
+
+#[pymethods]
+impl ExpertBatch {
+    /// The received tokens, shaped as the layout says. With `out=` or an allocator, that array.
+    #[getter]
+    fn tokens(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match &self.out {
+            Some(out) => Ok(out.clone_ref(py)),
+            None => Py::new(py, BatchArray::from(self.batch.tokens())).map(Py::into_any),
+        }
+    }
+
+    /// Where experts may write, so that combine copies nothing. It shares the memory of `tokens`,
+    /// unless those are fp8 or the caller's.
+    #[getter]
+    fn results(&self) -> BatchArray {
+        self.batch.results().into()
+    }
+
+    /// The tokens for each local expert, or in `rank_major` and `flat`, from each rank.
+    #[getter]
+    fn counts(&self) -> BatchArray {
+        self.batch.counts().into()
+    }
+
+    /// The tokens for each local expert, in any layout.
+    #[getter]
+    fn expert_counts(&self) -> BatchArray {
+        self.batch.expert_counts().into()
+    }
+
+    /// In `grouped` and `flat`, the first row of each of `counts`, and then the total.
+    #[getter]
+    fn offsets(&self) -> Option<BatchArray> {
+        self.batch.offsets().map(Into::into)
+    }
+
+    /// In `rank_major` and `flat`, each row's choices: local experts, or else -1.
+    #[getter]
+    fn ids(&self) -> Option<BatchArray> {
+        self.batch.ids().map(Into::into)
+    }
+
+    /// The weights beside `ids`, or else the one that combine will multiply each row by.
+    #[getter]
+    fn weights(&self) -> BatchArray {
+        self.batch.weights().into()
+    }
+
+    /// What each 128 values of an fp8 row are to be multiplied by.
+    #[getter]
+    fn scales(&self) -> Option<BatchArray> {
+        self.batch.scales().map(Into::into)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Expert{:?}", self.batch)
+    }
+}
+
+/// An array of a batch. Wrap it, without a copy, with any library's `from_dlpack`.
+#[pyclass(frozen, module = "symwin")]
+pub struct BatchArray {
+    view: View<'static>,
+    shape: Vec<usize>,
+    owner: Arc<dyn Any + Send + Sync>,
+}
+
+impl From<moe::BatchArray> for BatchArray {
+    fn from(array: moe::BatchArray) -> Self {
+        let (view, shape) = (array.view(), array.shape().to_vec());
+        // SAFETY: `owner` keeps the memory.
+        let view =
+            unsafe { View::from_raw_parts(view.as_ptr(), view.len(), view.dtype(), view.device()) };
+        Self { view, shape, owner: Arc::new(array) }
+    }
+}
+
+impl BatchArray {
+    /// The start of `memory`, which must have room for it.
+    pub(super) fn within(memory: Arc<symwin::Array<u8>>, shape: &[usize], dtype: DType) -> Self {
+        let (whole, count) = (memory.view(), shape.iter().product::<usize>());
+        assert!(count * dtype.size() <= whole.len());
+        // SAFETY: `owner` keeps the memory, which is long enough.
+        let view = unsafe { View::from_raw_parts(whole.as_ptr(), count, dtype, whole.device()) };
+        Self { view, shape: shape.to_vec(), owner: memory }
+    }
+
+    fn interface<'py>(&self, py: Python<'py>, on_cpu: bool) -> PyResult<Bound<'py, PyDict>> {
+        if (self.view.device() == Device::Cpu) != on_cpu {
+            return Err(PyAttributeError::new_err(format!("it is on {}", self.view.device())));
+        }
+        interface::export(py, &self.view, &self.shape)
+    }
+}
+
+#[pymethods]
+impl BatchArray {
+    /// Its shape.
+    #[getter]
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, &self.shape)
+    }
+
+    /// The name of the elements' type.
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.view.dtype().name()
+    }
+
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Maybe<'py>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(i32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Object<'py>> {
+        // It is written on the stream of its call, like an array of the caller's own.
+        drop(stream);
+        let versioned = dlpack::negotiate(self.view.device(), max_version, dl_device, copy)?;
+        dlpack::export(py, &self.view, &self.shape, Box::new(self.owner.clone()), versioned)
+    }
+
+    fn __dlpack_device__(&self) -> (i32, i32) {
+        dlpack::device_code(self.view.device()).into()
+    }
+
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.interface(py, true)
+    }
+
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.interface(py, false)
+    }
+
+    fn __repr__(&self) -> String {
+        let (shape, dtype, device) = (&self.shape, self.view.dtype(), self.view.device());
+        format!("BatchArray(shape={shape:?}, dtype={dtype}, device={device})")
+    }
+}
+
+/// Where one rank's tokens go, from `Experts.route`.
+#[pyclass(frozen, module = "symwin")]
+pub struct Routing {
+    experts: Py<Experts>,
+    routing: Mutex<moe::Routing>,
+    shape: Mutex<Vec<usize>>,
+}
+
+impl Routing {
+    pub(super) fn new(experts: Py<Experts>, routing: moe::Routing, shape: Vec<usize>) -> Self {
+        Self { experts, routing: Mutex::new(routing), shape: Mutex::new(shape) }
+    }
+
+    pub(super) fn lock(&self) -> MutexGuard<'_, moe::Routing> {
+        lock(&self.routing)
+    }
+
+    pub(super) fn lengths(&self) -> Vec<usize> {
+        lock(&self.shape).clone()
+    }
+}
+
+#[pymethods]
+impl Routing {
+    /// The shape of `batch.tokens` in a dispatch with it.
+    #[getter]
+    fn batch_shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.lengths())
+    }
+
+    /// Routes other tokens, in the same memory. Batches in flight are not affected.
+    #[pyo3(signature = (ids, *, stream=None))]
+    fn update<'py>(&self, ids: Object<'py>, stream: Maybe<'py>) -> PyResult<()> {
+        let own = self.experts.get();
+        let mut turn = own.turn(ids.py(), stream)?;
+        let ids = rows(&mut turn, "ids", &ids, own.settings.top_k)?;
+        turn.run(|comm| {
+            let (experts, mut routing) = (lock(&own.experts), self.lock());
+            experts.reroute(comm, &mut routing, &ids)?;
+            experts.batch_shape(Some(&routing)).map(|shape| *lock(&self.shape) = shape)
+        })
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Routing(batch_shape={:?})", self.lengths())
+    }
+}

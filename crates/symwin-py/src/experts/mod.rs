@@ -1,0 +1,346 @@
+//! `symwin.Experts`.
+
+mod batch;
+mod settings;
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyRange, PyTuple, PyType};
+use symwin::moe::{self, Phase, Tokens};
+use symwin::{DType, View};
+
+use self::batch::{BatchArray, ExpertBatch, Routing};
+use crate::array::Held;
+use crate::call::Turn;
+use crate::comm::Comm;
+use crate::error::{invalid, raise};
+use crate::options::{index, indices};
+
+type Object<'py> = Bound<'py, PyAny>;
+type Maybe<'py> = Option<Bound<'py, PyAny>>;
+
+pub fn register(py: Python<'_>) -> PyResult<()> {
+    let module = PyModule::new(py, "symwin._experts")?;
+    module.add_class::<Experts>()?;
+    module.add_class::<ExpertBatch>()?;
+    module.add_class::<BatchArray>()?;
+    module.add_class::<Routing>()?;
+    py.import("sys")?.getattr("modules")?.set_item("symwin._experts", module)
+}
+
+/// Each of these locks is only held with the communicator's, or for a moment.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// One rank's end of the exchange between tokens and experts, from `Comm.experts`.
+#[pyclass(frozen, module = "symwin")]
+pub struct Experts {
+    comm: Py<Comm>,
+    experts: Mutex<moe::Experts>,
+    settings: moe::Settings,
+    local: std::ops::Range<usize>,
+    allocator: Option<Py<PyAny>>,
+    /// Outputs for callers whose arrays are of no library that we know. Those that nothing else
+    /// holds are spare.
+    outputs: Mutex<Vec<Arc<symwin::Array<u8>>>>,
+}
+
+impl Experts {
+    pub fn new(comm: &Bound<'_, Comm>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Self> {
+        let (settings, allocator) = settings::read(options)?;
+        let experts = comm.get().turn(comm.py(), None)?.run(|comm| comm.experts(settings))?;
+        let (settings, local) = (experts.settings().clone(), experts.local_experts());
+        let (comm, experts) = (comm.clone().unbind(), Mutex::new(experts));
+        Ok(Self { comm, experts, settings, local, allocator, outputs: Mutex::default() })
+    }
+
+    fn turn<'py>(&self, py: Python<'py>, stream: Maybe<'py>) -> PyResult<Turn<'_, 'py>> {
+        self.comm.get().turn(py, stream)
+    }
+
+    /// Makes a call that has no arrays.
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl Send + FnOnce(&mut moe::Experts, &mut symwin::Comm) -> symwin::Result<T>,
+    ) -> PyResult<T> {
+        self.turn(py, None)?.run(|comm| call(&mut lock(&self.experts), comm))
+    }
+
+    /// A new output: from the allocator, or else of the library that `like` is from.
+    fn empty<'py>(
+        &self,
+        like: &Bound<'py, PyType>,
+        shape: &[usize],
+        dtype: DType,
+    ) -> PyResult<Object<'py>> {
+        let (py, device) = (like.py(), self.comm.get().device(like.py())?);
+        let lengths = PyTuple::new(py, shape)?;
+        if let Some(allocator) = &self.allocator {
+            return allocator.bind(py).call1((lengths, dtype.name()));
+        }
+        let empty = py.import("symwin._allocate")?.getattr("empty")?;
+        let made = empty.call1((like, lengths, dtype.name(), device))?;
+        if !made.is_none() {
+            return Ok(made);
+        }
+        let moe::Settings { max_tokens, hidden, top_k, .. } = self.settings;
+        let (mut comm, mut outputs) = (self.comm.get().lock()?, lock(&self.outputs));
+        let memory = match outputs.iter().find(|output| Arc::strong_count(output) == 1) {
+            Some(spare) => spare.clone(),
+            None => {
+                let bytes = max_tokens * (hidden * self.settings.dtype.size()).max(8 * top_k);
+                let memory = Arc::new(comm.open()?.array(bytes).map_err(raise)?);
+                outputs.push(memory.clone());
+                memory
+            }
+        };
+        Bound::new(py, BatchArray::within(memory, shape, dtype)).map(Bound::into_any)
+    }
+
+    /// `out`, or else a new array for what a combine gives `tokens` tokens.
+    fn combined<'py>(
+        &self,
+        out: Maybe<'py>,
+        like: &Bound<'py, PyType>,
+        tokens: usize,
+    ) -> PyResult<Object<'py>> {
+        out.map_or_else(|| self.empty(like, &[tokens, self.settings.hidden], self.settings.dtype), Ok)
+    }
+
+    fn weight_dtype(&self) -> DType {
+        if self.settings.dtype == DType::F64 { DType::F64 } else { DType::F32 }
+    }
+}
+
+/// Borrows rows of `length`. A matrix with the right number of elements may still be transposed.
+fn rows<'py>(
+    turn: &mut Turn<'_, 'py>,
+    role: &str,
+    array: &Object<'py>,
+    length: usize,
+) -> PyResult<Held> {
+    let held = turn.borrow(array)?;
+    let shape = array.getattr_opt(pyo3::intern!(array.py(), "shape"))?;
+    let shape: Option<Vec<usize>> = shape.and_then(|shape| shape.extract().ok());
+    match shape.as_deref() {
+        Some(shape @ [_, .., last]) if *last != length => {
+            Err(invalid!("the {role} must have rows of {length}, and the shape is {shape:?}"))
+        }
+        _ => Ok(held),
+    }
+}
+
+fn output<'py>(turn: &mut Turn<'_, 'py>, array: &Object<'py>, length: usize) -> PyResult<Held> {
+    let held = rows(turn, "output", array, length)?;
+    held.check_writable().map(|()| held)
+}
+
+#[pymethods]
+#[allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
+impl Experts {
+    /// The bytes that `Comm.experts` takes on each of `ranks` ranks, with the same options.
+    #[staticmethod]
+    #[pyo3(signature = (ranks, **options))]
+    fn memory_bytes(ranks: i64, options: Option<&Bound<'_, PyDict>>) -> PyResult<usize> {
+        settings::read(options)?.0.memory_bytes(index("ranks", ranks)?).map_err(raise)
+    }
+
+    /// The options that it was made with, and the defaults of the rest.
+    #[getter]
+    fn settings<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        settings::write(py, &self.settings)
+    }
+
+    /// The experts of this rank.
+    #[getter]
+    fn local_experts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyRange>> {
+        PyRange::new(py, self.local.start as isize, self.local.end as isize)
+    }
+
+    /// Returns a `Routing`, which dispatches can use in place of `ids`.
+    ///
+    /// For batches of exact size it is collective, and waits for their size.
+    #[pyo3(signature = (ids, *, stream=None))]
+    fn route<'py>(this: &Bound<'py, Self>, ids: Object<'py>, stream: Maybe<'py>) -> PyResult<Routing> {
+        let (own, mut turn) = (this.get(), this.get().turn(this.py(), stream)?);
+        let ids = rows(&mut turn, "ids", &ids, own.settings.top_k)?;
+        let (routing, shape) = turn.run(|comm| {
+            let mut experts = lock(&own.experts);
+            let routing = experts.route(comm, &ids)?;
+            experts.batch_shape(Some(&routing)).map(|shape| (routing, shape))
+        })?;
+        Ok(Routing::new(this.clone().unbind(), routing, shape))
+    }
+
+    /// Sends each token of `x` to the ranks of its experts, and returns an `ExpertBatch`. Collective.
+    ///
+    /// `ids` may be a `Routing`. `scales` go with tokens that are fp8 already. With `send_only` it
+    /// waits for no rank, and the batch is valid after `complete`.
+    #[pyo3(signature = (x, ids, weights=None, *, scales=None, out=None, send_only=false, stream=None))]
+    fn dispatch<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        mut ids: Object<'py>,
+        weights: Maybe<'py>,
+        scales: Maybe<'py>,
+        mut out: Maybe<'py>,
+        send_only: bool,
+        stream: Maybe<'py>,
+    ) -> PyResult<ExpertBatch> {
+        let (py, own, settings) = (this.py(), this.get(), &this.get().settings);
+        let is_exact = settings.layout.is_compact() && settings.capacity.is_none();
+        if out.is_none() && own.allocator.is_some() {
+            if is_exact && !ids.is_instance_of::<Routing>() {
+                ids = Bound::new(py, Self::route(this, ids, stream.clone())?)?.into_any();
+            }
+            let shape = match ids.cast::<Routing>() {
+                Ok(routing) => routing.get().lengths(),
+                Err(_) => own.call(py, |experts, _| experts.batch_shape(None))?,
+            };
+            let dtype = if settings.fp8 { DType::F8E4M3 } else { settings.dtype };
+            out = Some(own.empty(&x.get_type(), &shape, dtype)?);
+        }
+        let mut turn = own.turn(py, stream)?;
+        let tokens = rows(&mut turn, "tokens", &x, settings.hidden)?;
+        let routing = ids.cast::<Routing>().ok().map(Bound::get);
+        let mut borrow = |role, array: Option<&Object<'py>>, length| {
+            array.map(|array| rows(&mut turn, role, array, length)).transpose()
+        };
+        let choices = borrow("ids", routing.is_none().then_some(&ids), settings.top_k)?;
+        let weights = borrow("weights", weights.as_ref(), settings.top_k)?;
+        let scales = borrow("scales", scales.as_ref(), settings.hidden.div_ceil(128))?;
+        let mut target = out.as_ref().map(|out| output(&mut turn, out, settings.hidden)).transpose()?;
+        let batch = turn.run(|comm| {
+            let (mut experts, routing) = (lock(&own.experts), routing.map(Routing::lock));
+            let mut call = match (&routing, &choices) {
+                (Some(routing), _) => Tokens::routed(&tokens, routing),
+                (None, ids) => Tokens::new(&tokens, ids.as_ref().map_or(View::from(&[0; 0]), View::from)),
+            };
+            call = weights.iter().fold(call, Tokens::weights);
+            call = scales.iter().fold(call, Tokens::scales);
+            match send_only {
+                true => experts.send_dispatch(comm, call),
+                false => experts.dispatch(comm, call, target.as_mut().map(Into::into)),
+            }
+        })?;
+        Ok(ExpertBatch::new(batch, x.get_type().unbind(), out.map(Bound::unbind)))
+    }
+
+    /// Brings the rows of `y` home to their tokens, and returns their sums. Collective.
+    ///
+    /// `y` is shaped like `batch.tokens`, and is not copied if it is `batch.results`. With
+    /// `send_only` it waits for no rank, and the result is valid after `complete`.
+    #[pyo3(signature = (batch, y, *, out=None, send_only=false, stream=None))]
+    fn combine<'py>(
+        &self,
+        batch: &ExpertBatch,
+        y: Object<'py>,
+        out: Maybe<'py>,
+        send_only: bool,
+        stream: Maybe<'py>,
+    ) -> PyResult<Object<'py>> {
+        let (py, hidden, sent) = (y.py(), self.settings.hidden, &batch.batch);
+        if out.is_none() {
+            // A foreign batch must not size the output.
+            self.call(py, |experts, _| experts.phase(sent))?;
+        }
+        let out = self.combined(out, batch.like.bind(py), sent.dispatched())?;
+        let mut turn = self.turn(py, stream)?;
+        let (y, mut target) = (rows(&mut turn, "results", &y, hidden)?, output(&mut turn, &out, hidden)?);
+        turn.run(|comm| match send_only {
+            true => lock(&self.experts).send_combine(comm, sent, &y),
+            false => lock(&self.experts).combine(comm, sent, &y, &mut target),
+        })?;
+        if send_only {
+            batch.await_sums(out.clone().unbind());
+        }
+        Ok(out)
+    }
+
+    /// Finishes the `send_only` dispatch or combine of `batch`. With neither, it does nothing.
+    #[pyo3(signature = (batch, *, stream=None))]
+    fn complete<'py>(&self, py: Python<'py>, batch: &ExpertBatch, stream: Maybe<'py>) -> PyResult<()> {
+        let (mut turn, sent) = (self.turn(py, stream)?, &batch.batch);
+        let phase = lock(&self.experts).phase(sent).map_err(raise)?;
+        let out = match phase {
+            Some(Phase::DispatchSent) => batch.out.as_ref().map(|out| out.clone_ref(py)),
+            Some(Phase::CombineSent) => batch.sums(py),
+            _ => return Ok(()),
+        };
+        let target = out.map(|out| output(&mut turn, out.bind(py), self.settings.hidden));
+        let mut target = target.transpose()?;
+        turn.run(|comm| match (phase, target.as_mut()) {
+            (Some(Phase::CombineSent), Some(out)) => lock(&self.experts).complete_combine(comm, sent, out),
+            (_, out) => lock(&self.experts).complete_dispatch(comm, sent, out.map(Into::into)),
+        })
+    }
+
+    /// Ends `batch` without a combine. It is local, but every rank must do likewise.
+    fn release(&self, py: Python<'_>, batch: &ExpertBatch) -> PyResult<()> {
+        self.call(py, |experts, _| experts.release(&batch.batch))
+    }
+
+    /// Returns the gradients of a dispatch's `x` and `weights`, given those of its batch's
+    /// `tokens` and `weights`. Without the latter, the second is `None`. Collective.
+    #[pyo3(signature = (routing, tokens, weights=None, *, out=None, weights_out=None, stream=None))]
+    fn dispatch_backward<'py>(
+        &self,
+        routing: &Routing,
+        tokens: Object<'py>,
+        weights: Maybe<'py>,
+        out: Maybe<'py>,
+        weights_out: Maybe<'py>,
+        stream: Maybe<'py>,
+    ) -> PyResult<(Object<'py>, Maybe<'py>)> {
+        let (py, like) = (tokens.py(), tokens.get_type());
+        let moe::Settings { hidden, top_k, .. } = self.settings;
+        let count = self.call(py, |experts, _| {
+            let routing = routing.lock();
+            experts.batch_shape(Some(&routing)).map(|_| routing.tokens())
+        })?;
+        let out = self.combined(out, &like, count)?;
+        let weights_out = match (&weights, weights_out) {
+            (Some(_), None) => Some(self.empty(&like, &[count, top_k], self.weight_dtype())?),
+            (None, Some(_)) => return Err(invalid!("weights_out needs the gradient of the weights")),
+            (_, given) => given,
+        };
+        let mut turn = self.turn(py, stream)?;
+        let gradient = rows(&mut turn, "gradient", &tokens, hidden)?;
+        let mut target = output(&mut turn, &out, hidden)?;
+        let mut pair = match weights.as_ref().zip(weights_out.as_ref()) {
+            Some((given, home)) => Some((turn.borrow(given)?, output(&mut turn, home, top_k)?)),
+            None => None,
+        };
+        turn.run(|comm| {
+            let weights = pair.as_mut().map(|(given, home)| ((&*given).into(), home.into()));
+            let tokens = ((&gradient).into(), (&mut target).into());
+            lock(&self.experts).dispatch_backward(comm, &routing.lock(), tokens, weights)
+        })?;
+        Ok((out, weights_out))
+    }
+
+    /// The ranks that are skipped, with `masking`. It waits for the calls made so far.
+    fn masked(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        self.call(py, |experts, comm| experts.masked(comm))
+    }
+
+    /// Skips `ranks` too, without waiting for them to be late.
+    fn mask(&self, ranks: Object<'_>) -> PyResult<()> {
+        let list = indices("ranks", &ranks)?;
+        self.call(ranks.py(), |experts, comm| experts.mask(comm, &list))
+    }
+
+    /// Takes every rank back, and releases the batches in flight. Collective, for masked ranks too.
+    fn unmask(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, moe::Experts::unmask)
+    }
+
+    fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
+        let pair = |(name, value)| format!("{name}={value:?}");
+        let pairs: Vec<_> = self.settings(py)?.iter().map(pair).collect();
+        Ok(format!("Experts({})", pairs.join(", ")))
+    }
+}

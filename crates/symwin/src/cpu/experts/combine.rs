@@ -1,0 +1,117 @@
+//! The two halves of a combine.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use symwin_hal::host::experts::add_up;
+use symwin_kernels::experts::{Entry, REPEAT};
+
+use super::super::{Engine, Packed};
+use super::arrivals::Arrivals;
+use super::{Slot, Weight, gather};
+use crate::Result;
+
+impl Slot<'_> {
+    fn result(self, rank: usize, row: usize) -> *mut u8 {
+        self.at(rank, self.map.results, row * self.plan.row_bytes())
+    }
+
+    /// The number, among a batch's weights, of that of choice `k` in a row.
+    fn weight_index(self, row: usize, k: usize) -> usize {
+        if self.plan.by_expert() { row } else { row * self.plan.settings.top_k + k }
+    }
+}
+
+impl Engine {
+    pub(super) fn combine(&mut self, slot: Slot<'_>) -> Result<()> {
+        let arrays = &slot.call.arrays;
+        let (y, gradients) = (gather(arrays.input.as_ref())?, gather(arrays.weights.as_ref())?);
+        let output = arrays.output.clone().map(Packed::room_for).transpose()?;
+        let weights_output = arrays.ids.clone().map(Packed::room_for).transpose()?;
+        if let Some(y) = &y {
+            if !slot.call.is_slot(arrays.input.as_ref()) {
+                stage(slot, y, gradients.as_ref());
+            }
+            self.publish(slot)?;
+        }
+        while let Some(output) = &output {
+            self.collect(slot)?;
+            self.bring_home(slot, y.as_ref(), output, weights_output.as_ref());
+            // A rank that has masked this one may have overwritten its results: do without it.
+            if slot.expellers().is_empty() {
+                slot.set_busy(false);
+                weights_output.iter().chain([output]).for_each(Packed::scatter);
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// This rank's own rows are read from `y`, if the call still has it.
+    fn bring_home(
+        &self,
+        slot: Slot<'_>,
+        y: Option<&Packed<'_>>,
+        output: &Packed<'_>,
+        weights_output: Option<&Packed<'_>>,
+    ) {
+        let Slot { call, plan, map, me } = slot;
+        let (settings, bytes, masked) = (&plan.settings, plan.row_bytes(), slot.masked());
+        let (weighs, mut terms) = (plan.by_expert() && !call.note.backward, Vec::new());
+        // SAFETY: the entries and the outputs are those of `call.tokens` tokens, and ids and rows
+        // are checked before they form an address.
+        unsafe {
+            let locate = |Entry { id, position }| {
+                let (expert, rank) = (id as usize, id as usize / plan.share);
+                if expert >= settings.num_experts || masked.contains(rank) {
+                    return None;
+                }
+                let base: u32 = slot.get(me, map.bases, if plan.by_expert() { expert } else { rank });
+                let (row, room) = (base as usize + (position & !REPEAT) as usize, call.chart.room);
+                (row < if rank == me { call.rows } else { room }).then_some((rank, row))
+            };
+            for token in 0..call.tokens {
+                terms.clear();
+                for (k, index) in (token * settings.top_k..).take(settings.top_k).enumerate() {
+                    let entry: Entry = slot.get(me, map.entries, index);
+                    let place = locate(entry);
+                    if let Some(Packed { view, .. }) = weights_output {
+                        let gradient = place.map_or(0.0, |(rank, row)| {
+                            slot.weight(rank, map.row_weights, slot.weight_index(row, k)).get()
+                        });
+                        Weight::at(view.as_ptr(), index, plan.weight()).set(gradient);
+                    }
+                    if let Some((rank, row)) = place.filter(|_| weighs || entry.position & REPEAT == 0) {
+                        let own = y.filter(|_| rank == me).map(|y| y.view.as_ptr().add(row * bytes));
+                        let weight = if weighs { slot.weight(me, map.weights, index).get() } else { 1.0 };
+                        terms.push((own.unwrap_or(slot.result(rank, row)).cast_const(), weight));
+                    }
+                }
+                let out = output.view.as_ptr().add(token * bytes);
+                add_up(self.isa, settings.dtype, &terms, out, settings.hidden);
+            }
+        }
+    }
+}
+
+/// Copies the rows that have a token into the slot, with the gradients of their weights. The
+/// outboxes still hold the dispatch's routing, which says which those are.
+fn stage(slot: Slot<'_>, y: &Packed<'_>, gradients: Option<&Packed<'_>>) {
+    let Slot { call, plan, map, me } = slot;
+    let lengths = slot.control(me).lengths[..plan.size].iter();
+    let arrivals = Arrivals::new(slot, lengths.map(|length| length.load(Relaxed) as usize).collect());
+    let bytes = plan.row_bytes();
+    // SAFETY: `for_each` gives rows within the batch, whose shape the inputs have.
+    arrivals.for_each(|source, _, choices| unsafe {
+        for choice in choices {
+            if !(choice.repeats || (source == me && call.receives())) {
+                let from = y.view.as_ptr().add(choice.row * bytes);
+                slot.result(me, choice.row).copy_from_nonoverlapping(from, bytes);
+            }
+            if let Some(Packed { view, .. }) = gradients {
+                let index = slot.weight_index(choice.row, choice.k);
+                let gradient = Weight::at(view.as_ptr(), index, plan.weight()).get();
+                slot.weight(me, map.row_weights, index).set(gradient);
+            }
+        }
+    });
+}

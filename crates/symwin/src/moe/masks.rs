@@ -1,0 +1,57 @@
+//! Reading and changing which ranks are skipped.
+
+use std::mem::offset_of;
+
+use symwin_kernels::experts::Control;
+
+use super::Experts;
+use crate::blame::Ranks;
+use crate::{Comm, DType, MAX_RANKS, Result, View, ViewMut, invalid};
+
+impl Experts {
+    /// The ranks that dispatch and combine skip: those that were late or gone, and those that have
+    /// masked this one. It waits for the calls made so far.
+    pub fn masked(&self, comm: &mut Comm) -> Result<Vec<usize>> {
+        self.check_comm(comm)?;
+        let (mut expelled, mut masked) = ([0u64; MAX_RANKS], [0u64]);
+        comm.copy(self.words(0, offset_of!(Control, expelled), MAX_RANKS), &mut expelled)?;
+        comm.copy(self.words(0, offset_of!(Control, masked), 1), &mut masked)?;
+        comm.check()?;
+        let is_masked = |&rank: &usize| Ranks(masked[0]).contains(rank) || expelled[rank] != 0;
+        Ok((0..self.plan.size).filter(is_masked).collect())
+    }
+
+    /// Skips `ranks` too, without waiting for them to be late. It is local, and waits for the calls
+    /// made so far.
+    pub fn mask(&mut self, comm: &mut Comm, ranks: &[usize]) -> Result<()> {
+        if !self.plan.settings.masking {
+            return Err(invalid!("these experts were made without masking"));
+        }
+        ranks.iter().try_for_each(|&rank| comm.check_rank("rank to mask", rank))?;
+        if ranks.contains(&self.plan.rank) {
+            return Err(invalid!("rank {} cannot mask itself", self.plan.rank));
+        }
+        let masked: Ranks = self.masked(comm)?.into_iter().chain(ranks.iter().copied()).collect();
+        comm.copy(&[masked.0], ViewMut(self.words(0, offset_of!(Control, masked), 1)))
+    }
+
+    /// Collective, for masked ranks too. Takes every rank back, and releases the batches in flight.
+    pub fn unmask(&mut self, comm: &mut Comm) -> Result<()> {
+        self.check_comm(comm)?;
+        comm.meet(self.signature(0))?;
+        let zeros = vec![0u64; size_of::<Control>() / size_of::<u64>()];
+        for slot in 0..self.slots.len() {
+            self.slots[slot].holder = None;
+            comm.copy(&zeros, ViewMut(self.words(slot, 0, zeros.len())))?;
+        }
+        comm.meet(self.signature(0))
+    }
+
+    /// Words of the `Control` that a slot begins with.
+    fn words(&self, slot: usize, offset: usize, count: usize) -> View<'_> {
+        let address = self.slots[slot].memory.part(self.plan.rank) + offset;
+        let data = std::ptr::with_exposed_provenance(address);
+        // SAFETY: `self` keeps the slot mapped. A word that a peer sets meanwhile is zero or one.
+        unsafe { View::from_raw_parts(data, count, DType::U64, self.device) }
+    }
+}

@@ -1,0 +1,322 @@
+"""Dispatch and combine against the plain reference, bit for bit.
+
+SYMWIN_TEST_SEEDS sets how many random shapes each rank count gets.
+"""
+
+import os
+
+import numpy as np
+import pytest
+
+import symwin
+from harness.experts import FP8, LAYOUTS, Round, small
+from harness.rank import meet_on_host
+from harness.reference import assert_same_bits
+
+SEEDS = int(os.environ.get("SYMWIN_TEST_SEEDS", "4"))
+
+
+def random_settings(rng, layout, size, large, dtypes):
+    dtype, most = rng.choice(dtypes), int(rng.choice([1, 7, 300 if large else 40]))
+    fp8, top_k = bool(dtype != "float64" and rng.random() < 0.4), int(rng.choice([1, 2, 8, 32]))
+    settings = {
+        "num_experts": int(rng.choice([1, size + 1, 4 * size, 37, 300])),
+        "hidden": int(rng.choice([1, 16, 136, 259, 2064 if large else 272])),
+        "top_k": top_k,
+        "max_tokens": min(most, (2400 if large else 320) // top_k),
+        "dtype": dtype,
+        "fp8": fp8,
+        "round_scales": bool(fp8 and rng.integers(2)),
+        "alignment": int(rng.choice([1, 3, 8])) if layout == "grouped" else 1,
+    }
+    if layout == "expert_major":
+        settings["num_experts"] = min(settings["num_experts"], 37)
+    if layout in ("grouped", "flat") and rng.integers(2):
+        settings["capacity"] = size * settings["max_tokens"] * top_k + 8 * settings["num_experts"]
+    return settings
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 8])
+def test_random_shapes_and_routings(world, size):
+    # Each dtype is a compilation, which is slow for the double.
+    dtypes = ["bfloat16", "float32"] + ["float16", "float64"] * (world.device == "cpu" or world.real_gpu or SEEDS > 4)
+    large = world.real_gpu
+
+    @world.ranks(size)
+    def _(r):
+        for seed in range(SEEDS):
+            rng, layout = np.random.default_rng([size, seed]), LAYOUTS[seed % 4]
+            moe = small(r, layout, **random_settings(rng, layout, size, large, dtypes))
+            for pattern in ("uniform", "skewed", "one"):
+                case = Round(moe.settings, size, rng.integers(1 << 30), pattern)
+                assert moe.local_experts == case.local(r.rank)
+                case.play(r, moe, in_place=(seed + r.rank) % 2, send_only=rng.random() < 0.3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_ranks_without_tokens_gaps_and_repeats(world, layout):
+    routings = [
+        [[[0, 3], [2, 2]], []],
+        [[], []],
+        [[[0, -1], [-1, -1]], [[-1, 3]]],
+        [[[0, 0]] * 6] * 2,
+    ]
+
+    @world.ranks(2)
+    def _(r):
+        moe = small(r, layout, num_experts=4, top_k=2)
+        for seed, ids in enumerate(routings):
+            Round(moe.settings, 2, seed, ids=ids).play(r, moe)
+        moe = small(r, layout, top_k=8)
+        Round(moe.settings, 2, 0, ids=[np.zeros((6, 8))] * 2).play(r, moe)
+
+
+def test_empty_arrays_may_have_no_address(world):
+    class Nothing:
+        def __init__(self, r, dtype, length):
+            name = "__cuda_array_interface__" if r.stream else "__array_interface__"
+            interface = {"shape": (0, length), "typestr": dtype, "data": (0, False), "version": 3}
+            setattr(self, name, interface)
+
+    @world.ranks(2)
+    def _(r):
+        moe = small(r, dtype="float32")
+        batch = moe.dispatch(Nothing(r, "<f4", 40), Nothing(r, "<i8", 3), stream=r.stream)
+        assert moe.combine(batch, batch.tokens, stream=r.stream).shape == (0, 40)
+        r.sync()
+
+
+@pytest.mark.parametrize("hidden", [8, 2880, 8192, 16384])
+def test_any_hidden_size(world, hidden):
+    dtypes = ["bfloat16"] + ["float16"] * (world.device == "cpu" or world.real_gpu)
+
+    @world.ranks(2)
+    def _(r):
+        for dtype, fp8 in [(dtype, fp8) for dtype in dtypes for fp8 in (False, True)]:
+            moe = small(r, "grouped", hidden=hidden, max_tokens=2, dtype=dtype, fp8=fp8)
+            Round(moe.settings, 2, 1, ids=[[[0, 5, 4]] * 2, [[1, 2, 3]]]).play(r, moe)
+
+
+def test_more_experts_and_tokens_than_the_router_holds_at_once(world):
+    experts, tokens = (5000, 1500) if world.real_gpu else (300, 100)
+
+    @world.ranks(2)
+    def _(r):
+        for layout in ("grouped", "flat"):
+            moe = small(r, layout, num_experts=experts, hidden=8, max_tokens=tokens)
+            ids = list(np.random.default_rng(0).integers(-1, experts, (2, tokens, 3)))
+            Round(moe.settings, 2, 1, ids=ids).play(r, moe)
+
+
+@pytest.mark.parametrize("layout", ["rank_major", "flat"])
+def test_a_large_cap_with_outputs_in_the_batch_on_some_ranks(world, layout):
+    """On a GPU the tokens are then pushed to those ranks, and fetched by the others."""
+    hidden, most = (4096, 1100) if world.real_gpu else (256, 16)
+
+    @world.ranks(3)
+    def _(r):
+        moe, rng = small(r, layout, hidden=hidden, max_tokens=most), np.random.default_rng(0)
+        for outside in ([], [1], [0, 1, 2]):
+            ids = [rng.integers(-1, 9, (tokens, 3)) for tokens in (16, 0, 5)]
+            case = Round(moe.settings, 3, 0, ids=ids)
+            routing = moe.route(r.array(case.ids[r.rank]))
+            out = r.array(np.zeros(routing.batch_shape, case.dtype)) if r.rank in outside else None
+            x, weights = r.array(case.x[r.rank]), r.array(case.weights[r.rank])
+            moe.release(moe.dispatch(x, routing))
+            batch = moe.dispatch(x, routing, weights, out=out)
+            case.check_batch(r, batch, out)
+            assert_same_bits(case.combine(r, moe, batch).read(), case.sums(r.rank))
+
+
+def test_fp8_of_the_caller_passes_through_and_odd_values_quantize_alike(world):
+    @world.ranks(2)
+    def _(r):
+        moe = small(r, "flat", hidden=384, fp8=True)
+        case, rng = Round(moe.settings, 2, 2), np.random.default_rng(0)
+        case.wire = [
+            (rng.integers(0, 256, x.shape, np.uint8).view(FP8), rng.random((len(x), 3), np.float32))
+            for x in case.x
+        ]
+        x, scales = map(r.array, case.wire[r.rank])
+        batch = moe.dispatch(x, r.array(case.ids[r.rank]), r.array(case.weights[r.rank]), scales=scales)
+        case.check_batch(r, batch)
+        assert_same_bits(case.combine(r, moe, batch).read(), case.sums(r.rank))
+
+        odd = np.zeros((1, 384), case.dtype)
+        odd[0, [0, 1, 128, 129]] = np.nan, 7, -np.inf, -1
+        batch = moe.dispatch(r.array(odd), r.array(np.array([[3 * r.rank, -1, -1]])))
+        assert r.part(batch.tokens).read().view(np.uint8)[0, [0, 1, 128, 129, 256]].tolist() == [127, 126, 127, 128, 0]
+        assert r.part(batch.scales).read().tolist() == [[7 / 448, np.inf, np.float32(1e-4) / 448]]
+
+
+@pytest.mark.parametrize("layout", ["grouped", "rank_major"])
+def test_strided_and_unaligned_arrays(world, layout):
+    def awkward(r, values, kind):
+        if kind == "unaligned":
+            flat, untouched = r.guarded(values.ravel(), shift=1)
+            return flat.like(lambda x: x.reshape(values.shape)), untouched
+        if kind == "transposed":
+            return r.array(np.ascontiguousarray(values.T)).like(lambda x: x.T), lambda: True
+        wider = r.array(np.concatenate([values, values], -1))
+        other = wider[..., values.shape[-1] :]
+        return wider[..., : values.shape[-1]], lambda: other.read().tobytes() == values.tobytes()
+
+    @world.ranks(2)
+    def _(r):
+        for fp8, kind in [(f, k) for f in (False, True) for k in ("unaligned", "transposed", "pitched")]:
+            moe = small(r, layout, hidden=48, fp8=fp8)
+            case = Round(moe.settings, 2, 3, ids=[[[0, 4, 5]] * 5, [[1, 1, 3]] * 4])
+            x, ids, weights = (awkward(r, a[r.rank], kind)[0] for a in (case.x, case.ids, case.weights))
+            routing = moe.route(ids)
+            tokens, kept = awkward(r, np.ones(routing.batch_shape, FP8 if fp8 else case.dtype), kind)
+            batch = moe.dispatch(x, routing, weights, out=tokens)
+            assert batch.tokens is tokens
+            case.check_batch(r, batch, tokens)
+            out, untouched = awkward(r, np.ones_like(case.x[r.rank]), kind)
+            assert moe.combine(batch, awkward(r, case.results(r.rank), kind)[0], out=out) is out
+            assert_same_bits(out.read(), case.sums(r.rank))
+            assert kept() and untouched()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_routing_is_reused_and_updated_and_serves_the_backward_pass(world, layout):
+    @world.ranks(3)
+    def _(r):
+        moe, routing = small(r, layout, dtype="float32"), None
+        for seed in range(2):
+            case = Round(moe.settings, 3, seed)
+            ids = r.array(case.ids[r.rank])
+            routing = routing or moe.route(ids)
+            routing.update(ids)
+            ids.write(99)
+            for _ in range(2):
+                batch = moe.dispatch(r.array(case.x[r.rank]), routing, r.array(case.weights[r.rank]))
+                case.check_batch(r, batch)
+                assert_same_bits(case.combine(r, moe, batch).read(), case.sums(r.rank))
+
+            # Each weight's gradient says which rank, row and choice it came from.
+            shape, each = batch.weights.shape, 1 if case.by_expert else 3
+            marks = (np.arange(np.prod(shape), dtype=np.float32) + 1000 * r.rank + 1).reshape(shape)
+            x, weights = moe.dispatch_backward(routing, r.array(case.results(r.rank)), r.array(marks))
+            assert_same_bits(r.part(x).read(), case.sums(r.rank, weighted=False))
+            weights = r.part(weights).read()
+            for (token, k), expert in np.ndenumerate(case.ids[r.rank]):
+                home = expert // case.share
+                row = expert >= 0 and case.places[home][0][case.bin_of(expert), r.rank, token]
+                assert weights[token, k] == (expert >= 0) * (row * each + k % each + 1000 * home + 1)
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_two_batches_in_flight(world, in_flight):
+    @world.ranks(3)
+    def _(r):
+        moe = small(r, in_flight=in_flight)
+        assert r.comm.memory_stats()["windows"] == symwin.Experts.memory_bytes(3, **moe.settings)
+        for turn in range(3):
+            cases = [Round(moe.settings, 3, [turn, i]) for i in range(2)]
+            batches = [case.dispatch(r, moe, send_only=True) for case in cases]
+            with pytest.raises(symwin.InvalidArgument, match="2 batches are in flight"):
+                cases[0].dispatch(r, moe)
+            r.barrier()
+            pairs, outs = list(zip(cases, batches, strict=True))[:: 1 - turn % 2 * 2], []
+            for case, batch in pairs:
+                moe.complete(batch, stream=r.stream)
+                case.check_batch(r, batch)
+                outs.append(case.combine(r, moe, batch, send_only=True))
+            for (case, batch), out in zip(pairs, outs, strict=True):
+                moe.complete(batch, stream=r.stream)
+                assert_same_bits(out.read(), case.sums(r.rank))
+
+
+def test_a_send_ends_without_its_peer(world, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        moe = small(r)
+        case = Round(moe.settings, 2, 0)
+        if r.rank == 1:
+            meet_on_host(tmp_path, r)
+        batch = case.dispatch(r, moe, send_only=True)
+        r.sync()
+        if r.rank == 0:
+            meet_on_host(tmp_path, r)
+        moe.complete(batch, stream=r.stream)
+        case.check_batch(r, batch)
+
+
+def test_batches_that_are_released_or_dropped_need_no_combine(world):
+    @world.ranks(3)
+    def _(r):
+        moe = small(r, "flat", capacity=18)
+        for seed in range(8):
+            case = Round(moe.settings, 3, seed)
+            batch = case.dispatch(r, moe, send_only=seed == 2)
+            if seed == 3:
+                case.combine(r, moe, batch, send_only=True)
+            if seed in (1, 4, 7):
+                case.check_batch(r, batch)
+            if seed < 5:
+                moe.release(batch)
+            del batch
+            r.kept.clear()
+        case.play(r, moe)
+
+
+def test_an_allocator_makes_the_outputs_at_their_exact_size(world):
+    @world.ranks(2)
+    def _(r):
+        asked = []
+
+        def allocator(shape, dtype):
+            asked.append(shape)
+            return r.array(np.zeros(shape, dtype))
+
+        moe = small(r, "grouped", alignment=4, allocator=allocator)
+        case = Round(moe.settings, 2, 5)
+        batch = case.dispatch(r, moe)
+        case.check_batch(r, batch, batch.tokens)
+        out = moe.combine(batch, r.array(case.results(r.rank)))
+        assert_same_bits(out.read(), case.sums(r.rank))
+        assert asked == [(case.places[r.rank][2][-1], 40), case.x[r.rank].shape]
+
+
+@pytest.mark.only("cuda", "double")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_graph_replays_with_new_routings_and_eager_calls_between(world, layout):
+    @world.ranks(2)
+    def _(r):
+        capacity = {"capacity": 36} if layout in ("grouped", "flat") else {}
+        moe, rng = small(r, layout, dtype="float32", **capacity), np.random.default_rng(0)
+        cases = [Round(moe.settings, 2, i, ids=list(rng.integers(-1, 6, (2, 6, 3)))) for i in range(12)]
+        x, weights = r.array(cases[0].x[0]), r.array(cases[0].weights[0])
+        ids, y = r.array(np.zeros((6, 3), np.int64)), r.array(cases[0].results(r.rank))
+        halves = layout in ("grouped", "rank_major")
+        with r.stream.capture() as replay:
+            batch = moe.dispatch(x, ids, weights, send_only=halves)
+            moe.complete(batch, stream=r.stream)
+            out = r.part(moe.combine(batch, y, send_only=halves))
+            moe.complete(batch, stream=r.stream)
+        for turn, case in enumerate(cases):
+            for buffer, values in [(x, case.x), (ids, case.ids), (weights, case.weights)]:
+                buffer.write(values[r.rank])
+            y.write(case.results(r.rank))
+            replay()
+            assert_same_bits(out.read(), case.sums(r.rank))
+            if turn % 3 == 0:
+                cases[turn - 1].play(r, moe)
+                r.barrier()
+
+
+@pytest.mark.only("cpu", "cuda")
+@pytest.mark.only("threads")
+def test_a_batch_of_several_gib(world):
+    if not world.real_gpu and not os.environ.get("SYMWIN_TEST_HUGE"):
+        pytest.skip("it takes 8 GB; set SYMWIN_TEST_HUGE=1")
+
+    @world.ranks(2, timeout=120.0)
+    def _(r):
+        moe = small(r, num_experts=256, hidden=7168, top_k=1, max_tokens=1024)
+        x = np.random.default_rng(r.rank).standard_normal((1024, 7168), np.float32).astype("bfloat16")
+        batch = moe.dispatch(r.array(x), r.array(np.full((1024, 1), 255)))
+        assert batch.tokens.shape == (128, 2048, 7168)
+        assert r.part(batch.counts).read()[-1] == 2048 * r.rank
+        assert_same_bits(r.part(moe.combine(batch, batch.tokens, stream=r.stream)).read(), x)

@@ -1,0 +1,166 @@
+"""The plain reference of dispatch and combine, and one checked round trip."""
+
+import ml_dtypes
+import numpy as np
+
+from harness.reference import assert_same_bits
+
+LAYOUTS = ["expert_major", "grouped", "rank_major", "flat"]
+FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
+
+
+def choose(rng, pattern, tokens, top_k, experts):
+    """Ids with repeats and gaps: "uniform", "skewed", or "one", which is the last expert or two."""
+    shape = (tokens, top_k)
+    ids = {
+        "uniform": lambda: rng.integers(0, experts, shape),
+        "skewed": lambda: (rng.zipf(1.5, shape) - 1) % experts,
+        "one": lambda: rng.integers(max(experts - 2, 0), experts, shape),
+    }[pattern]()
+    return np.where(rng.random(shape) < 0.1, -1, ids)
+
+
+def quantize(x, rounds):
+    groups = -(-x.shape[1] // 128)
+    wide = np.zeros((len(x), groups * 128), np.float32)
+    wide[:, : x.shape[1]] = x
+    wide = wide.reshape(len(x), groups, 128)
+    scales = np.maximum(np.abs(wide).max(-1), np.float32(1e-4)) / np.float32(448)
+    if rounds:
+        scales = np.exp2(np.ceil(np.log2(scales.astype(np.float64)))).astype(np.float32)
+    scaled = np.clip(wide * (1 / scales)[..., None], -448, 448)
+    return scaled.reshape(len(x), groups * 128)[:, : x.shape[1]].astype(FP8), scales
+
+
+class Round:
+    """Every rank's inputs for one round trip, and what should come of them."""
+
+    def __init__(self, settings, size, seed, pattern="uniform", ids=None, absent=()):
+        self.settings, self.size, self.absent = settings, size, absent
+        self.layout, self.dtype = settings["layout"], np.dtype(settings["dtype"])
+        self.by_expert = self.layout in ("expert_major", "grouped")
+        self.wide = np.promote_types(np.float32, "f8" if self.dtype == "f8" else "f4")
+        experts, top_k, most = (settings[n] for n in ("num_experts", "top_k", "max_tokens"))
+        self.share, rng = -(-experts // size), np.random.default_rng(seed)
+        lengths = rng.choice([0, most, most, *rng.integers(1, most + 1, 3)], size)
+        self.ids = ids or [choose(rng, pattern, n, top_k, experts) for n in lengths]
+        self.ids = [np.asarray(ids, rng.choice(["i4", "i8"])).reshape(-1, top_k) for ids in self.ids]
+
+        def draw(*shape):
+            return rng.standard_normal(shape, np.float32) * 4.0 ** rng.integers(-3, 3, shape[-1])
+
+        self.x = [draw(len(ids), settings["hidden"]).astype(self.dtype) for ids in self.ids]
+        self.weights = [np.where(i < 0, np.nan, draw(*i.shape)).astype(self.wide) for i in self.ids]
+        self.wire = [(x, None) for x in self.x]
+        if settings["fp8"]:
+            self.wire = [quantize(x, settings["round_scales"]) for x in self.x]
+        self.places = [self.place(rank) for rank in range(size)]
+
+    def bin_of(self, expert):
+        return expert if self.by_expert else expert // self.share
+
+    def local(self, rank):
+        return range(self.settings["num_experts"])[rank * self.share : (rank + 1) * self.share]
+
+    def senders(self, bin_):
+        """The sources and tokens that a bin gets, in the order of their rows."""
+        return [
+            (source, int(token))
+            for source, ids in enumerate(self.ids)
+            for token in np.flatnonzero(((ids >= 0) & (self.bin_of(ids) == bin_)).any(1))
+            if source not in self.absent
+        ]
+
+    def place(self, rank):
+        """The row of each (bin, source, token) on a rank, and the batch's counts and offsets."""
+        most, alignment = self.settings["max_tokens"], self.settings["alignment"]
+        zones = [[(e, *sender) for sender in self.senders(e)] for e in self.local(rank) if self.by_expert]
+        if not self.by_expert:
+            senders = self.senders(rank)
+            zones = [[(rank, s, t) for s, t in senders if s == source] for source in range(self.size)]
+        fixed = {"expert_major": self.size * most, "rank_major": most}.get(self.layout)
+        offsets = np.cumsum([0] + [fixed or -(-len(z) // alignment) * alignment for z in zones])
+        rows = {key: start + i for start, z in zip(offsets, zones, strict=False) for i, key in enumerate(z)}
+        shape = (len(zones), fixed) if fixed else (self.settings["capacity"] or offsets[-1],)
+        return rows, [len(zone) for zone in zones], offsets, shape
+
+    def result(self, bin_, source, token):
+        """What the experts of a bin make of a token."""
+        return (self.x[source][token].astype(self.wide) * (0.37 + bin_ % 7)).astype(self.dtype)
+
+    def results(self, rank):
+        rows, _, _, shape = self.places[rank]
+        y = np.full((np.prod(shape), self.settings["hidden"]), np.nan, self.dtype)
+        for key, row in rows.items():
+            y[row] = self.result(*key)
+        return y.reshape(*shape, y.shape[1])
+
+    def sums(self, rank, weighted=True, skipped=()):
+        out = np.zeros(self.x[rank].shape, self.wide)
+        weighs = weighted and self.by_expert
+        for (token, k), expert in np.ndenumerate(self.ids[rank]):
+            bins = [self.bin_of(e) if e >= 0 else -1 for e in self.ids[rank][token, :k]]
+            repeats = self.bin_of(expert) in bins
+            if expert >= 0 and expert // self.share not in (*self.absent, *skipped) and (weighs or not repeats):
+                term = self.result(self.bin_of(int(expert)), rank, token).astype(self.wide)
+                out[token] += self.weights[rank][token, k] * term if weighs else term
+        return out.astype(self.dtype)
+
+    def check_batch(self, r, batch, tokens=None):
+        rows, counts, offsets, shape = self.places[r.rank]
+        local, top_k = self.local(r.rank), self.settings["top_k"]
+
+        def by_row(array, *length):
+            values = (r.part(array) if hasattr(array, "__dlpack__") else array).read()
+            assert values.shape == (*shape, *length)
+            return values.reshape(np.prod(shape), *length)
+
+        assert r.part(batch.counts).read().tolist() == counts
+        tallies = [sum(((i == e).any(1)).sum() for s, i in enumerate(self.ids) if s not in self.absent) for e in local]
+        assert r.part(batch.expert_counts).read().tolist() == tallies
+        if len(shape) == 1:
+            assert r.part(batch.offsets).read().tolist() == offsets.tolist()
+        tokens = by_row(tokens or batch.tokens, self.settings["hidden"])
+        scales = batch.scales and by_row(batch.scales, -(-self.settings["hidden"] // 128))
+        weights = by_row(batch.weights, *[top_k][self.by_expert :])
+        expected_ids, expected_weights = np.full((len(weights), top_k), -1), np.zeros_like(weights)
+        for (bin_, source, token), row in rows.items():
+            assert_same_bits(tokens[row], self.wire[source][0][token], f"row {row}")
+            if batch.scales:
+                assert_same_bits(scales[row], self.wire[source][1][token])
+            ids, given = self.ids[source][token], self.weights[source][token]
+            if self.by_expert:
+                assert weights[row] == sum(given[ids == bin_])
+            else:
+                here = (ids >= local.start) & (ids < local.stop)
+                expected_ids[row, here], expected_weights[row, here] = ids[here] - local.start, given[here]
+        if not self.by_expert:
+            np.testing.assert_array_equal(by_row(batch.ids, top_k), expected_ids)
+            assert_same_bits(weights, expected_weights)
+        if self.layout == "grouped":
+            padding = np.setdiff1d(np.arange(offsets[-1]), list(rows.values())).astype(int)
+            for array in (tokens, weights, *[scales][not batch.scales :]):
+                assert not array[padding].view(np.uint8).any()
+
+    def dispatch(self, r, moe, **options):
+        inputs = (r.array(values[r.rank]) for values in (self.x, self.ids, self.weights))
+        return moe.dispatch(*inputs, **options)
+
+    def combine(self, r, moe, batch, in_place=False, **options):
+        y = self.results(r.rank)
+        y = r.part(batch.results).write(y) if in_place else r.array(y)
+        return moe.combine(batch, y, out=r.array(np.ones_like(self.x[r.rank])), **options)
+
+    def play(self, r, moe, in_place=False, send_only=False):
+        batch = self.dispatch(r, moe, send_only=send_only)
+        moe.complete(batch, stream=r.stream)
+        self.check_batch(r, batch)
+        out = self.combine(r, moe, batch, in_place, send_only=send_only)
+        moe.complete(batch, stream=r.stream)
+        assert_same_bits(out.read(), self.sums(r.rank))
+
+
+def small(r, layout="expert_major", **options):
+    """Experts of a small shape, unless the options say otherwise."""
+    shape = {"num_experts": 3 * r.size, "hidden": 40, "top_k": 3, "max_tokens": 6}
+    return r.comm.experts(**shape | options, layout=layout)
