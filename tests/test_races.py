@@ -10,10 +10,10 @@ KERNELS = HERE.parent / "crates/symwin-kernels"
 COLLECTIVES = ("barrier", "move", "reduce", "transfer")
 
 
-def sanitize(kernels, folder, program="host/races.cpp", names=COLLECTIVES):
+def sanitize(kernels, folder, program="host/races.cpp", names=COLLECTIVES, element="i32"):
     flags = ["-std=c++17", "-O1", "-g", "-fsanitize=thread", "-fno-strict-aliasing"]
     flags += ["-Wall", "-Wextra", "-Werror", f"-I{kernels}", f"-I{KERNELS}/include"]
-    flags += ["-DSW_TYPE=i32", "-DSW_OP=sum", "-DSW_RANKS=3", "-x", "c++"]
+    flags += [f"-DSW_TYPE={element}", "-DSW_OP=sum", "-DSW_RANKS=3", "-x", "c++"]
     sources = [kernels / f"{name}.cu" for name in names]
     sources.append(HERE / program)
     subprocess.run(["c++", *flags, *sources, "-o", folder / "races"], check=True)
@@ -39,6 +39,11 @@ def test_a_weakened_release_is_caught(tmp_path):
 
 def test_the_cluster_primitives_have_no_race(tmp_path):
     run = sanitize(KERNELS / "kernels", tmp_path, "cluster/races.cpp", names=())
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_dispatch_and_combine_have_no_race(tmp_path):
+    run = sanitize(KERNELS / "kernels", tmp_path, "host/experts_races.cpp", ["experts"], "f32")
     assert run.returncode == 0, run.stdout + run.stderr
 
 

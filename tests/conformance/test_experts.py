@@ -60,13 +60,15 @@ def test_ranks_without_tokens_gaps_and_repeats(world, layout):
         [[], []],
         [[[0, -1], [-1, -1]], [[-1, 3]]],
         [[[0, 0]] * 6] * 2,
+        [[[3, 3]], [[-1, 1]]],
+        [[[3, 2]], [[2, 1]]],
     ]
 
     @world.ranks(2)
     def _(r):
         moe = small(r, layout, num_experts=4, top_k=2)
         for seed, ids in enumerate(routings):
-            Round(moe.settings, 2, seed, ids=ids).play(r, moe)
+            Round(moe.settings, 2, seed, ids=ids).play(r, moe, in_place=seed % 2)
         moe = small(r, layout, top_k=8)
         Round(moe.settings, 2, 0, ids=[np.zeros((6, 8))] * 2).play(r, moe)
 
@@ -108,7 +110,7 @@ def test_more_experts_and_tokens_than_the_router_holds_at_once(world):
             Round(moe.settings, 2, 1, ids=ids).play(r, moe)
 
 
-@pytest.mark.parametrize("layout", ["rank_major", "flat"])
+@pytest.mark.parametrize("layout", ["grouped", "flat"])
 def test_a_large_cap_with_outputs_in_the_batch_on_some_ranks(world, layout):
     """On a GPU the tokens are then pushed to those ranks, and fetched by the others."""
     hidden, most = (4096, 1100) if world.real_gpu else (256, 16)

@@ -10,8 +10,8 @@
 using namespace sw;
 using namespace sw::experts;
 
-extern "C" void experts_dispatch(const arch::Lane*, const void*);
-extern "C" void experts_combine(const arch::Lane*, const void*);
+using Kernel = void(const arch::Lane*, const void*);
+extern "C" Kernel experts_dispatch, experts_dispatch_lean, experts_combine, experts_combine_lean;
 
 constexpr u32 N = 3, kBlocks = 3, kLanes = 4, kRounds = 48, kShare = 2, kTopK = 3, kTokens = 5, kHidden = 40;
 constexpr u32 kRows = kShare * N * kTokens, kArrayBytes = 8192, kArrays = sizeof(Map) / sizeof(u64);
@@ -32,7 +32,6 @@ static ExpertsLaunch describe(u32 rank) {
   job.partials = (u64*)(slots[rank] + job.map.partials);
   job.share = divisor(kShare), job.top_k = divisor(kTopK), job.ranks = divisor(N), job.blocks = divisor(kBlocks);
   job.segments = divisor(ceil_div(kHidden / 4, kCopyPacks * arch::kLanes));
-  job.sum_segments = divisor(ceil_div(kHidden / 4, kSumPacks * arch::kLanes));
   job.experts = N * kShare, job.local = kShare, job.max_tokens = kTokens, job.hidden = kHidden;
   job.alignment = 1, job.capacity = job.room = kRows, job.wire_bytes = 4 * kHidden;
   return job;
@@ -55,7 +54,8 @@ static void run_rank(u32 rank) {
     job.layout = round % 4, job.serial = round, job.tokens = own() % (kTokens + 1);
     if (job.layout == kRankMajor) job.capacity = N * kTokens;
     bool by_expert = job.layout <= kGrouped, in_halves = shared() % 3 == 0, masks = shared() % 4 == 0;
-    bool pushes = shared() % 2 && !by_expert && !in_halves && !masks, in_place = own() % 2;
+    bool compact = job.layout == kGrouped || job.layout == kFlat, in_place = own() % 2;
+    bool pushes = shared() % 2 && compact && !in_halves && !masks, lean = !compact && !in_halves && !masks;
     void* rows = in_place ? (void*)(slots[rank] + job.map.results) : plain;
     for (u32 i = 0; i < kTokens * kHidden; ++i) x[i / kHidden][i % kHidden] = round * rank + i;
     for (u32 i = 0; i < kTokens * kTopK; ++i) ids[i / kTopK][i % kTopK] = own() % (job.experts + 1) - 1;
@@ -63,12 +63,13 @@ static void run_rank(u32 rank) {
     job.options = masks * kMasks | pushes * kPushSteps | (pushes && in_place) * kTakesPushes;
     job.stagers = 1 + own() % kBlocks, job.routers = 1 + own() % job.stagers, job.routed = ceil_div(job.tokens, job.routers);
     job.input = matrix(x, kHidden), job.ids = matrix(ids, kTopK), job.output = matrix(rows, kHidden);
-    call(experts_dispatch, job, in_halves);
+    call(lean && job.routers == 1 ? experts_dispatch_lean : experts_dispatch, job, in_halves);
     if (shared() % 5 == 0) continue;
 
     job.options = masks * kMasks | !in_halves * kOwnInPlace, job.stagers = in_place ? 0 : kBlocks;
     job.input = job.output, job.output = matrix(out, kHidden);
-    call(experts_combine, job, in_halves);
+    job.sum_segments = divisor(ceil_div(kHidden / 4, (lean && in_place ? 1 : kSumPacks) * arch::kLanes));
+    call(lean && in_place ? experts_combine_lean : experts_combine, job, in_halves);
     for (u32 token = 0; token < job.tokens; ++token) {
       u32 choices = 0, ranks = 0;
       for (i32 id : ids[token]) choices += id >= 0, ranks |= id >= 0 ? 1 << id / kShare : 0;

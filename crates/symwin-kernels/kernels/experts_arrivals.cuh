@@ -70,14 +70,14 @@ class Arrivals {
 
   // The row of the first token that `source` has for a bin.
   SW_FN u32 base(u32 source, u32 bin) const {
-    if (job_.layout == kRankMajor) return source * job_.max_tokens;
-    u32 start = job_.layout == kExpertMajor ? bin * slot_.ranks * job_.max_tokens : 0;
-    return (job_.layout == kGrouped ? zones()[bin] : start) + before(source, bin);
+    if (slot_.is(kRankMajor)) return source * job_.max_tokens;
+    u32 start = slot_.is(kExpertMajor) ? bin * slot_.ranks * job_.max_tokens : 0;
+    return (slot_.is(kGrouped) ? zones()[bin] : start) + before(source, bin);
   }
 
   // Gives the rows that a compact layout needs. `partial` is shared memory, a word for each thread.
   SW_FN u32 lay_out(u32* partial) const {
-    if (job_.layout != kGrouped) return job_.layout == kFlat ? total(job_.share) : 0;
+    if (!slot_.is(kGrouped)) return slot_.is(kFlat) ? total(job_.share) : 0;
     Block block;
     u32 each = job_.local / block.size() + 1, first = block.index() * each, end = least(first + each, job_.local);
     auto padded = [&](u32 expert) { return (total(expert) + job_.alignment - 1) / job_.alignment * job_.alignment; };
@@ -119,13 +119,13 @@ class Arrivals {
         resolve(memory, i, share.item(first + i / top_k));
       }
       block.sync();
-      SW_MARK(6);
       SW_NO_UNROLL for (u32 unit = warp(); moves && unit < pieces * share.span; unit += warps()) {
         u32 piece = unit / share.span;
         auto token = arrival(piece);
         if (u32 leaders = token.leaders()) move(token, leaders, share.first_segment(first + piece) + unit % share.span);
       }
-      SW_NO_UNROLL for (u32 i = thread_from_last(); i < pieces * top_k; i += block.size()) {
+      // In a short call, the first warps copy and the last report.
+      SW_NO_UNROLL for (u32 i = block.index() ^ block.size() / 2; i < pieces * top_k; i += block.size()) {
         if (share.first_segment(first + i / top_k) == 0) note(arrival(i / top_k), i % top_k);
       }
     }

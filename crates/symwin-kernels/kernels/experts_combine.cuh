@@ -30,7 +30,7 @@ class Combine {
       if (!slot_.has(kWeightGradients) || token.rows[k] == kNoRow) return;
       if (slot_.by_expert() && token.rows[k] & kRepeat) return;
       u32 row = token.rows[k] & ~kRepeat, each = slot_.by_expert() ? 1 : job_.top_k.value;
-      *row_weight(slot_.me, row, k) = read<Weight>(job_.weights, row, slot_.by_expert() ? 0 : k, each);
+      *row_weight(slot_.me, row, k) = read<Weight>(slot_, job_.weights, row, slot_.by_expert() ? 0 : k, each);
     };
     arrivals.sweep(memory, true, move, note);
   }
@@ -46,7 +46,8 @@ class Combine {
       return result(choice.rank, choice.row);
     };
     auto move = [&](u32 token, u32 segment, char* const* terms, const Weight* weights) {
-      if (slot_.has(kAligned)) return add_up<SW_TERMS, kSumPacks, true>(token, segment, terms, weights);
+      if (slot_.lean) return add_up<8, 1, true>(token, segment, terms, weights);
+      if (slot_.has(kAligned)) return add_up<4, kSumPacks, true>(token, segment, terms, weights);
       SW_NO_UNROLL for (u32 k = 0; k < kSumPacks; ++k) add_up<1, 1, false>(token, segment * kSumPacks + k, terms, weights);
     };
     sweep_departures(slot_, steps, memory, job_.sum_segments, locate, move);

@@ -49,7 +49,6 @@ SW_FN void sweep_departures(const Slot& slot, const Steps& steps, DeparturesMemo
       memory.weights[i] = weight;
     }
     block.sync();
-    SW_MARK(7);
     SW_NO_UNROLL for (u32 unit = warp(); unit < pieces * share.span; unit += warps()) {
       u32 piece = unit / share.span;
       move(share.item(first + piece), share.first_segment(first + piece) + unit % share.span,

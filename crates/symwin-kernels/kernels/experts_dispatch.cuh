@@ -1,8 +1,9 @@
 // The two halves of a dispatch. The sender fills its outbox. The receiver reads each token that is
 // for it once, and writes it to every one of its rows.
 //
-// Where a token has one row on a rank, the outbox is a copy too many. So a large dispatch sends its
-// routing first, hears where the rows are, and pushes the tokens there.
+// For a batch that is larger than the cache, the outbox is a copy too many. So a large dispatch sends
+// its routing first, hears where the rows are, and pushes each token to its first row on each rank.
+// The receiver copies it from there to its other rows.
 #pragma once
 
 #include "experts_arrivals.cuh"
@@ -35,7 +36,9 @@ class Dispatch {
   SW_FN void receive(Call& call, Steps& steps, const Arrivals& arrivals, ArrivalsMemory<Weight>& incoming,
                      DeparturesMemory<Weight>& outgoing) const {
     u32 rows = arrivals.lay_out(incoming.rows);
-    if (rows > job_.capacity) return call.refuse(kOverCapacity, rows, job_.capacity);
+    if (!slot_.lean && rows > job_.capacity) return call.refuse(kOverCapacity, rows, job_.capacity);
+    // A lean kernel delivers first, and its last warps report while the first still copy.
+    if (slot_.lean) deliver(arrivals, incoming);
     report(arrivals, rows);
     if (slot_.has(kBackward)) return;
     fill_gaps(arrivals, rows);
@@ -43,8 +46,7 @@ class Dispatch {
       if (step == 1) push(steps, outgoing);
       if (!steps.advance(call)) return;
     }
-    SW_MARK(5);
-    deliver(arrivals, incoming);
+    if (!slot_.lean) deliver(arrivals, incoming);
   }
 
   // Counts and offsets become zero, so that no queued kernel is led out of bounds.
@@ -77,7 +79,7 @@ class Dispatch {
     }
     u32 scales = job_.tokens * job_.groups;
     SW_NO_UNROLL for (u32 i = index * arch::thread_count() + arch::thread_index(); i < scales; i += blocks * arch::thread_count()) {
-      own<f32>(map_.outbox_scales)[i] = read<f32>(job_.scales, i / job_.groups, i % job_.groups, job_.groups);
+      own<f32>(map_.outbox_scales)[i] = read<f32>(slot_, job_.scales, i / job_.groups, i % job_.groups, job_.groups);
     }
   }
 
@@ -127,11 +129,11 @@ class Dispatch {
       u32 rank = bin < job_.experts ? bin / job_.share : bin - job_.experts;
       if (!steps.is_masked(rank)) slot_.tally(rank, me_, bin < job_.experts ? bin % job_.share : job_.share.value) = tally;
     };
-    if (!job_.routing) return Router<Weight>(slot_, memory, entries, weights).run(call, tell);
+    if (slot_.lean || !job_.routing) return Router<Weight>(slot_, memory, entries, weights).run(call, tell);
     u32 step = job_.routers * block.size(), first = arch::block_index() * block.size() + block.index();
     SW_NO_UNROLL for (u32 choice = first; choice < job_.tokens * job_.top_k; choice += step) {
       Entry entry = job_.routing[choice];
-      weights[choice] = weight_of<Weight>(job_, choice), entries[choice] = entry;
+      weights[choice] = weight_of<Weight>(slot_, choice), entries[choice] = entry;
     }
     const u32* tallies = (const u32*)(job_.routing + job_.max_tokens * job_.top_k);
     SW_NO_UNROLL for (u32 bin = first; bin < job_.experts + slot_.ranks; bin += step) tell(bin, tallies[bin]);
@@ -141,6 +143,10 @@ class Dispatch {
   SW_FN void push(const Steps& steps, DeparturesMemory<Weight>& memory) const {
     auto locate = [&](Departure choice) -> char* {
       if (choice.row == kNoRow || choice.repeats) return nullptr;
+      const Entry* entries = own<Entry>(map_.entries) + choice.token * job_.top_k;
+      SW_NO_UNROLL for (u32 k = 0; k < choice.k && slot_.by_expert(); ++k) {
+        if (entries[k].id - choice.rank * job_.share < job_.share) return nullptr;
+      }
       if (!choice.pushed) return outbox(me_, choice.token).data;
       return slot_.at<char>(choice.rank, map_.results) + u64(choice.row) * job_.wire_bytes;
     };
@@ -158,8 +164,12 @@ class Dispatch {
 
   SW_FN void deliver(const Arrivals& arrivals, ArrivalsMemory<Weight>& memory) const {
     auto move = [&](const Arrival<Weight>& token, u32 leaders, u32 segment) {
-      copy_segment<Keep::source>(slot_, segment, outbox(token.source, token.token), leaders,
-                                 [&](u32 k) { return output(token.rows[k]); });
+      Line from = outbox(token.source, token.token);
+      if (slot_.has(kTakesPushes)) {
+        from = output(token.rows[arch::log2(leaders & -leaders)]);
+        if (!(leaders &= leaders - 1)) return;
+      }
+      copy_segment<Keep::source>(slot_, segment, from, leaders, [&](u32 k) { return output(token.rows[k]); });
       SW_NO_UNROLL for (u32 group = segment * arch::kLanes + lane(); group < job_.groups; group += job_.segments * arch::kLanes) {
         f32 scale = slot_.at<f32>(token.source, map_.outbox_scales)[token.token * job_.groups + group];
         for_each_bit(leaders, [&](u32 k) { own<f32>(map_.row_scales)[u64(token.rows[k]) * job_.groups + group] = scale; });
@@ -180,7 +190,7 @@ class Dispatch {
         own<Weight>(map_.row_weights)[u64(row) * token.choices + k] = token.experts[k] < 0 ? 0 : token.weights[k];
       }
     };
-    arrivals.sweep(memory, !slot_.has(kTakesPushes), move, note);
+    arrivals.sweep(memory, slot_.by_expert() || !slot_.has(kTakesPushes), move, note);
   }
 
   // Shares indices out over the grid, from the end, where there is the least to deliver.
@@ -202,19 +212,19 @@ class Dispatch {
     });
     spread(job_.local, 1, [&](u32 expert) {
       own<u32>(map_.expert_counts)[expert] = arrivals.total(expert);
-      if (job_.layout == kGrouped) own<u32>(map_.offsets)[expert] = arrivals.zones()[expert];
+      if (slot_.is(kGrouped)) own<u32>(map_.offsets)[expert] = arrivals.zones()[expert];
     });
     spread(slot_.ranks, 2, [&](u32 source) {
       slot_.control(me_).lengths[source] = arrivals.length(source);
       if (!slot_.by_expert()) own<u32>(map_.counts)[source] = arrivals.tally(source, job_.share);
-      if (job_.layout == kFlat) own<u32>(map_.offsets)[source] = arrivals.before(source, job_.share);
-      if (source == 0) own<u32>(map_.offsets)[job_.layout == kGrouped ? job_.local : slot_.ranks] = rows;
+      if (slot_.is(kFlat)) own<u32>(map_.offsets)[source] = arrivals.before(source, job_.share);
+      if (source == 0 && !slot_.lean) own<u32>(map_.offsets)[slot_.is(kGrouped) ? job_.local : slot_.ranks] = rows;
     });
   }
 
   // Rows with no token get no expert and no weight, and a zone's padding is zeroed whole.
   SW_FN void fill_gaps(const Arrivals& arrivals, u32 rows) const {
-    if (job_.layout == kGrouped) {
+    if (slot_.is(kGrouped)) {
       u32 most = job_.alignment - 1, packs = slot_.wire_packs();
       SW_NO_UNROLL for (u32 i = warp() * arch::block_count() + arch::block_index(); i < job_.local * most; i += warps() * arch::block_count()) {
         u32 expert = i / most, row = arrivals.zones()[expert] + arrivals.total(expert) + i % most;
@@ -229,8 +239,8 @@ class Dispatch {
       }
     } else if (!slot_.by_expert()) {
       spread(job_.capacity - rows, 3, [&](u32 i) {
-        u32 source = i % job_.ranks, row = job_.layout == kFlat ? rows + i : source * job_.max_tokens + i / job_.ranks;
-        if (job_.layout == kRankMajor && i / job_.ranks < arrivals.tally(source, job_.share)) return;
+        u32 source = i % job_.ranks, row = slot_.is(kFlat) ? rows + i : source * job_.max_tokens + i / job_.ranks;
+        if (slot_.is(kRankMajor) && i / job_.ranks < arrivals.tally(source, job_.share)) return;
         SW_NO_UNROLL for (u64 at = u64(row) * job_.top_k; at < u64(row + 1) * job_.top_k; ++at) {
           own<i32>(map_.row_ids)[at] = -1, own<Weight>(map_.row_weights)[at] = 0;
         }

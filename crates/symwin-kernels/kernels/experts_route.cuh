@@ -20,8 +20,9 @@ struct RouterMemory {
 };
 
 template <class Weight>
-SW_FN Weight weight_of(const ExpertsLaunch& job, u32 choice) {
-  return job.weights.data ? read<Weight>(job.weights, choice / job.top_k, choice % job.top_k, job.top_k) : 1;
+SW_FN Weight weight_of(const Slot& slot, u32 choice) {
+  const ExpertsLaunch& job = slot.job;
+  return job.weights.data ? read<Weight>(slot, job.weights, choice / job.top_k, choice % job.top_k, job.top_k) : 1;
 }
 
 template <class Weight>
@@ -43,6 +44,7 @@ class Router {
   template <class Tell>
   SW_FN void run(Call& call, Tell tell) {
     Block block;
+    if (slot_.lean && job_.tokens == 1) return run_for_one_token(call, tell);
     u32 start = least(arch::block_index() * job_.routed, job_.tokens), end = least(start + job_.routed, job_.tokens);
     for (first_bin_ = 0; first_bin_ < bins_; first_bin_ += held_) {
       held_ = least(bins_ - first_bin_, room_);
@@ -59,18 +61,20 @@ class Router {
       }
       SW_NO_UNROLL for (u32 bin = thread_from_last(); bin < held_; bin += block.size()) {
         u32 tally = before(memory_.words + bin * width_, 32 * (width_ - 1));
-        if (job_.routers == 1) tell(first_bin_ + bin, tally);
+        if (is_alone()) tell(first_bin_ + bin, tally);
         else partial(arch::block_index(), first_bin_ + bin) = tally;
       }
     }
-    if (job_.routers > 1) join(call, tell);
+    if (!is_alone()) join(call, tell);
   }
 
  private:
+  SW_FN bool is_alone() const { return slot_.lean || job_.routers == 1; }
+
   SW_FN i64 id_of(u32 choice) const {
     u32 token = choice / job_.top_k, k = choice % job_.top_k;
-    if (slot_.has(kWideIds)) return read<i64>(job_.ids, token, k, job_.top_k);
-    return read<i32>(job_.ids, token, k, job_.top_k);
+    if (slot_.has(kWideIds)) return read<i64>(slot_, job_.ids, token, k, job_.top_k);
+    return read<i32>(slot_, job_.ids, token, k, job_.top_k);
   }
 
   SW_FN bool is_valid(i64 id) const { return id >= -1 && id < i64(job_.experts); }
@@ -78,12 +82,38 @@ class Router {
   SW_FN bool load(u32 first, u32 choices) const {
     bool valid = true;
     SW_NO_UNROLL for (u32 choice = first + arch::thread_index(); choice < first + choices; choice += arch::thread_count()) {
-      Weight weight = weight_of<Weight>(job_, choice);
+      Weight weight = weight_of<Weight>(slot_, choice);
       i64 id = id_of(choice);
       valid &= is_valid(id), memory_.ids[choice - first] = i32(id);
       if (weights_) weights_[choice] = weight;
     }
     return valid;
+  }
+
+  // Every position is zero, and every tally zero or one.
+  template <class Tell>
+  SW_FN void run_for_one_token(Call& call, Tell tell) const {
+    Block block;
+    if (!block.all(load(0, job_.top_k))) return refuse(call, job_.top_k);
+    SW_NO_UNROLL for (u32 i = block.index(); i < job_.top_k + bins_; i += block.size()) {
+      // The first threads each look for an earlier choice in a choice's bin, and the rest for any in a bin.
+      bool places = i < job_.top_k;
+      i32 id = memory_.ids[places ? i : 0];
+      u32 bin = places ? bin_of(id) : i - job_.top_k;
+      bool found = is_chosen(bin, 0, places ? i : job_.top_k.value);
+      if (places) entries_[i] = {id, found ? kRepeat : 0};
+      else tell(bin, found);
+    }
+  }
+
+  // Whether any of a range of the chunk's choices is in a bin.
+  SW_FN bool is_chosen(u32 bin, u32 first, u32 end) const {
+    u32 lowest = bin < job_.experts ? bin : (bin - job_.experts) * job_.share, ids = bin < job_.experts ? 1 : job_.share.value;
+    bool chosen = false;
+    SW_NO_UNROLL for (; first < end; first += 4) {
+      SW_UNROLL for (u32 k = 0; k < 4; ++k) chosen |= memory_.ids[least(first + k, end - 1)] - lowest < ids;
+    }
+    return chosen;
   }
 
   // Every block that has found a bad id names the first of all.
@@ -160,17 +190,10 @@ class Router {
         if (first_bin_ == 0) entries[choice] = {-1, 0};
         continue;
       }
-      u32 token = choice / job_.top_k, rank = u32(id) / job_.share;
-      const u32* words = words_of(bin_of(id));
-      if (!words) continue;
-      u32 lowest = slot_.by_expert() ? id : rank * job_.share, ids = slot_.by_expert() ? 1 : job_.share.value;
-      u32 position = before(words, token);
-      SW_NO_UNROLL for (u32 first = token * job_.top_k; first < choice; first += 8) {
-        SW_UNROLL for (u32 k = 0; k < 8; ++k) {
-          if (memory_.ids[least(first + k, choice - 1)] - lowest < ids) position |= kRepeat;
-        }
+      u32 token = choice / job_.top_k, bin = bin_of(id);
+      if (const u32* words = words_of(bin)) {
+        entries[choice] = {id, before(words, token) | (is_chosen(bin, token * job_.top_k, choice) ? kRepeat : 0)};
       }
-      entries[choice] = {id, position};
     }
   }
 

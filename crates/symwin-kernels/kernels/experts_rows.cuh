@@ -17,24 +17,18 @@ SW_FN u32 thread_from_last() { return arch::thread_count() - 1 - arch::thread_in
 SW_FN u32 warp_from_last() { return thread_from_last() / arch::kLanes; }
 SW_FN u32 warps() { return arch::thread_count() / arch::kLanes; }
 
-// Element number `column` of a row, in a matrix with rows of `length`.
+// Element number `column` of a row, in a matrix with rows of `length`. A lean kernel's are aligned.
 template <class T>
-SW_FN char* element(const Matrix& matrix, u32 row, u32 column, u32 length) {
-  if (matrix.access == rows::kBytes) return rows::locate(matrix, u64(row) * length + column);
-  return matrix.data + row * matrix.pitch + column * sizeof(T);
-}
-
-template <class T>
-SW_FN T read(const Matrix& matrix, u32 row, u32 column, u32 length) {
+SW_FN T read(const Slot& slot, const Matrix& matrix, u32 row, u32 column, u32 length) {
+  if (slot.lean || matrix.access != rows::kBytes) return ((const T*)(matrix.data + row * matrix.pitch))[column];
   T value;
-  const char* at = element<T>(matrix, row, column, length);
-  if (matrix.access != rows::kBytes) return *(const T*)at;
-  return memcpy(&value, at, sizeof value), value;
+  return memcpy(&value, rows::locate(matrix, u64(row) * length + column), sizeof value), value;
 }
 
 template <class T>
 SW_FN void write(const Matrix& matrix, u32 row, u32 column, u32 length, T value) {
-  memcpy(element<T>(matrix, row, column, length), &value, sizeof value);
+  if (matrix.access != rows::kBytes) ((T*)(matrix.data + row * matrix.pitch))[column] = value;
+  else memcpy(rows::locate(matrix, u64(row) * length + column), &value, sizeof value);
 }
 
 // A row of `bytes`, in packs. Past its end it reads as zero, and is not written.
@@ -123,7 +117,7 @@ SW_FN void copy_segment(const Slot& slot, u32 segment, Line from, u32 targets, T
   for_each_bit(targets, [&](u32 number) {
     Pack* to = target(number).packs();
     part.for_each([&](u32 k, u32 column) {
-      keep == Keep::target || !SW_ONCE ? arch::store(to + column, held[k]) : arch::store_once(to + column, held[k]);
+      keep == Keep::target ? arch::store(to + column, held[k]) : arch::store_once(to + column, held[k]);
     });
   });
 }
@@ -147,10 +141,7 @@ class Share {
   Divisor span;
 
  private:
-#ifndef SW_ENOUGH
-#define SW_ENOUGH 16
-#endif
-  static constexpr u32 kEnough = SW_ENOUGH;
+  static constexpr u32 kEnough = 16;
   SW_FN u32 number(u32 piece) const { return arch::block_index() + piece * arch::block_count(); }
   Divisor parts_;
 };

@@ -25,12 +25,13 @@ class Steps {
     masked_ = slot.has(kMasks) ? arch::load_relaxed(&slot.roster(slot.me).masked) : 0;
   }
 
-  SW_FN bool is_masked(u32 rank) const { return masked_ >> rank & 1; }
+  SW_FN bool is_masked(u32 rank) const { return slot_.has(kMasks) && masked_ >> rank & 1; }
 
   SW_FN void begin_dispatch(Call& call) {
-    if (progress_.stage % 4 != kIdle && call.settle(Block())) {
-      if (progress_.step % 2) ++progress_.step, signal(kEmptyStep, false);
-      await(call, false);
+    if (progress_.stage % 4 != kIdle) {
+      masked_ = reclaim(*this, call);
+      progress_.step += progress_.step % 2;
+      if (masked_ >> slot_.me & 1) call.wait(slot_.me, [] { return false; });
     }
     last_step_ = call.ok() ? progress_.step + 3 : 0;
     ++progress_.step;
@@ -74,7 +75,7 @@ class Steps {
   SW_FN bool await(Call& call, bool compares = true) {
     if (slot_.has(kMasks)) {
       masked_ = decide(*this, call);
-      if (is_masked(slot_.me)) call.wait(slot_.me, [] { return false; });
+      if (masked_ >> slot_.me & 1) call.wait(slot_.me, [] { return false; });
     }
     Block block;
     SW_NO_UNROLL for (u32 peer = thread_from_last(); peer < slot_.ranks; peer += block.size()) {
@@ -155,9 +156,16 @@ class Steps {
     return !has_expelled(peer);
   }
 
-  // Gives the masked ranks, and after a fault, all. Its arguments are copies, so that the caller's
-  // stay in registers.
+  // These two give the masked ranks, and after a fault, all. Their arguments are copies, so that the
+  // caller's stay in registers.
   static SW_COLD u64 decide(Steps steps, Call call) { return steps.decide(call); }
+
+  // Waits until no peer reads what a dispatch is about to overwrite.
+  static SW_COLD u64 reclaim(Steps steps, Call call) {
+    if (!call.settle(Block())) return ~0ull;
+    if (steps.progress_.step % 2) ++steps.progress_.step, steps.signal(kEmptyStep, false);
+    return steps.await(call, false) ? steps.masked_ : ~0ull;
+  }
 
   SW_FN u64 decide(Call& call) const {
     Block block;

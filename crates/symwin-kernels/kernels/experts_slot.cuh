@@ -9,27 +9,9 @@ namespace sw::experts {
 using collective::kMaxBlocks;
 using collective::kMaxRanks;
 
-#ifndef SW_DEPTH
-#define SW_DEPTH 4
-#endif
-#ifndef SW_WIDE
-#define SW_WIDE 2
-#endif
-#ifndef SW_TERMS
-#define SW_TERMS 4
-#endif
-#ifndef SW_ONCE
-#define SW_ONCE true
-#endif
-#ifndef SW_MARK
-#define SW_MARK(n)
-#endif
-#ifndef SW_BOUND
-#define SW_BOUND 512
-#endif
-constexpr u32 kThreads = SW_BOUND;
-// The packs that a lane holds of a row that it copies, and of each term of a sum.
-constexpr u32 kCopyPacks = SW_DEPTH, kSumPacks = SW_WIDE;
+constexpr u32 kThreads = 512;
+// The packs that a lane holds of a row that it copies, and of each term of a sum unless that is lean.
+constexpr u32 kCopyPacks = 4, kSumPacks = 2;
 
 // The first two have a row for each token and expert, the others for each token and rank.
 enum Layout : u32 { kExpertMajor, kGrouped, kRankMajor, kFlat };
@@ -161,14 +143,24 @@ struct ExpertsLaunch {
   rows::Matrix input, output, ids, weights, scales;
 };
 
+// A short call spends most of its time fetching instructions. So dispatch and combine each have a
+// *lean* kernel too, in which the choices that decoding does not need are settled at compile time:
+// it is a whole collective on aligned rows of a fixed layout, with one router and nothing to stage
+// in a combine.
 class Slot {
  public:
   const ExpertsLaunch& job;
   const u32 me, ranks;
+  const bool lean;
 
-  explicit SW_FN Slot(const ExpertsLaunch& job) : job(job), me(job.launch.rank), ranks(job.launch.size) {}
+  SW_FN Slot(const ExpertsLaunch& job, bool lean) : job(job), me(job.launch.rank), ranks(job.launch.size), lean(lean) {}
 
-  SW_FN bool has(Option option) const { return job.options & option; }
+  SW_FN bool has(Option option) const {
+    constexpr u32 kOpen = kWideIds | kQuantizes | kRoundsScales;
+    return (lean ? kSends | kReceives | kAligned | (job.options & kOpen) : job.options) & option;
+  }
+
+  SW_FN bool is(Layout layout) const { return !(lean && (layout == kGrouped || layout == kFlat)) && job.layout == layout; }
   SW_FN bool by_expert() const { return job.layout <= kGrouped; }
 
   template <class T>

@@ -121,10 +121,13 @@ pub struct ExpertsLaunch {
 }
 
 pub(crate) const KERNELS: &[&str] =
-    &["experts_route", "experts_dispatch", "experts_combine"];
+    &["experts_route", "experts_dispatch", "experts_dispatch_lean", "experts_combine", "experts_combine_lean"];
 
 pub(crate) fn source(element: &str) -> String {
     let equal = [
+        ("kThreads", THREADS as u64),
+        ("kCopyPacks", COPY_PACKS as u64),
+        ("kSumPacks", SUM_PACKS as u64),
         ("kScaleGroup", SCALE_GROUP as u64),
         ("kRepeat", REPEAT.into()),
         ("kNote", NOTE),
@@ -147,9 +150,6 @@ pub(crate) fn source(element: &str) -> String {
         ("sizeof(ExpertsLaunch)", size_of::<ExpertsLaunch>() as u64),
     ];
     let checks = equal.map(|(name, value)| format!("static_assert({name} == {value}u);\n"));
-    let tune = std::env::var("SW_TUNE").unwrap_or_default(); // TUNE
-    let tune: String = tune.split_whitespace().map(|d| format!("#define SW_{}\n", d.replace('=', " "))).collect(); // TUNE
-    let body = std::env::var("SW_SOURCE").ok().and_then(|path| std::fs::read_to_string(path).ok()); // TUNE
-    let body = body.unwrap_or("#include \"experts.cu\"\n".into()); // TUNE
-    format!("{tune}#define SW_TYPE {element}\n{body}{}using namespace sw::collective;\n", checks.concat())
+    let checks = checks.concat();
+    format!("#define SW_TYPE {element}\n#include \"experts.cu\"\n{checks}using namespace collective;\n")
 }

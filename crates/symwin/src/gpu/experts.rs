@@ -78,13 +78,13 @@ impl Engine {
         let (blocks, lanes) = (self.experts_blocks(plan), self.topology.lanes);
         let segments = |bytes: usize, each| Divisor::new(bytes.div_ceil(PACK_BYTES * lanes * each));
         let copied_bytes = if combines { plan.row_bytes() } else { plan.wire_bytes() };
-        job.segments = segments(copied_bytes, tune("SW_DEPTH", COPY_PACKS));
-        job.sum_segments = segments(plan.row_bytes(), tune("SW_WIDE", SUM_PACKS));
+        job.segments = segments(copied_bytes, COPY_PACKS);
 
         // Ranks must agree on this, so it follows from nothing but the settings and the signature.
         let threads = blocks * kernels::THREADS.min(self.topology.threads);
-        let pushes = !(combines || plan.by_expert() || settings.fp8 || note.apart || note.backward)
-            && settings.max_tokens * plan.row_bytes() >= threads * tune("SW_PUSH", PUSH_BYTES);
+        let pushes = !(combines || settings.fp8 || note.apart || note.backward)
+            && settings.layout.is_compact()
+            && settings.max_tokens * plan.row_bytes() >= threads * PUSH_BYTES;
         let reads_own =
             combines && call.receives() && input.is_some() && job.input.access != Access::Bytes;
         let routers = job.routers as usize;
@@ -109,8 +109,14 @@ impl Engine {
             | when(aligned, kernels::ALIGNED)
             | when(pushes, kernels::PUSH_STEPS)
             | when(pushes && call.is_slot(arrays.output.as_ref()), kernels::TAKES_PUSHES);
+        let lean = aligned
+            && !(note.apart || note.backward || settings.layout.is_compact())
+            && [&job.ids, &job.weights, &job.scales].iter().all(|rows| rows.access != Access::Bytes)
+            && if combines { call.is_slot(input) } else { routers == 1 && call.routing.is_none() };
+        job.sum_segments = segments(plan.row_bytes(), if lean { 1 } else { SUM_PACKS });
+        let kernel = 1 + 2 * usize::from(combines) + usize::from(lean);
         let numbered = (!note.apart).then_some((call.number, signature));
-        self.queue_experts(plan, (1 + usize::from(combines), blocks), &job, numbered)
+        self.queue_experts(plan, (kernel, blocks), &job, numbered)
     }
 
     /// Every launch on a slot has the same blocks, on every rank.
@@ -120,7 +126,7 @@ impl Engine {
     }
 
     fn experts_threads(&self, tokens: usize) -> usize {
-        let threads = if tokens <= FEW_TOKENS { tune("SW_FEW", kernels::THREADS / 2) } else { tune("SW_MANY", kernels::THREADS) };
+        let threads = if tokens <= FEW_TOKENS { tune("SW_FEW", kernels::THREADS / 2) } else { kernels::THREADS };
         threads.min(self.topology.threads)
     }
 

@@ -197,7 +197,7 @@ impl Experts {
         let memory = Arc::new(comm.with_peers(self.signature(0), |engine, peers, patience| {
             engine.symmetric(peers, chart.bytes, patience)
         })??);
-        comm.windows.insert(id, self.plan.rank, &memory);
+        comm.windows.insert(id, (memory.part(self.plan.rank), memory.stride), &memory);
         Ok(Slot { memory, chart, holder: None })
     }
 }
