@@ -220,10 +220,21 @@ def decode(comm: symwin.Comm, sms: int) -> list[list[str]]:
     for tokens in (1, DECODE_TOKENS):
         inputs = Inputs.draw(experts, tokens, comm.device)
         trips = [peer(inputs), *ours(comm, inputs, "expert_major")]
-        trips += [ours(comm, inputs, "expert_major", fp8=True)[0], ours(comm, inputs, "rank_major")[0]]
+        trips += [
+            ours(comm, inputs, "expert_major", fp8=True)[0],
+            ours(comm, inputs, "rank_major")[0],
+        ]
         theirs, *times = interleave([make_timer(trip, True, 20) for trip in trips], True)
         ratios = [cell for us in times[:2] for cell in (f"{us:.1f}", f"{theirs / us:.2f}x")]
-        rows.append([str(experts), str(tokens), f"{theirs:.1f}", *ratios, *(f"{us:.1f}" for us in times[2:])])
+        rows.append(
+            [
+                str(experts),
+                str(tokens),
+                f"{theirs:.1f}",
+                *ratios,
+                *(f"{us:.1f}" for us in times[2:]),
+            ]
+        )
     return rows
 
 
@@ -231,14 +242,21 @@ def prefill(comm: symwin.Comm, lengths: list[int]) -> list[list[str]]:
     on_gpu = comm.device != "cpu"
     group = dist.new_group(backend="nccl") if on_gpu else dist.group.WORLD
     rate = copy_rate() if on_gpu else None
-    rows = [["tokens", "layout", "torch", "symwin", "ratio", "copied", "ratio", *["of copy"] * on_gpu]]
-    for tokens, layout in [(tokens, layout) for tokens in lengths for layout in ("grouped", "flat")]:
+    rows = [
+        ["tokens", "layout", "torch", "symwin", "ratio", "copied", "ratio", *["of copy"] * on_gpu]
+    ]
+    for tokens, layout in [
+        (tokens, layout) for tokens in lengths for layout in ("grouped", "flat")
+    ]:
         inputs = Inputs.draw(256, tokens, comm.device)
         peer, received = in_torch(inputs, layout == "grouped", group)
         everyone = [0] * comm.size
         dist.all_gather_object(everyone, received)
         trips = ours(comm, inputs, layout, capacity=max(everyone))
-        timers = [make_timer(peer, on_gpu, 2, graph=False), *(make_timer(t, on_gpu, 4) for t in trips)]
+        timers = [
+            make_timer(peer, on_gpu, 2, graph=False),
+            *(make_timer(t, on_gpu, 4) for t in trips),
+        ]
         theirs, *times = interleave(timers, on_gpu)
         ratios = [cell for us in times for cell in (f"{us:.0f}", f"{theirs / us:.2f}x")]
         rows.append([str(tokens), layout, f"{theirs:.0f}", *ratios])
@@ -274,7 +292,11 @@ def main() -> None:
     for part in options.parts:
         header, *rows = decode(comm, sms) if part == "decode" else prefill(comm, options.tokens)
         if comm.rank == 0:
-            where = "the CPU" if comm.device == "cpu" else f"{torch.cuda.get_device_name()}, {sms} SMs a rank"
+            where = (
+                "the CPU"
+                if comm.device == "cpu"
+                else f"{torch.cuda.get_device_name()}, {sms} SMs a rank"
+            )
             print(f"{part}, {size} ranks on {where}; µs")
             print_table(header, rows)
     comm.close()

@@ -67,7 +67,9 @@ with symwin.init() as comm:
         losses[-1].backward()
         torch.testing.assert_close(out, expected[comm.rank])
         for name, parameter in layer.named_parameters():
-            torch.testing.assert_close(parameter.grad, whole.get_parameter(name).grad, rtol=1e-4, atol=1e-7)
+            torch.testing.assert_close(
+                parameter.grad, whole.get_parameter(name).grad, rtol=1e-4, atol=1e-7
+            )
         for parameter in [*layer.parameters(), *whole.parameters()]:
             parameter.data -= 0.02 * parameter.grad
             parameter.grad = None

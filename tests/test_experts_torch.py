@@ -51,7 +51,9 @@ def test_gradcheck_of_each_function(layout, device):
 
         assert torch.autograd.gradcheck(dispatched, (x, weights))
         y = torch.randn_like(dispatched(x, weights)[0], requires_grad=True)
-        assert torch.autograd.gradcheck(lambda y, w: combine(dispatch(moe, x, ids, w), y), (y, weights))
+        assert torch.autograd.gradcheck(
+            lambda y, w: combine(dispatch(moe, x, ids, w), y), (y, weights)
+        )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -61,7 +63,9 @@ def test_gradcheck_across_ranks_of_which_one_has_no_expert(layout):
             moe, (x, ids, weights) = comm.experts(**SHAPE, layout=layout), inputs(comm.rank, "cpu")
             expected = x.sin() * torch.where(ids < 0, 0, weights).sum(1, keepdim=True)
             torch.testing.assert_close(round_trip(moe, x, ids, weights), expected)
-            return torch.autograd.gradcheck(lambda x, w: round_trip(moe, x, ids, w), (x, weights), fast_mode=False)
+            return torch.autograd.gradcheck(
+                lambda x, w: round_trip(moe, x, ids, w), (x, weights), fast_mode=False
+            )
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(check, symwin.Comm.local(4, device="cpu", timeout=30.0)))
@@ -71,7 +75,9 @@ def test_outputs_are_of_the_inputs_library_and_misuse_is_refused(device):
     with symwin.Comm.local(1, device=device)[0] as comm:
         moe, (x, ids, weights) = comm.experts(**SHAPE), inputs(0, device)
         for library in [torch.Tensor, np.ndarray][: 1 + (device == "cpu")]:
-            given = [a.detach() if library is torch.Tensor else a.detach().numpy() for a in (x, ids)]
+            given = [
+                a.detach() if library is torch.Tensor else a.detach().numpy() for a in (x, ids)
+            ]
             batch = moe.dispatch(*given)
             assert torch.from_dlpack(batch.counts).tolist() == [2, 1, 1]
             out = moe.combine(batch, batch.tokens)

@@ -39,7 +39,9 @@ def random_settings(rng, layout, size, large, dtypes):
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 8])
 def test_random_shapes_and_routings(world, size):
     # Each dtype is a compilation, which is slow for the double.
-    dtypes = ["bfloat16", "float32"] + ["float16", "float64"] * (world.device == "cpu" or world.real_gpu or SEEDS > 4)
+    dtypes = ["bfloat16", "float32"] + ["float16", "float64"] * (
+        world.device == "cpu" or world.real_gpu or SEEDS > 4
+    )
     large = world.real_gpu
 
     @world.ranks(size)
@@ -140,14 +142,22 @@ def test_fp8_of_the_caller_passes_through_and_odd_values_quantize_alike(world):
             for x in case.x
         ]
         x, scales = map(r.array, case.wire[r.rank])
-        batch = moe.dispatch(x, r.array(case.ids[r.rank]), r.array(case.weights[r.rank]), scales=scales)
+        batch = moe.dispatch(
+            x, r.array(case.ids[r.rank]), r.array(case.weights[r.rank]), scales=scales
+        )
         case.check_batch(r, batch)
         assert_same_bits(case.combine(r, moe, batch).read(), case.sums(r.rank))
 
         odd = np.zeros((1, 384), case.dtype)
         odd[0, [0, 1, 128, 129]] = np.nan, 7, -np.inf, -1
         batch = moe.dispatch(r.array(odd), r.array(np.array([[3 * r.rank, -1, -1]])))
-        assert r.part(batch.tokens).read().view(np.uint8)[0, [0, 1, 128, 129, 256]].tolist() == [127, 126, 127, 128, 0]
+        assert r.part(batch.tokens).read().view(np.uint8)[0, [0, 1, 128, 129, 256]].tolist() == [
+            127,
+            126,
+            127,
+            128,
+            0,
+        ]
         assert r.part(batch.scales).read().tolist() == [[7 / 448, np.inf, np.float32(1e-4) / 448]]
 
 
@@ -165,12 +175,18 @@ def test_strided_and_unaligned_arrays(world, layout):
 
     @world.ranks(2)
     def _(r):
-        for fp8, kind in [(f, k) for f in (False, True) for k in ("unaligned", "transposed", "pitched")]:
+        for fp8, kind in [
+            (f, k) for f in (False, True) for k in ("unaligned", "transposed", "pitched")
+        ]:
             moe = small(r, layout, hidden=48, fp8=fp8)
             case = Round(moe.settings, 2, 3, ids=[[[0, 4, 5]] * 5, [[1, 1, 3]] * 4])
-            x, ids, weights = (awkward(r, a[r.rank], kind)[0] for a in (case.x, case.ids, case.weights))
+            x, ids, weights = (
+                awkward(r, a[r.rank], kind)[0] for a in (case.x, case.ids, case.weights)
+            )
             routing = moe.route(ids)
-            tokens, kept = awkward(r, np.ones(routing.batch_shape, FP8 if fp8 else case.dtype), kind)
+            tokens, kept = awkward(
+                r, np.ones(routing.batch_shape, FP8 if fp8 else case.dtype), kind
+            )
             batch = moe.dispatch(x, routing, weights, out=tokens)
             assert batch.tokens is tokens
             case.check_batch(r, batch, tokens)
@@ -192,20 +208,26 @@ def test_a_routing_is_reused_and_updated_and_serves_the_backward_pass(world, lay
             routing.update(ids)
             ids.write(99)
             for _ in range(2):
-                batch = moe.dispatch(r.array(case.x[r.rank]), routing, r.array(case.weights[r.rank]))
+                batch = moe.dispatch(
+                    r.array(case.x[r.rank]), routing, r.array(case.weights[r.rank])
+                )
                 case.check_batch(r, batch)
                 assert_same_bits(case.combine(r, moe, batch).read(), case.sums(r.rank))
 
             # Each weight's gradient says which rank, row and choice it came from.
             shape, each = batch.weights.shape, 1 if case.by_expert else 3
             marks = (np.arange(np.prod(shape), dtype=np.float32) + 1000 * r.rank + 1).reshape(shape)
-            x, weights = moe.dispatch_backward(routing, r.array(case.results(r.rank)), r.array(marks))
+            x, weights = moe.dispatch_backward(
+                routing, r.array(case.results(r.rank)), r.array(marks)
+            )
             assert_same_bits(r.part(x).read(), case.sums(r.rank, weighted=False))
             weights = r.part(weights).read()
             for (token, k), expert in np.ndenumerate(case.ids[r.rank]):
                 home = expert // case.share
                 row = expert >= 0 and case.places[home][0][case.bin_of(expert), r.rank, token]
-                assert weights[token, k] == (expert >= 0) * (row * each + k % each + 1000 * home + 1)
+                assert weights[token, k] == (expert >= 0) * (
+                    row * each + k % each + 1000 * home + 1
+                )
 
 
 @pytest.mark.parametrize("in_flight", [1, 2])
@@ -288,7 +310,9 @@ def test_a_graph_replays_with_new_routings_and_eager_calls_between(world, layout
     def _(r):
         capacity = {"capacity": 36} if layout in ("grouped", "flat") else {}
         moe, rng = small(r, layout, dtype="float32", **capacity), np.random.default_rng(0)
-        cases = [Round(moe.settings, 2, i, ids=list(rng.integers(-1, 6, (2, 6, 3)))) for i in range(12)]
+        cases = [
+            Round(moe.settings, 2, i, ids=list(rng.integers(-1, 6, (2, 6, 3)))) for i in range(12)
+        ]
         x, weights = r.array(cases[0].x[0]), r.array(cases[0].weights[0])
         ids, y = r.array(np.zeros((6, 3), np.int64)), r.array(cases[0].results(r.rank))
         halves = layout in ("grouped", "rank_major")
@@ -317,7 +341,11 @@ def test_a_batch_of_several_gib(world):
     @world.ranks(2, timeout=120.0)
     def _(r):
         moe = small(r, num_experts=256, hidden=7168, top_k=1, max_tokens=1024)
-        x = np.random.default_rng(r.rank).standard_normal((1024, 7168), np.float32).astype("bfloat16")
+        x = (
+            np.random.default_rng(r.rank)
+            .standard_normal((1024, 7168), np.float32)
+            .astype("bfloat16")
+        )
         batch = moe.dispatch(r.array(x), r.array(np.full((1024, 1), 255)))
         assert batch.tokens.shape == (128, 2048, 7168)
         assert r.part(batch.counts).read()[-1] == 2048 * r.rank

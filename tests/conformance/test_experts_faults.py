@@ -76,7 +76,9 @@ def test_bad_arguments_are_refused_and_harm_nothing(world):
         moe.complete(batch, stream=r.stream)
         refused("results must be 24 rows", moe.combine, batch, x)
         refused("overlaps the memory of a batch", moe.combine, batch, r.part(batch.tokens)[::-1])
-        refused("overlaps the memory of a batch", moe.combine, batch, y, out=r.part(batch.tokens)[0, :4])
+        refused(
+            "overlaps the memory of a batch", moe.combine, batch, y, out=r.part(batch.tokens)[0, :4]
+        )
         assert_same_bits(case.combine(r, moe, batch).read(), case.sums(r.rank))
         refused("batch 1 is stale", moe.combine, batch, y)
         newer = moe.dispatch(x, ids, weights)
@@ -95,7 +97,9 @@ def test_a_rank_with_too_many_tokens_leaves_no_rank_waiting(world):
         r.comm.__exit__(kind, None, None)
 
 
-@pytest.mark.parametrize(("layout", "bad"), [("expert_major", 6), ("flat", -2), ("rank_major", 1 << 32)])
+@pytest.mark.parametrize(
+    ("layout", "bad"), [("expert_major", 6), ("flat", -2), ("rank_major", 1 << 32)]
+)
 def test_an_id_out_of_range_is_named_with_its_token(world, layout, bad):
     @world.ranks(2)
     def _(r):
@@ -147,7 +151,9 @@ def test_ranks_in_different_calls_get_a_mismatch(world, stray):
             if strays and stray == "barrier":
                 return r.barrier()
             own = other if strays and stray == "other experts" else moe
-            batch = case.dispatch(r, own, send_only=stray == "no combine" or (strays and stray == "send_only"))
+            batch = case.dispatch(
+                r, own, send_only=stray == "no combine" or (strays and stray == "send_only")
+            )
             own.complete(batch, stream=r.stream)
             if strays and stray == "no combine":
                 own.release(batch)

@@ -44,7 +44,9 @@ class Round:
         self.share, rng = -(-experts // size), np.random.default_rng(seed)
         lengths = rng.choice([0, most, most, *rng.integers(1, most + 1, 3)], size)
         self.ids = ids or [choose(rng, pattern, n, top_k, experts) for n in lengths]
-        self.ids = [np.asarray(ids, rng.choice(["i4", "i8"])).reshape(-1, top_k) for ids in self.ids]
+        self.ids = [
+            np.asarray(ids, rng.choice(["i4", "i8"])).reshape(-1, top_k) for ids in self.ids
+        ]
 
         def draw(*shape):
             return rng.standard_normal(shape, np.float32) * 4.0 ** rng.integers(-3, 3, shape[-1])
@@ -74,13 +76,21 @@ class Round:
     def place(self, rank):
         """The row of each (bin, source, token) on a rank, and the batch's counts and offsets."""
         most, alignment = self.settings["max_tokens"], self.settings["alignment"]
-        zones = [[(e, *sender) for sender in self.senders(e)] for e in self.local(rank) if self.by_expert]
+        zones = [
+            [(e, *sender) for sender in self.senders(e)] for e in self.local(rank) if self.by_expert
+        ]
         if not self.by_expert:
             senders = self.senders(rank)
-            zones = [[(rank, s, t) for s, t in senders if s == source] for source in range(self.size)]
+            zones = [
+                [(rank, s, t) for s, t in senders if s == source] for source in range(self.size)
+            ]
         fixed = {"expert_major": self.size * most, "rank_major": most}.get(self.layout)
         offsets = np.cumsum([0] + [fixed or -(-len(z) // alignment) * alignment for z in zones])
-        rows = {key: start + i for start, z in zip(offsets, zones, strict=False) for i, key in enumerate(z)}
+        rows = {
+            key: start + i
+            for start, z in zip(offsets, zones, strict=False)
+            for i, key in enumerate(z)
+        }
         shape = (len(zones), fixed) if fixed else (self.settings["capacity"] or offsets[-1],)
         return rows, [len(zone) for zone in zones], offsets, shape
 
@@ -101,7 +111,11 @@ class Round:
         for (token, k), expert in np.ndenumerate(self.ids[rank]):
             bins = [self.bin_of(e) if e >= 0 else -1 for e in self.ids[rank][token, :k]]
             repeats = self.bin_of(expert) in bins
-            if expert >= 0 and expert // self.share not in (*self.absent, *skipped) and (weighs or not repeats):
+            if (
+                expert >= 0
+                and expert // self.share not in (*self.absent, *skipped)
+                and (weighs or not repeats)
+            ):
                 term = self.result(self.bin_of(int(expert)), rank, token).astype(self.wide)
                 out[token] += self.weights[rank][token, k] * term if weighs else term
         return out.astype(self.dtype)
@@ -116,7 +130,10 @@ class Round:
             return values.reshape(np.prod(shape), *length)
 
         assert r.part(batch.counts).read().tolist() == counts
-        tallies = [sum(((i == e).any(1)).sum() for s, i in enumerate(self.ids) if s not in self.absent) for e in local]
+        tallies = [
+            sum(((i == e).any(1)).sum() for s, i in enumerate(self.ids) if s not in self.absent)
+            for e in local
+        ]
         assert r.part(batch.expert_counts).read().tolist() == tallies
         if len(shape) == 1:
             assert r.part(batch.offsets).read().tolist() == offsets.tolist()
@@ -133,7 +150,10 @@ class Round:
                 assert weights[row] == sum(given[ids == bin_])
             else:
                 here = (ids >= local.start) & (ids < local.stop)
-                expected_ids[row, here], expected_weights[row, here] = ids[here] - local.start, given[here]
+                expected_ids[row, here], expected_weights[row, here] = (
+                    ids[here] - local.start,
+                    given[here],
+                )
         if not self.by_expert:
             np.testing.assert_array_equal(by_row(batch.ids, top_k), expected_ids)
             assert_same_bits(weights, expected_weights)

@@ -20,6 +20,9 @@ pub struct Arguments {
     /// Also compile the scaled sum
     #[arg(long)]
     scaled: bool,
+    /// Also compile dispatch and combine
+    #[arg(long)]
+    experts: bool,
     /// The architectures, such as sm_80,sm_90a,gfx942 [default: those of this machine's GPUs]
     #[arg(long, value_delimiter = ',')]
     arch: Vec<Architecture>,
@@ -46,6 +49,9 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         programs.extend(ops.map(|op| Program::Reduce { element, op, ranks }));
         if [DType::F32, DType::BF16, DType::F16].contains(dtype) {
             programs.extend([Program::ReduceNorm { element, ranks }, Program::Rows { element }]);
+        }
+        if arguments.experts && [DType::F64, DType::F32, DType::BF16, DType::F16].contains(dtype) {
+            programs.push(Program::Experts { element });
         }
     }
     programs.sort();

@@ -47,6 +47,19 @@ fn programs_without_parameters() {
     }
 }
 
+#[test]
+fn experts() {
+    check(Program::Experts { element: "bf16" }, "sm_90a");
+}
+
+#[test]
+#[ignore = "each takes ten seconds"]
+fn experts_of_the_other_dtypes_and_architectures() {
+    for (element, architecture) in [("f16", "sm_80"), ("f32", "sm_100a"), ("f64", "sm_80")] {
+        check(Program::Experts { element }, architecture);
+    }
+}
+
 /// Each architecture gets every operator and every narrow float, which have instructions of their
 /// own. The other types and the rank counts are shared out.
 #[test]

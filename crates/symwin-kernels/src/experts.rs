@@ -120,8 +120,13 @@ pub struct ExpertsLaunch {
     pub scales: Matrix,
 }
 
-pub(crate) const KERNELS: &[&str] =
-    &["experts_route", "experts_dispatch", "experts_dispatch_lean", "experts_combine", "experts_combine_lean"];
+pub(crate) const KERNELS: &[&str] = &[
+    "experts_route",
+    "experts_dispatch",
+    "experts_dispatch_lean",
+    "experts_combine",
+    "experts_combine_lean",
+];
 
 pub(crate) fn source(element: &str) -> String {
     let equal = [
@@ -151,5 +156,7 @@ pub(crate) fn source(element: &str) -> String {
     ];
     let checks = equal.map(|(name, value)| format!("static_assert({name} == {value}u);\n"));
     let checks = checks.concat();
-    format!("#define SW_TYPE {element}\n#include \"experts.cu\"\n{checks}using namespace collective;\n")
+    format!(
+        "#define SW_TYPE {element}\n#include \"experts.cu\"\n{checks}using namespace collective;\n"
+    )
 }

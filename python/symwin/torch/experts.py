@@ -110,7 +110,9 @@ def dispatch(moe: symwin.Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Di
     tokens, weights = _Dispatch.apply(trip, x, weights)  # type: ignore[no-untyped-call]
     batch = trip.batch
     assert batch is not None
-    offsets, local = (None if array is None else _copy(array) for array in (batch.offsets, batch.ids))
+    offsets, local = (
+        None if array is None else _copy(array) for array in (batch.offsets, batch.ids)
+    )
     counts = _copy(batch.counts), _copy(batch.expert_counts)
     return Dispatched(tokens, weights, *counts, offsets, local, trip)
 

@@ -41,13 +41,16 @@ pub fn run(mut comm: Comm, arguments: &super::Arguments) -> Result<()> {
     let (copy_rate, mut rows) = (clock.copy_rate(&mut comm)?, Vec::new());
     for &tokens in if shape.tokens.is_empty() { &usual[..] } else { &shape.tokens } {
         let forms = match tokens {
-            ..=DECODING => {
-                &[(Layout::ExpertMajor, false), (Layout::ExpertMajor, true), (Layout::RankMajor, false)][..]
-            }
+            ..=DECODING => &[
+                (Layout::ExpertMajor, false),
+                (Layout::ExpertMajor, true),
+                (Layout::RankMajor, false),
+            ][..],
             _ => &[(Layout::Grouped, false), (Layout::Flat, false)],
         };
         for &(layout, fp8) in forms {
-            let mut settings = Settings::new(shape.experts, shape.hidden, shape.top_k, tokens.max(DECODING));
+            let mut settings =
+                Settings::new(shape.experts, shape.hidden, shape.top_k, tokens.max(DECODING));
             (settings.layout, settings.fp8, settings.round_scales) = (layout, fp8, fp8);
             let case = Case::new(settings, tokens, &comm)?;
             let (bytes, times) = (case.bytes(), case.time(&mut comm, &clock, &arguments.memory)?);
@@ -85,7 +88,12 @@ fn publish(rows: &[Row], super::Arguments { shape, json, .. }: &super::Arguments
     ))?;
     let titles = format!("{:>7}  {:14}{:15}{:7}", "tokens", "layout", "dtype", "memory");
     crate::say(format_args!("{titles}{:>11}{:>10}{:>9}", "µs", "GB/s", "of copy"))?;
-    for Row { common: super::report::Row { memory, dtype, us, gbps, copy_gbps, .. }, layout, tokens } in rows {
+    for Row {
+        common: super::report::Row { memory, dtype, us, gbps, copy_gbps, .. },
+        layout,
+        tokens,
+    } in rows
+    {
         let case = format!("{tokens:>7}  {layout:14}{dtype:15}{:7}", memory.name());
         crate::say(format_args!("{case}{us:>11.1}{gbps:>10.1}{:>8.0}%", 100.0 * gbps / copy_gbps))?;
     }
@@ -152,14 +160,17 @@ impl Case {
             let mut values = Vec::with_capacity(self.tokens * hidden);
             for token in 0..self.tokens {
                 let period = (0..15).map(|i| ((i + token + rank) % 15) as f32 - 7.0);
-                let period: Vec<_> = period.map(|x| bf16::from_f32(x * factor(token) as f32)).collect();
+                let period: Vec<_> =
+                    period.map(|x| bf16::from_f32(x * factor(token) as f32)).collect();
                 values.extend(period.iter().cycle().take(hidden));
             }
             values
         };
         let (x, ids) = (upload(comm, &multiple(&|_| 1))?, upload(comm, &self.ids)?);
-        let (weights, expected) = (upload(comm, &vec![1f32; self.ids.len()])?, multiple(&|token| self.copies[token]));
-        let (mut moe, tokens) = (comm.experts(self.settings.clone())?, Tokens::new(&x, &ids).weights(&weights));
+        let (weights, expected) =
+            (upload(comm, &vec![1f32; self.ids.len()])?, multiple(&|token| self.copies[token]));
+        let (mut moe, tokens) =
+            (comm.experts(self.settings.clone())?, Tokens::new(&x, &ids).weights(&weights));
         let mut times = Vec::new();
         for &memory in memories {
             let batch = moe.dispatch(comm, tokens.clone(), None)?;
@@ -167,14 +178,18 @@ impl Case {
                 dequantize(comm, &batch)?;
             }
             let (results, mut out) = (batch.results(), comm.array::<bf16>(expected.len())?);
-            let mut plain = comm.array::<bf16>(if memory == Memory::Plain { results.view().len() } else { 0 })?;
+            let mut plain =
+                comm.array::<bf16>(if memory == Memory::Plain { results.view().len() } else { 0 })?;
             let y = match memory {
                 Memory::Plain => comm.copy(&results, &mut plain).map(|()| plain.view())?,
                 Memory::Window => results.view(),
             };
             moe.combine(comm, &batch, y.clone(), &mut out)?;
             if download::<bf16>(comm, out.view())? != expected {
-                return Err(Error::Aborted(format!("{} gave a wrong result", self.settings.layout)));
+                return Err(Error::Aborted(format!(
+                    "{} gave a wrong result",
+                    self.settings.layout
+                )));
             }
             times.push(clock.time(comm, self.bytes() / self.size / 4, |comm| {
                 let batch = moe.dispatch(comm, tokens.clone(), None)?;
@@ -199,7 +214,9 @@ fn download<T: Element + Default>(comm: &mut Comm, view: View<'_>) -> Result<Vec
 /// Does the experts' part for an expert-major batch of fp8, on the host.
 fn dequantize(comm: &mut Comm, batch: &Batch) -> Result<()> {
     let (tokens, mut results) = (batch.tokens(), batch.results());
-    let (Some(scales), &[_, room, hidden]) = (batch.scales(), tokens.shape()) else { return Ok(()) };
+    let (Some(scales), &[_, room, hidden]) = (batch.scales(), tokens.shape()) else {
+        return Ok(());
+    };
     let (groups, counts) = (hidden.div_ceil(128), download::<i32>(comm, batch.counts().view())?);
     for (expert, count) in counts.into_iter().enumerate() {
         let zone = |length| expert * room * length..(expert * room + count as usize) * length;
@@ -208,7 +225,9 @@ fn dequantize(comm: &mut Comm, batch: &Batch) -> Result<()> {
         let widen = |(index, F8E4M3(bits)): (usize, F8E4M3)| {
             // The fields line up with those of an f32, whose exponent is 120 lower.
             let tiny = f32::from_bits(u32::from(bits >> 7) << 31 | u32::from(bits & 0x7f) << 20);
-            bf16::from_f32(tiny * 2f32.powi(120) * scales[index / hidden * groups + index % hidden / 128])
+            bf16::from_f32(
+                tiny * 2f32.powi(120) * scales[index / hidden * groups + index % hidden / 128],
+            )
         };
         let wide: Vec<_> = values.into_iter().enumerate().map(widen).collect();
         comm.copy(&wide, results.view_mut().slice(zone(hidden))?)?;

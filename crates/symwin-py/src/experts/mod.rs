@@ -107,7 +107,10 @@ impl Experts {
         like: &Bound<'py, PyType>,
         tokens: usize,
     ) -> PyResult<Object<'py>> {
-        out.map_or_else(|| self.empty(like, &[tokens, self.settings.hidden], self.settings.dtype), Ok)
+        out.map_or_else(
+            || self.empty(like, &[tokens, self.settings.hidden], self.settings.dtype),
+            Ok,
+        )
     }
 
     fn weight_dtype(&self) -> DType {
@@ -164,7 +167,11 @@ impl Experts {
     ///
     /// For batches of exact size it is collective, and waits for their size.
     #[pyo3(signature = (ids, *, stream=None))]
-    fn route<'py>(this: &Bound<'py, Self>, ids: Object<'py>, stream: Maybe<'py>) -> PyResult<Routing> {
+    fn route<'py>(
+        this: &Bound<'py, Self>,
+        ids: Object<'py>,
+        stream: Maybe<'py>,
+    ) -> PyResult<Routing> {
         let (own, mut turn) = (this.get(), this.get().turn(this.py(), stream)?);
         let ids = rows(&mut turn, "ids", &ids, own.settings.top_k)?;
         let (routing, shape) = turn.run(|comm| {
@@ -212,12 +219,15 @@ impl Experts {
         let choices = borrow("ids", routing.is_none().then_some(&ids), settings.top_k)?;
         let weights = borrow("weights", weights.as_ref(), settings.top_k)?;
         let scales = borrow("scales", scales.as_ref(), settings.hidden.div_ceil(128))?;
-        let mut target = out.as_ref().map(|out| output(&mut turn, out, settings.hidden)).transpose()?;
+        let mut target =
+            out.as_ref().map(|out| output(&mut turn, out, settings.hidden)).transpose()?;
         let batch = turn.run(|comm| {
             let (mut experts, routing) = (lock(&own.experts), routing.map(Routing::lock));
             let mut call = match (&routing, &choices) {
                 (Some(routing), _) => Tokens::routed(&tokens, routing),
-                (None, ids) => Tokens::new(&tokens, ids.as_ref().map_or(View::from(&[0; 0]), View::from)),
+                (None, ids) => {
+                    Tokens::new(&tokens, ids.as_ref().map_or(View::from(&[0; 0]), View::from))
+                }
             };
             call = weights.iter().fold(call, Tokens::weights);
             call = scales.iter().fold(call, Tokens::scales);
@@ -249,7 +259,8 @@ impl Experts {
         }
         let out = self.combined(out, batch.like.bind(py), sent.dispatched())?;
         let mut turn = self.turn(py, stream)?;
-        let (y, mut target) = (rows(&mut turn, "results", &y, hidden)?, output(&mut turn, &out, hidden)?);
+        let (y, mut target) =
+            (rows(&mut turn, "results", &y, hidden)?, output(&mut turn, &out, hidden)?);
         turn.run(|comm| match send_only {
             true => lock(&self.experts).send_combine(comm, sent, &y),
             false => lock(&self.experts).combine(comm, sent, &y, &mut target),
@@ -262,7 +273,12 @@ impl Experts {
 
     /// Finishes the `send_only` dispatch or combine of `batch`. With neither, it does nothing.
     #[pyo3(signature = (batch, *, stream=None))]
-    fn complete<'py>(&self, py: Python<'py>, batch: &ExpertBatch, stream: Maybe<'py>) -> PyResult<()> {
+    fn complete<'py>(
+        &self,
+        py: Python<'py>,
+        batch: &ExpertBatch,
+        stream: Maybe<'py>,
+    ) -> PyResult<()> {
         let (mut turn, sent) = (self.turn(py, stream)?, &batch.batch);
         let phase = lock(&self.experts).phase(sent).map_err(raise)?;
         let out = match phase {
@@ -273,7 +289,9 @@ impl Experts {
         let target = out.map(|out| output(&mut turn, out.bind(py), self.settings.hidden));
         let mut target = target.transpose()?;
         turn.run(|comm| match (phase, target.as_mut()) {
-            (Some(Phase::CombineSent), Some(out)) => lock(&self.experts).complete_combine(comm, sent, out),
+            (Some(Phase::CombineSent), Some(out)) => {
+                lock(&self.experts).complete_combine(comm, sent, out)
+            }
             (_, out) => lock(&self.experts).complete_dispatch(comm, sent, out.map(Into::into)),
         })
     }
@@ -304,7 +322,9 @@ impl Experts {
         let out = self.combined(out, &like, count)?;
         let weights_out = match (&weights, weights_out) {
             (Some(_), None) => Some(self.empty(&like, &[count, top_k], self.weight_dtype())?),
-            (None, Some(_)) => return Err(invalid!("weights_out needs the gradient of the weights")),
+            (None, Some(_)) => {
+                return Err(invalid!("weights_out needs the gradient of the weights"));
+            }
             (_, given) => given,
         };
         let mut turn = self.turn(py, stream)?;

@@ -1,8 +1,8 @@
 //! Collectives and messages on the CPU, through shared memory.
 
 mod channel;
-pub mod interpreter;
 mod experts;
+pub mod interpreter;
 mod memory;
 mod messages;
 mod moves;

@@ -32,7 +32,8 @@ fn when(condition: bool, option: u32) -> u32 {
     if condition { option } else { 0 }
 }
 
-fn tune(name: &str, default: usize) -> usize { // TUNE
+fn tune(name: &str, default: usize) -> usize {
+    // TUNE
     std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default) // TUNE
 } // TUNE
 
@@ -111,7 +112,9 @@ impl Engine {
             | when(pushes && call.is_slot(arrays.output.as_ref()), kernels::TAKES_PUSHES);
         let lean = aligned
             && !(note.apart || note.backward || settings.layout.is_compact())
-            && [&job.ids, &job.weights, &job.scales].iter().all(|rows| rows.access != Access::Bytes)
+            && [&job.ids, &job.weights, &job.scales]
+                .iter()
+                .all(|rows| rows.access != Access::Bytes)
             && if combines { call.is_slot(input) } else { routers == 1 && call.routing.is_none() };
         job.sum_segments = segments(plan.row_bytes(), if lean { 1 } else { SUM_PACKS });
         let kernel = 1 + 2 * usize::from(combines) + usize::from(lean);
@@ -126,7 +129,11 @@ impl Engine {
     }
 
     fn experts_threads(&self, tokens: usize) -> usize {
-        let threads = if tokens <= FEW_TOKENS { tune("SW_FEW", kernels::THREADS / 2) } else { kernels::THREADS };
+        let threads = if tokens <= FEW_TOKENS {
+            tune("SW_FEW", kernels::THREADS / 2)
+        } else {
+            kernels::THREADS
+        };
         threads.min(self.topology.threads)
     }
 
@@ -141,7 +148,8 @@ impl Engine {
         let (settings, blocks) = (&plan.settings, self.experts_blocks(plan));
         let flags = when(Note::of(call).apart, APART);
         // A second router pays once a thread would have more than two choices.
-        let wanted = (tokens * settings.top_k).div_ceil(2 * kernels::THREADS.min(self.topology.threads));
+        let wanted =
+            (tokens * settings.top_k).div_ceil(2 * kernels::THREADS.min(self.topology.threads));
         let routers = wanted.clamp(1, plan.most_routers().min(blocks));
         ExpertsLaunch {
             launch: Launch { signature: call.pack(), flags, ..self.base },

@@ -1,9 +1,9 @@
 //! Collectives and messages on a GPU: each collective, or batch of messages, is one kernel launch.
 
 mod courier;
+mod experts;
 pub(crate) mod exporter;
 pub(crate) mod ipc;
-mod experts;
 mod kernels;
 mod memory;
 mod messages;

@@ -167,7 +167,12 @@ impl Experts {
         check_apart(("output", &out), ("gradient", &gradient))?;
         if let Some((given, home)) = weights.as_ref().zip(ids.as_ref()) {
             let (role, shape) = ("weights' output", (routing.tokens, plan.settings.top_k));
-            self.check_array("weights' gradient", given, (rows, plan.row_weights()), plan.weight())?;
+            self.check_array(
+                "weights' gradient",
+                given,
+                (rows, plan.row_weights()),
+                plan.weight(),
+            )?;
             self.check_output(role, home, shape, plan.weight())?;
             check_apart((role, home), ("output", &out))?;
             check_apart((role, home), ("gradient", &gradient))?;
@@ -182,7 +187,8 @@ impl Experts {
         let step = |kind, arrays| Step { note, ..Step::new(kind, Halves::Both, arrays) };
         let there = Step { routing: Some(routing), ..step(Kind::Dispatch, Arrays::default()) };
         self.run(comm, &batch, there)?;
-        let arrays = Arrays { input: Some(gradient), output: Some(out), ids, weights, scales: None };
+        let arrays =
+            Arrays { input: Some(gradient), output: Some(out), ids, weights, scales: None };
         self.run(comm, &batch, step(Kind::Combine, arrays))
     }
 

@@ -42,7 +42,9 @@ impl Experts {
                 return Err(invalid!("fp8 tokens and scales need experts that were made with fp8"));
             }
             None if is_fp8 => return Err(invalid!("fp8 tokens need their scales")),
-            Some(scales) => self.check_array("scales", scales, (tokens, plan.groups()), DType::F32)?,
+            Some(scales) => {
+                self.check_array("scales", scales, (tokens, plan.groups()), DType::F32)?
+            }
             None => {}
         }
         let dtype = if call.scales.is_some() { DType::F8E4M3 } else { settings.dtype };

@@ -194,9 +194,10 @@ impl Experts {
     /// Collective, after the ranks have met.
     fn new_slot(&self, comm: &mut Comm, room: usize) -> Result<Slot> {
         let (chart, id) = (self.plan.chart(room), comm.windows.next_id()?);
-        let memory = Arc::new(comm.with_peers(self.signature(0), |engine, peers, patience| {
-            engine.symmetric(peers, chart.bytes, patience)
-        })??);
+        let memory =
+            Arc::new(comm.with_peers(self.signature(0), |engine, peers, patience| {
+                engine.symmetric(peers, chart.bytes, patience)
+            })??);
         comm.windows.insert(id, (memory.part(self.plan.rank), memory.stride), &memory);
         Ok(Slot { memory, chart, holder: None })
     }
@@ -205,7 +206,8 @@ impl Experts {
 impl std::fmt::Debug for Experts {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let settings = self.plan.settings.describe();
-        let shown: Vec<_> = settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let shown: Vec<_> =
+            settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
         write!(f, "Experts({})", shown.join(", "))
     }
 }

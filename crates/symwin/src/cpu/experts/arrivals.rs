@@ -58,7 +58,8 @@ impl<'a> Arrivals<'a> {
     pub fn tally(&self, source: usize, bin: usize) -> usize {
         let Slot { plan, map, me, .. } = self.slot;
         // SAFETY: each rank has a tally for each of `share + 1` bins.
-        let tally = || unsafe { self.slot.get::<u32>(me, map.tallies, source * (plan.share + 1) + bin) };
+        let tally =
+            || unsafe { self.slot.get::<u32>(me, map.tallies, source * (plan.share + 1) + bin) };
         if self.lengths[source] == 0 { 0 } else { (tally() as usize).min(self.lengths[source]) }
     }
 

@@ -65,7 +65,8 @@ impl Engine {
                 if expert >= settings.num_experts || masked.contains(rank) {
                     return None;
                 }
-                let base: u32 = slot.get(me, map.bases, if plan.by_expert() { expert } else { rank });
+                let base: u32 =
+                    slot.get(me, map.bases, if plan.by_expert() { expert } else { rank });
                 let (row, room) = (base as usize + (position & !REPEAT) as usize, call.chart.room);
                 (row < if rank == me { call.rows } else { room }).then_some((rank, row))
             };
@@ -80,9 +81,13 @@ impl Engine {
                         });
                         Weight::at(view.as_ptr(), index, plan.weight()).set(gradient);
                     }
-                    if let Some((rank, row)) = place.filter(|_| weighs || entry.position & REPEAT == 0) {
-                        let own = y.filter(|_| rank == me).map(|y| y.view.as_ptr().add(row * bytes));
-                        let weight = if weighs { slot.weight(me, map.weights, index).get() } else { 1.0 };
+                    if let Some((rank, row)) =
+                        place.filter(|_| weighs || entry.position & REPEAT == 0)
+                    {
+                        let own =
+                            y.filter(|_| rank == me).map(|y| y.view.as_ptr().add(row * bytes));
+                        let weight =
+                            if weighs { slot.weight(me, map.weights, index).get() } else { 1.0 };
                         terms.push((own.unwrap_or(slot.result(rank, row)).cast_const(), weight));
                     }
                 }
@@ -98,7 +103,8 @@ impl Engine {
 fn stage(slot: Slot<'_>, y: &Packed<'_>, gradients: Option<&Packed<'_>>) {
     let Slot { call, plan, map, me } = slot;
     let lengths = slot.control(me).lengths[..plan.size].iter();
-    let arrivals = Arrivals::new(slot, lengths.map(|length| length.load(Relaxed) as usize).collect());
+    let arrivals =
+        Arrivals::new(slot, lengths.map(|length| length.load(Relaxed) as usize).collect());
     let bytes = plan.row_bytes();
     // SAFETY: `for_each` gives rows within the batch, whose shape the inputs have.
     arrivals.for_each(|source, _, choices| unsafe {

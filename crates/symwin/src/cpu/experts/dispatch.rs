@@ -61,7 +61,10 @@ impl Engine {
             // SAFETY: the routing holds these, and the call borrows it.
             (None, Some(routing)) => unsafe {
                 let tallies = pointer(routing + plan.tallies_offset());
-                (slice::from_raw_parts(pointer(routing), choices), slice::from_raw_parts(tallies, plan.bins()))
+                (
+                    slice::from_raw_parts(pointer(routing), choices),
+                    slice::from_raw_parts(tallies, plan.bins()),
+                )
             },
             (None, None) => (&[], &[]),
         };
@@ -74,20 +77,24 @@ impl Engine {
         unsafe {
             slot.at::<Entry>(me, map.entries, 0).copy_from(entries.as_ptr(), entries.len());
             match &weights {
-                Some(Packed { view, .. }) => slot.at::<u8>(me, map.weights, 0).copy_from(view.as_ptr(), view.bytes()),
+                Some(Packed { view, .. }) => {
+                    slot.at::<u8>(me, map.weights, 0).copy_from(view.as_ptr(), view.bytes())
+                }
                 None => (0..choices).for_each(|index| slot.weight(me, map.weights, index).set(1.0)),
             }
             if let Some(Packed { view, .. }) = &scales {
                 slot.at::<u8>(me, map.outbox_scales, 0).copy_from(view.as_ptr(), view.bytes());
             }
-            for (x, token) in x.iter().flat_map(|x| (0..call.tokens).map(|token| (&x.view, token))) {
+            for (x, token) in x.iter().flat_map(|x| (0..call.tokens).map(|token| (&x.view, token)))
+            {
                 let row = x.as_ptr().add(token * settings.hidden * x.dtype().size());
                 if x.dtype() == plan.wire() {
                     slot.outbox(me, token).copy_from(row, plan.wire_bytes());
                     continue;
                 }
                 let out = slice::from_raw_parts_mut(slot.outbox(me, token), settings.hidden);
-                let scales = slice::from_raw_parts_mut(slot.scales(me, map.outbox_scales, token), groups);
+                let scales =
+                    slice::from_raw_parts_mut(slot.scales(me, map.outbox_scales, token), groups);
                 quantize(self.isa, (row, x.dtype()), out, scales, settings.round_scales);
             }
             for (bin, &tally) in tallies.iter().enumerate() {
@@ -108,7 +115,8 @@ impl Engine {
 fn report(slot: Slot<'_>, arrivals: &Arrivals<'_>) {
     let Slot { plan, map, me, .. } = slot;
     // SAFETY: each index is that of an expert or a rank, or one more in the offsets.
-    let set = |rank, offset, index, value: usize| unsafe { slot.set(rank, offset, index, value as u32) };
+    let set =
+        |rank, offset, index, value: usize| unsafe { slot.set(rank, offset, index, value as u32) };
     for (source, &length) in arrivals.lengths.iter().enumerate() {
         slot.control(me).lengths[source].store(length as u32, Relaxed);
         for bin in arrivals.bins().filter(|_| length > 0) {
@@ -121,7 +129,12 @@ fn report(slot: Slot<'_>, arrivals: &Arrivals<'_>) {
         }
     }
     for expert in 0..plan.local_experts() {
-        set(me, map.expert_counts, expert, (0..plan.size).map(|source| arrivals.tally(source, expert)).sum());
+        set(
+            me,
+            map.expert_counts,
+            expert,
+            (0..plan.size).map(|source| arrivals.tally(source, expert)).sum(),
+        );
         if plan.by_expert() {
             set(me, map.offsets, expert, arrivals.base(0, expert));
         }
@@ -167,7 +180,8 @@ fn deliver(slot: Slot<'_>, arrivals: &Arrivals<'_>, output: &Packed<'_>) {
             }
             if !choice.repeats {
                 let scales = slot.scales(source, map.outbox_scales, token);
-                slot.scales(me, map.row_scales, choice.row).copy_from_nonoverlapping(scales, groups);
+                slot.scales(me, map.row_scales, choice.row)
+                    .copy_from_nonoverlapping(scales, groups);
                 let row = output.view.as_ptr().add(choice.row * bytes);
                 row.copy_from_nonoverlapping(slot.outbox(source, token), bytes);
             }

@@ -54,7 +54,9 @@ impl Slot<'_> {
     pub(super) fn expellers(self) -> Ranks {
         // Whatever was read from them before is read before their word.
         fence(Acquire);
-        self.present().filter(|&peer| self.roster(self.me).expelled[peer].load(Acquire) != 0).collect()
+        self.present()
+            .filter(|&peer| self.roster(self.me).expelled[peer].load(Acquire) != 0)
+            .collect()
     }
 
     /// Skips `ranks` too from now on, and tells every skipped rank before anything is overwritten.
