@@ -68,12 +68,14 @@ def test_bad_arguments_are_refused_and_harm_nothing(world):
         refused("weights must be 4 rows of 3 in float32", moe.dispatch, x, ids, ids)
         refused("made with fp8", moe.dispatch, x, ids, scales=weights)
         refused("output must be 24 rows", moe.dispatch, x, ids, out=x)
+        refused("output must be 24 rows", moe.dispatch, x, ids, out=x, send_only=True)
         refused("made by other experts", moe.dispatch, x, other.route(ids))
         refused("dispatched by other experts", moe.combine, foreign, y)
 
         batch = moe.dispatch(x, ids, weights, send_only=True)
         refused("complete the dispatch of batch 1 first", moe.combine, batch, y)
         moe.complete(batch, stream=r.stream)
+        refused("output must be 4 rows", moe.combine, batch, y, out=five[0], send_only=True)
         refused("results must be 24 rows", moe.combine, batch, x)
         refused("overlaps the memory of a batch", moe.combine, batch, r.part(batch.tokens)[::-1])
         refused(
@@ -204,7 +206,7 @@ def test_what_a_graph_cannot_do_is_refused(world):
         x, ids = r.array(case.x[0]), r.array(case.ids[0])
         batch = moe.dispatch(x, ids)
         with r.stream.capture() as replay:
-            with pytest.raises(symwin.InvalidArgument, match="exact size .* cannot be captured"):
+            with pytest.raises(symwin.InvalidArgument, match=r"exact size .* cannot be captured"):
                 exact.dispatch(x, ids)
             with pytest.raises(symwin.InvalidArgument, match="in_flight"):
                 moe.dispatch(x, ids)

@@ -21,7 +21,8 @@ static collective::Status status[N];
 alignas(128) static char slots[N][(1 + kArrays) * kArrayBytes];
 
 static Divisor divisor(u32 value) { return {value, ~0u / value}; }
-static rows::Matrix matrix(void* data, u32 length) { return {(char*)data, 4 * length, rows::kPacks, 0, {}, {}}; }
+static rows::Matrix matrix(void* data,
+    u32 length) { return {(char*)data, 4 * length, rows::kPacks, 0, {}, {}}; }
 
 static ExpertsLaunch describe(u32 rank) {
   ExpertsLaunch job{};
@@ -30,7 +31,8 @@ static ExpertsLaunch describe(u32 rank) {
   job.slot = job.roster = {(char*)slots, sizeof slots[0]};
   for (u32 i = 0; i < kArrays; ++i) ((u64*)&job.map)[i] = (1 + i) * kArrayBytes;
   job.partials = (u64*)(slots[rank] + job.map.partials);
-  job.share = divisor(kShare), job.top_k = divisor(kTopK), job.ranks = divisor(N), job.blocks = divisor(kBlocks);
+  job.share = divisor(kShare), job.top_k = divisor(kTopK), job.ranks = divisor(N),
+      job.blocks = divisor(kBlocks);
   job.segments = divisor(ceil_div(kHidden / 4, kCopyPacks * arch::kLanes));
   job.experts = N * kShare, job.local = kShare, job.max_tokens = kTokens, job.hidden = kHidden;
   job.alignment = 1, job.capacity = job.room = kRows, job.wire_bytes = 4 * kHidden;
@@ -61,7 +63,8 @@ static void run_rank(u32 rank) {
     for (u32 i = 0; i < kTokens * kTopK; ++i) ids[i / kTopK][i % kTopK] = own() % (job.experts + 1) - 1;
 
     job.options = masks * kMasks | pushes * kPushSteps | (pushes && in_place) * kTakesPushes;
-    job.stagers = 1 + own() % kBlocks, job.routers = 1 + own() % job.stagers, job.routed = ceil_div(job.tokens, job.routers);
+    job.stagers = 1 + own() % kBlocks, job.routers = 1 + own() % job.stagers,
+        job.routed = ceil_div(job.tokens, job.routers);
     job.input = matrix(x, kHidden), job.ids = matrix(ids, kTopK), job.output = matrix(rows, kHidden);
     call(lean && job.routers == 1 ? experts_dispatch_lean : experts_dispatch, job, in_halves);
     if (shared() % 5 == 0) continue;

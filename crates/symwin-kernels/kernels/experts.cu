@@ -73,7 +73,8 @@ SW_FN void combine(const Slot& slot) {
       [&](Call& call, Steps& steps) {
         steps.begin_combine(call);
         u32 stagers = slot.lean ? 0 : slot.job.stagers;
-        SW_NO_UNROLL for (u32 source = arch::thread_index(); stagers && source < slot.ranks; source += arch::thread_count()) {
+        SW_NO_UNROLL for (u32 source = arch::thread_index(); stagers && source < slot.ranks;
+                          source += arch::thread_count()) {
           shared().lengths[source] = slot.control(slot.me).lengths[source];
         }
         if (stagers && call.settle(Block())) halves.send(Arrivals(slot, shared().lengths), shared().arrivals);

@@ -57,7 +57,9 @@ class Arrivals {
     u32 count = 0;
     SW_NO_UNROLL for (u32 first = 0; first < source; first += 8) {
       u32 tallies[8];
-      SW_UNROLL for (u32 k = 0; k < 8; ++k) tallies[k] = slot_.tally(slot_.me, least(first + k, source - 1), bin);
+      SW_UNROLL for (u32 k = 0; k < 8; ++k) {
+        tallies[k] = slot_.tally(slot_.me, least(first + k, source - 1), bin);
+      }
       SW_UNROLL for (u32 k = 0; k < 8; ++k) count += first + k < source && lengths_[first + k] ? tallies[k] : 0;
     }
     return count;
@@ -66,7 +68,9 @@ class Arrivals {
   SW_FN u32 total(u32 bin) const { return before(slot_.ranks, bin); }
 
   // Where each zone of the grouped layout starts, and then where they end.
-  SW_FN u32* zones() const { return slot_.at<u32>(slot_.me, job_.map.zones) + arch::block_index() * (job_.share + 1); }
+  SW_FN u32* zones() const {
+    return slot_.at<u32>(slot_.me, job_.map.zones) + arch::block_index() * (job_.share + 1);
+  }
 
   // The row of the first token that `source` has for a bin.
   SW_FN u32 base(u32 source, u32 bin) const {
@@ -79,7 +83,8 @@ class Arrivals {
   SW_FN u32 lay_out(u32* partial) const {
     if (!slot_.is(kGrouped)) return slot_.is(kFlat) ? total(job_.share) : 0;
     Block block;
-    u32 each = job_.local / block.size() + 1, first = block.index() * each, end = least(first + each, job_.local);
+    u32 each = job_.local / block.size() + 1, first = block.index() * each,
+        end = least(first + each, job_.local);
     auto padded = [&](u32 expert) { return (total(expert) + job_.alignment - 1) / job_.alignment * job_.alignment; };
     u32 start = 0;
     SW_NO_UNROLL for (u32 expert = first; expert < end; ++expert) start += padded(expert);
@@ -88,7 +93,9 @@ class Arrivals {
     if (first <= job_.local) {
       start = 0;
       SW_UNROLL_8 for (u32 other = 0; other < block.index(); ++other) start += partial[other];
-      SW_NO_UNROLL for (u32 expert = first; expert < end; ++expert) zones()[expert] = start, start += padded(expert);
+      SW_NO_UNROLL for (u32 expert = first; expert < end; ++expert) {
+        zones()[expert] = start, start += padded(expert);
+      }
       if (first + each > job_.local) zones()[job_.local] = start;
     }
     block.sync();
@@ -122,7 +129,9 @@ class Arrivals {
       SW_NO_UNROLL for (u32 unit = warp(); moves && unit < pieces * share.span; unit += warps()) {
         u32 piece = unit / share.span;
         auto token = arrival(piece);
-        if (u32 leaders = token.leaders()) move(token, leaders, share.first_segment(first + piece) + unit % share.span);
+        if (u32 leaders = token.leaders()) {
+          move(token, leaders, share.first_segment(first + piece) + unit % share.span);
+        }
       }
       // In a short call, the first warps copy and the last report.
       SW_NO_UNROLL for (u32 i = block.index() ^ block.size() / 2; i < pieces * top_k; i += block.size()) {

@@ -22,7 +22,8 @@ class Combine {
     auto move = [&](const Arrival<Weight>& token, u32 leaders, u32 segment) {
       if (token.source == slot_.me && slot_.has(kOwnInPlace)) return;
       for_each_bit(leaders, [&](u32 k) {
-        Line from = Line::of(job_.input, token.rows[k], job_.hidden, bytes_), to{result(slot_.me, token.rows[k]), bytes_};
+        Line from = Line::of(job_.input, token.rows[k], job_.hidden, bytes_),
+            to{result(slot_.me, token.rows[k]), bytes_};
         copy_segment<Keep::target>(slot_, segment, from, 1, [&](u32) { return to; });
       });
     };
@@ -42,13 +43,17 @@ class Combine {
         write(job_.ids, choice.token, choice.k, job_.top_k, gradient);
       }
       if (choice.row == kNoRow || (choice.repeats && !weighs_)) return nullptr;
-      if (choice.rank == slot_.me && slot_.has(kOwnInPlace)) return job_.input.data + choice.row * job_.input.pitch;
+      if (choice.rank == slot_.me && slot_.has(kOwnInPlace)) {
+        return job_.input.data + choice.row * job_.input.pitch;
+      }
       return result(choice.rank, choice.row);
     };
     auto move = [&](u32 token, u32 segment, char* const* terms, const Weight* weights) {
       if (slot_.lean) return add_up<8, 1, true>(token, segment, terms, weights);
       if (slot_.has(kAligned)) return add_up<4, kSumPacks, true>(token, segment, terms, weights);
-      SW_NO_UNROLL for (u32 k = 0; k < kSumPacks; ++k) add_up<1, 1, false>(token, segment * kSumPacks + k, terms, weights);
+      SW_NO_UNROLL for (u32 k = 0; k < kSumPacks; ++k) {
+        add_up<1, 1, false>(token, segment * kSumPacks + k, terms, weights);
+      }
     };
     sweep_departures(slot_, steps, memory, job_.sum_segments, locate, move);
   }
@@ -56,7 +61,9 @@ class Combine {
   SW_FN void poison() const {
     Pack ones{~0u, ~0u, ~0u, ~0u};
     SW_NO_UNROLL for (u32 token = warp(); token < job_.tokens; token += warps()) {
-      SW_NO_UNROLL for (u32 column = lane(); column < packs_; column += arch::kLanes) output(token).store(column, ones);
+      SW_NO_UNROLL for (u32 column = lane(); column < packs_; column += arch::kLanes) {
+        output(token).store(column, ones);
+      }
       SW_NO_UNROLL for (u32 k = lane(); k < job_.top_k && slot_.has(kWeightGradients); k += arch::kLanes) {
         write(job_.ids, token, k, job_.top_k, bit_cast<rows::Piece<Weight>>(ones).at[0]);
       }

@@ -27,7 +27,8 @@ class Dispatch {
     bool routes = arch::block_index() < job_.routers;
     // Routers come first, since block 0 waits for them. Alone, its first warp routes meanwhile.
     SW_NO_UNROLL for (u32 turn = 0; turn < 2; ++turn) {
-      if (turn == first && stages && slot_.has(kQuantizes)) quantize(arch::block_index() - first, job_.stagers - first);
+      if (turn == first && stages && slot_.has(kQuantizes))
+        quantize(arch::block_index() - first, job_.stagers - first);
       else if (turn == first && stages) stage(arch::block_index() - first, job_.stagers - first);
       else if (turn != first && routes) route(call, steps, memory);
     }
@@ -54,10 +55,14 @@ class Dispatch {
     Pack ones{~0u, ~0u, ~0u, ~0u};
     u32 each = slot_.by_expert() ? 1 : job_.top_k.value, packs = slot_.wire_packs();
     SW_NO_UNROLL for (u32 row = warp(); row < job_.capacity && !slot_.has(kBackward); row += warps()) {
-      SW_NO_UNROLL for (u32 column = lane(); column < packs; column += arch::kLanes) output(row).store(column, ones);
+      SW_NO_UNROLL for (u32 column = lane(); column < packs; column += arch::kLanes) {
+        output(row).store(column, ones);
+      }
     }
     auto fill = [&](u64 offset, u64 words, u32 value) {
-      SW_NO_UNROLL for (u64 i = arch::thread_index(); i < words; i += arch::thread_count()) own<u32>(offset)[i] = value;
+      SW_NO_UNROLL for (u64 i = arch::thread_index(); i < words; i += arch::thread_count()) {
+        own<u32>(offset)[i] = value;
+      }
     };
     fill(map_.counts, (map_.row_ids - map_.counts) / 4, 0);
     fill(map_.row_ids, slot_.by_expert() ? 0 : u64(job_.capacity) * each, ~0u);
@@ -73,21 +78,27 @@ class Dispatch {
   SW_FN Line output(u32 row) const { return Line::of(job_.output, row, job_.hidden, job_.wire_bytes); }
 
   SW_FN void stage(u32 index, u32 blocks) const {
-    SW_NO_UNROLL for (u32 unit = index * warps() + warp_from_last(); unit < job_.tokens * job_.segments; unit += blocks * warps()) {
+    SW_NO_UNROLL for (u32 unit = index * warps() + warp_from_last();
+                      unit < job_.tokens * job_.segments; unit += blocks * warps()) {
       u32 token = unit / job_.segments;
-      copy_segment<Keep::target>(slot_, unit % job_.segments, input(token), 1, [&](u32) { return outbox(me_, token); });
+      copy_segment<Keep::target>(slot_, unit % job_.segments, input(token), 1,
+          [&](u32) { return outbox(me_, token); });
     }
     u32 scales = job_.tokens * job_.groups;
-    SW_NO_UNROLL for (u32 i = index * arch::thread_count() + arch::thread_index(); i < scales; i += blocks * arch::thread_count()) {
-      own<f32>(map_.outbox_scales)[i] = read<f32>(slot_, job_.scales, i / job_.groups, i % job_.groups, job_.groups);
+    SW_NO_UNROLL for (u32 i = index * arch::thread_count() + arch::thread_index(); i < scales;
+                      i += blocks * arch::thread_count()) {
+      own<f32>(map_.outbox_scales)[i] = read<f32>(slot_, job_.scales, i / job_.groups, i % job_.groups,
+          job_.groups);
     }
   }
 
   // A squad of lanes takes the values of one scale. Every thread makes every shuffle.
   SW_FN void quantize(u32 index, u32 blocks) const {
     if constexpr (sizeof(T) <= sizeof(f32)) {
-      constexpr u32 kSquad = arch::kLanes < 8 ? 1 : 8, kEach = kScaleGroup / kSquad, kWidth = sizeof(Pack) / sizeof(T);
-      u32 squads = arch::thread_count() / kSquad, end = job_.tokens * job_.groups, bytes = job_.hidden * sizeof(T);
+      constexpr u32 kSquad = arch::kLanes < 8 ? 1 : 8, kEach = kScaleGroup / kSquad,
+          kWidth = sizeof(Pack) / sizeof(T);
+      u32 squads = arch::thread_count() / kSquad, end = job_.tokens * job_.groups,
+          bytes = job_.hidden * sizeof(T);
       SW_NO_UNROLL for (u32 first = index * squads; first < end; first += blocks * squads) {
         u32 group = first + arch::thread_index() / kSquad, token = group / job_.groups;
         u32 start = group % job_.groups * kScaleGroup + lane() % kSquad * kEach;
@@ -103,7 +114,9 @@ class Dispatch {
         }
         auto value = [&](u32 i) { return widen(bit_cast<rows::Piece<T>>(held[i / kWidth]).at[i % kWidth]); };
         f32 greatest = 1e-4f;
-        SW_UNROLL for (u32 i = 0; i < kEach; ++i) greatest = arch::max(greatest, bit_cast<f32>(bit_cast<u32>(value(i)) << 1 >> 1));
+        SW_UNROLL for (u32 i = 0; i < kEach; ++i) {
+          greatest = arch::max(greatest, bit_cast<f32>(bit_cast<u32>(value(i)) << 1 >> 1));
+        }
         SW_UNROLL for (u32 gap = 1; gap < kSquad; gap *= 2) {
           greatest = arch::max(greatest, bit_cast<f32>(arch::shuffle(bit_cast<u32>(greatest), lane() ^ gap)));
         }
@@ -115,7 +128,8 @@ class Dispatch {
           rows::Piece<f32, sizeof(Pack)> wide;
           SW_UNROLL for (u32 k = 0; k < sizeof(Pack); ++k) wide.at[k] = value(i + k) * factor;
           if (group >= end || start + i >= job_.hidden) continue;
-          arch::store(slot_.outbox(me_, token) + (start + i) / sizeof(Pack), bit_cast<Pack>(rows::narrow<f8e4m3>(wide)));
+          arch::store(slot_.outbox(me_, token) + (start + i) / sizeof(Pack),
+              bit_cast<Pack>(rows::narrow<f8e4m3>(wide)));
         }
       }
     }
@@ -127,7 +141,9 @@ class Dispatch {
     Weight* weights = own<Weight>(map_.weights);
     auto tell = [&](u32 bin, u32 tally) {
       u32 rank = bin < job_.experts ? bin / job_.share : bin - job_.experts;
-      if (!steps.is_masked(rank)) slot_.tally(rank, me_, bin < job_.experts ? bin % job_.share : job_.share.value) = tally;
+      if (!steps.is_masked(rank)) {
+        slot_.tally(rank, me_, bin < job_.experts ? bin % job_.share : job_.share.value) = tally;
+      }
     };
     if (slot_.lean || !job_.routing) return Router<Weight>(slot_, memory, entries, weights).run(call, tell);
     u32 step = job_.routers * block.size(), first = arch::block_index() * block.size() + block.index();
@@ -157,7 +173,8 @@ class Dispatch {
         bool stages = rows[k] == outbox(me_, token).data;
         targets |= u32(rows[k] && !(stages && staged)) << k, staged |= stages;
       }
-      copy_segment<Keep::neither>(slot_, segment, input(token), targets, [&](u32 k) { return Line{rows[k], job_.wire_bytes}; });
+      copy_segment<Keep::neither>(slot_, segment, input(token), targets,
+          [&](u32 k) { return Line{rows[k], job_.wire_bytes}; });
     };
     sweep_departures(slot_, steps, memory, job_.segments, locate, move);
   }
@@ -170,9 +187,12 @@ class Dispatch {
         if (!(leaders &= leaders - 1)) return;
       }
       copy_segment<Keep::source>(slot_, segment, from, leaders, [&](u32 k) { return output(token.rows[k]); });
-      SW_NO_UNROLL for (u32 group = segment * arch::kLanes + lane(); group < job_.groups; group += job_.segments * arch::kLanes) {
+      SW_NO_UNROLL for (u32 group = segment * arch::kLanes + lane(); group < job_.groups;
+                        group += job_.segments * arch::kLanes) {
         f32 scale = slot_.at<f32>(token.source, map_.outbox_scales)[token.token * job_.groups + group];
-        for_each_bit(leaders, [&](u32 k) { own<f32>(map_.row_scales)[u64(token.rows[k]) * job_.groups + group] = scale; });
+        for_each_bit(leaders, [&](u32 k) {
+          own<f32>(map_.row_scales)[u64(token.rows[k]) * job_.groups + group] = scale;
+        });
       }
     };
     auto note = [&](const Arrival<Weight>& token, u32 k) {
@@ -197,7 +217,8 @@ class Dispatch {
   template <class Visit>
   SW_FN void spread(u32 count, u32 rotation, Visit visit) const {
     u32 blocks = job_.blocks, block = (blocks - 1 - arch::block_index() + rotation * (blocks - 1)) % job_.blocks;
-    SW_NO_UNROLL for (u32 i = block * arch::thread_count() + thread_from_last(); i < count; i += blocks * arch::thread_count()) {
+    SW_NO_UNROLL for (u32 i = block * arch::thread_count() + thread_from_last(); i < count;
+                      i += blocks * arch::thread_count()) {
       visit(i);
     }
   }
@@ -218,7 +239,9 @@ class Dispatch {
       slot_.control(me_).lengths[source] = arrivals.length(source);
       if (!slot_.by_expert()) own<u32>(map_.counts)[source] = arrivals.tally(source, job_.share);
       if (slot_.is(kFlat)) own<u32>(map_.offsets)[source] = arrivals.before(source, job_.share);
-      if (source == 0 && !slot_.lean) own<u32>(map_.offsets)[slot_.is(kGrouped) ? job_.local : slot_.ranks] = rows;
+      if (source == 0 && !slot_.lean) {
+        own<u32>(map_.offsets)[slot_.is(kGrouped) ? job_.local : slot_.ranks] = rows;
+      }
     });
   }
 
@@ -226,7 +249,8 @@ class Dispatch {
   SW_FN void fill_gaps(const Arrivals& arrivals, u32 rows) const {
     if (slot_.is(kGrouped)) {
       u32 most = job_.alignment - 1, packs = slot_.wire_packs();
-      SW_NO_UNROLL for (u32 i = warp() * arch::block_count() + arch::block_index(); i < job_.local * most; i += warps() * arch::block_count()) {
+      SW_NO_UNROLL for (u32 i = warp() * arch::block_count() + arch::block_index();
+                        i < job_.local * most; i += warps() * arch::block_count()) {
         u32 expert = i / most, row = arrivals.zones()[expert] + arrivals.total(expert) + i % most;
         if (row >= arrivals.zones()[expert + 1]) continue;
         SW_NO_UNROLL for (u32 column = lane(); column < packs; column += arch::kLanes) {
@@ -239,7 +263,8 @@ class Dispatch {
       }
     } else if (!slot_.by_expert()) {
       spread(job_.capacity - rows, 3, [&](u32 i) {
-        u32 source = i % job_.ranks, row = slot_.is(kFlat) ? rows + i : source * job_.max_tokens + i / job_.ranks;
+        u32 source = i % job_.ranks,
+            row = slot_.is(kFlat) ? rows + i : source * job_.max_tokens + i / job_.ranks;
         if (slot_.is(kRankMajor) && i / job_.ranks < arrivals.tally(source, job_.share)) return;
         SW_NO_UNROLL for (u64 at = u64(row) * job_.top_k; at < u64(row + 1) * job_.top_k; ++at) {
           own<i32>(map_.row_ids)[at] = -1, own<Weight>(map_.row_weights)[at] = 0;

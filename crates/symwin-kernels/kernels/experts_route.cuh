@@ -22,7 +22,8 @@ struct RouterMemory {
 template <class Weight>
 SW_FN Weight weight_of(const Slot& slot, u32 choice) {
   const ExpertsLaunch& job = slot.job;
-  return job.weights.data ? read<Weight>(slot, job.weights, choice / job.top_k, choice % job.top_k, job.top_k) : 1;
+  return job.weights.data ? read<Weight>(slot, job.weights, choice / job.top_k, choice % job.top_k,
+      job.top_k) : 1;
 }
 
 template <class Weight>
@@ -45,7 +46,8 @@ class Router {
   SW_FN void run(Call& call, Tell tell) {
     Block block;
     if (slot_.lean && job_.tokens == 1) return run_for_one_token(call, tell);
-    u32 start = least(arch::block_index() * job_.routed, job_.tokens), end = least(start + job_.routed, job_.tokens);
+    u32 start = least(arch::block_index() * job_.routed, job_.tokens),
+        end = least(start + job_.routed, job_.tokens);
     for (first_bin_ = 0; first_bin_ < bins_; first_bin_ += held_) {
       held_ = least(bins_ - first_bin_, room_);
       if (first_bin_) block.sync();
@@ -81,7 +83,8 @@ class Router {
 
   SW_FN bool load(u32 first, u32 choices) const {
     bool valid = true;
-    SW_NO_UNROLL for (u32 choice = first + arch::thread_index(); choice < first + choices; choice += arch::thread_count()) {
+    SW_NO_UNROLL for (u32 choice = first + arch::thread_index(); choice < first + choices;
+                      choice += arch::thread_count()) {
       Weight weight = weight_of<Weight>(slot_, choice);
       i64 id = id_of(choice);
       valid &= is_valid(id), memory_.ids[choice - first] = i32(id);
@@ -108,7 +111,8 @@ class Router {
 
   // Whether any of a range of the chunk's choices is in a bin.
   SW_FN bool is_chosen(u32 bin, u32 first, u32 end) const {
-    u32 lowest = bin < job_.experts ? bin : (bin - job_.experts) * job_.share, ids = bin < job_.experts ? 1 : job_.share.value;
+    u32 lowest = bin < job_.experts ? bin : (bin - job_.experts) * job_.share,
+        ids = bin < job_.experts ? 1 : job_.share.value;
     bool chosen = false;
     SW_NO_UNROLL for (; first < end; first += 4) {
       SW_UNROLL for (u32 k = 0; k < 4; ++k) chosen |= memory_.ids[least(first + k, end - 1)] - lowest < ids;
@@ -149,10 +153,15 @@ class Router {
     // A warp takes a router's entries, and has many loads in flight.
     SW_NO_UNROLL for (u32 router = 1 + warp(); router < job_.routers; router += warps()) {
       u32 end = least((router + 1) * job_.routed, job_.tokens) * job_.top_k;
-      SW_NO_UNROLL for (u32 first = router * job_.routed * job_.top_k + lane(); first < end; first += 16 * arch::kLanes) {
+      SW_NO_UNROLL for (u32 first = router * job_.routed * job_.top_k + lane(); first < end;
+                        first += 16 * arch::kLanes) {
         Entry held[16];
-        SW_UNROLL for (u32 k = 0; k < 16; ++k) held[k] = entries_[first + k * arch::kLanes < end ? first + k * arch::kLanes : first];
-        SW_UNROLL for (Entry& entry : held) entry.position += partial(router, bin_of(entry.id < 0 ? 0 : entry.id));
+        SW_UNROLL for (u32 k = 0; k < 16; ++k) {
+          held[k] = entries_[first + k * arch::kLanes < end ? first + k * arch::kLanes : first];
+        }
+        SW_UNROLL for (Entry& entry : held) {
+          entry.position += partial(router, bin_of(entry.id < 0 ? 0 : entry.id));
+        }
         SW_UNROLL for (u32 k = 0; k < 16; ++k) {
           if (first + k * arch::kLanes < end) entries_[first + k * arch::kLanes] = held[k];
         }
@@ -192,7 +201,8 @@ class Router {
       }
       u32 token = choice / job_.top_k, bin = bin_of(id);
       if (const u32* words = words_of(bin)) {
-        entries[choice] = {id, before(words, token) | (is_chosen(bin, token * job_.top_k, choice) ? kRepeat : 0)};
+        entries[choice] = {id, before(words,
+            token) | (is_chosen(bin, token * job_.top_k, choice) ? kRepeat : 0)};
       }
     }
   }

@@ -40,7 +40,8 @@ struct Line {
   u32 row = 0, length = 0;
 
   static SW_FN Line of(const Matrix& matrix, u32 row, u32 length, u32 bytes) {
-    return {matrix.data + row * matrix.pitch, bytes, matrix.access == rows::kBytes ? &matrix : nullptr, row, length};
+    return {matrix.data + row * matrix.pitch, bytes, matrix.access == rows::kBytes ? &matrix : nullptr,
+        row, length};
   }
 
   // These take any row, and are slow. That of a launch with kAligned is an array of packs.
@@ -103,7 +104,8 @@ SW_FN void copy_segment(const Slot& slot, u32 segment, Line from, u32 targets, T
   u32 packs = (from.bytes + sizeof(Pack) - 1) / sizeof(Pack);
   if (!slot.has(kAligned)) {
     u32 end = least((segment + 1) * kCopyPacks * arch::kLanes, packs);
-    SW_NO_UNROLL for (u32 column = segment * kCopyPacks * arch::kLanes + lane(); column < end; column += arch::kLanes) {
+    SW_NO_UNROLL for (u32 column = segment * kCopyPacks * arch::kLanes + lane(); column < end;
+                      column += arch::kLanes) {
       Pack pack = from.load(column);
       for_each_bit(targets, [&](u32 k) { target(k).store(column, pack); });
     }

@@ -64,7 +64,8 @@ class Steps {
     if (!slot_.has(kTakesPushes) || !last_step_) return;
     u64 start = arch::clock_ns(), word;
     SW_NO_UNROLL for (u32 peer = arch::thread_index(); peer < slot_.ranks; peer += arch::thread_count()) {
-      while (peer != slot_.me && !has_arrived(peer, word, last_step_) && arch::clock_ns() - start < collective::kGraceNs) {
+      while (peer != slot_.me && !has_arrived(peer, word, last_step_) &&
+             arch::clock_ns() - start < collective::kGraceNs) {
         arch::relax();
       }
     }

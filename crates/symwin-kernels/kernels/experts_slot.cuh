@@ -153,14 +153,17 @@ class Slot {
   const u32 me, ranks;
   const bool lean;
 
-  SW_FN Slot(const ExpertsLaunch& job, bool lean) : job(job), me(job.launch.rank), ranks(job.launch.size), lean(lean) {}
+  SW_FN Slot(const ExpertsLaunch& job, bool lean)
+      : job(job), me(job.launch.rank), ranks(job.launch.size), lean(lean) {}
 
   SW_FN bool has(Option option) const {
     constexpr u32 kOpen = kWideIds | kQuantizes | kRoundsScales;
     return (lean ? kSends | kReceives | kAligned | (job.options & kOpen) : job.options) & option;
   }
 
-  SW_FN bool is(Layout layout) const { return !(lean && (layout == kGrouped || layout == kFlat)) && job.layout == layout; }
+  SW_FN bool is(Layout layout) const {
+    return !(lean && (layout == kGrouped || layout == kFlat)) && job.layout == layout;
+  }
   SW_FN bool by_expert() const { return job.layout <= kGrouped; }
 
   template <class T>
@@ -170,7 +173,9 @@ class Slot {
 
   // Rows of the outbox are whole packs.
   SW_FN u32 wire_packs() const { return (job.wire_bytes + sizeof(Pack) - 1) / sizeof(Pack); }
-  SW_FN Pack* outbox(u32 rank, u32 token) const { return at<Pack>(rank, job.map.outbox) + u64(token) * wire_packs(); }
+  SW_FN Pack* outbox(u32 rank, u32 token) const {
+    return at<Pack>(rank, job.map.outbox) + u64(token) * wire_packs();
+  }
 
   // Where `rank` keeps what `source` has for its expert number `local`, or at `share`, for itself.
   SW_FN u32& tally(u32 rank, u32 source, u32 local) const {

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.utils.dlpack import from_dlpack
 
 import symwin
 from symwin.torch._adopt import comm_from_group
@@ -50,15 +51,14 @@ class Dispatched:
 
 
 def _copy(array: symwin.BatchArray) -> Tensor:
-    return torch.from_dlpack(array).clone()
+    return from_dlpack(array).clone()
 
 
 def _row_weights(trip: _Trip, batch: symwin.ExpertBatch) -> Tensor:
-    weights = torch.from_dlpack(batch.weights)
+    weights = from_dlpack(batch.weights)
     if not trip.by_expert:
         return weights.clone()
-    ends = batch.counts if batch.offsets is None else batch.offsets
-    end = torch.from_dlpack(ends)[:, None] if batch.offsets is None else torch.from_dlpack(ends)[-1]
+    end = from_dlpack(batch.counts)[:, None] if batch.offsets is None else _copy(batch.offsets)[-1]
     return torch.where(torch.arange(weights.shape[-1], device=weights.device) < end, weights, 0)
 
 
@@ -73,7 +73,8 @@ class _Dispatch(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, tokens: Tensor, weights: Tensor) -> tuple[None, Tensor, Tensor]:
-        return None, *ctx.trip.moe.dispatch_backward(ctx.trip.routing, tokens, weights)
+        x, weights = ctx.trip.moe.dispatch_backward(ctx.trip.routing, tokens, weights)
+        return None, x, weights
 
 
 class _Combine(torch.autograd.Function):
@@ -107,7 +108,7 @@ def dispatch(moe: symwin.Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Di
         raise symwin.Unsupported("fp8 tokens have no gradient; call moe.dispatch itself")
     trip = _Trip(moe, moe.route(ids))
     weights = weights.to(torch.promote_types(x.dtype, torch.float32))
-    tokens, weights = _Dispatch.apply(trip, x, weights)  # type: ignore[no-untyped-call]
+    tokens, weights = _Dispatch.apply(trip, x, weights)
     batch = trip.batch
     assert batch is not None
     offsets, local = (
@@ -119,7 +120,7 @@ def dispatch(moe: symwin.Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Di
 
 def combine(batch: Dispatched, y: Tensor) -> Tensor:
     """`moe.combine`, with gradients for `y` and the weights. Collective, and so is its backward."""
-    out: Tensor = _Combine.apply(batch._trip, y, batch.weights)  # type: ignore[no-untyped-call]
+    out: Tensor = _Combine.apply(batch._trip, y, batch.weights)
     return out
 
 

@@ -231,6 +231,9 @@ impl Experts {
             };
             call = weights.iter().fold(call, Tokens::weights);
             call = scales.iter().fold(call, Tokens::scales);
+            if let Some(out) = target.as_ref().filter(|_| send_only) {
+                experts.check_dispatch_output(&out.into(), routing.as_deref())?;
+            }
             match send_only {
                 true => experts.send_dispatch(comm, call),
                 false => experts.dispatch(comm, call, target.as_mut().map(Into::into)),
@@ -262,7 +265,11 @@ impl Experts {
         let (y, mut target) =
             (rows(&mut turn, "results", &y, hidden)?, output(&mut turn, &out, hidden)?);
         turn.run(|comm| match send_only {
-            true => lock(&self.experts).send_combine(comm, sent, &y),
+            true => {
+                let mut experts = lock(&self.experts);
+                experts.check_combine_output(&(&target).into(), sent)?;
+                experts.send_combine(comm, sent, &y)
+            }
             false => lock(&self.experts).combine(comm, sent, &y, &mut target),
         })?;
         if send_only {

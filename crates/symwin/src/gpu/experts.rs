@@ -14,9 +14,6 @@ use crate::{DType, Result, View};
 
 /// The bytes of tokens for each thread from which a dispatch pays two more steps to save a copy.
 const PUSH_BYTES: usize = 256;
-/// With no more tokens than this, blocks are half as large, so that the next kernel's fit beside
-/// them and its launch is hidden.
-const FEW_TOKENS: usize = 16;
 
 fn program(plan: &Plan) -> Program {
     Program::Experts { element: plan.settings.dtype.device_name() }
@@ -31,11 +28,6 @@ fn rows_of(view: Option<&View<'_>>, length: usize) -> Matrix {
 fn when(condition: bool, option: u32) -> u32 {
     if condition { option } else { 0 }
 }
-
-fn tune(name: &str, default: usize) -> usize {
-    // TUNE
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default) // TUNE
-} // TUNE
 
 impl Engine {
     /// Loads every kernel now, while no rank can be spinning in one.
@@ -82,7 +74,7 @@ impl Engine {
         job.segments = segments(copied_bytes, COPY_PACKS);
 
         // Ranks must agree on this, so it follows from nothing but the settings and the signature.
-        let threads = blocks * kernels::THREADS.min(self.topology.threads);
+        let threads = blocks * self.experts_threads();
         let pushes = !(combines || settings.fp8 || note.apart || note.backward)
             && settings.layout.is_compact()
             && settings.max_tokens * plan.row_bytes() >= threads * PUSH_BYTES;
@@ -94,7 +86,7 @@ impl Engine {
             if idle && !note.weight_gradients { 0 } else { blocks }
         } else {
             let bytes = input.filter(|_| !pushes).map_or(0, View::bytes);
-            match bytes.div_ceil(self.experts_threads(call.tokens) * COPY_PACKS * PACK_BYTES) {
+            match bytes.div_ceil(self.experts_threads() * COPY_PACKS * PACK_BYTES) {
                 ..=1 => routers,
                 busy => blocks.min(1 + busy).max(routers),
             }
@@ -128,13 +120,8 @@ impl Engine {
         (plan.worst_rows() * plan.row_bytes()).div_ceil(segment_bytes).min(self.topology.blocks)
     }
 
-    fn experts_threads(&self, tokens: usize) -> usize {
-        let threads = if tokens <= FEW_TOKENS {
-            tune("SW_FEW", kernels::THREADS / 2)
-        } else {
-            kernels::THREADS
-        };
-        threads.min(self.topology.threads)
+    fn experts_threads(&self) -> usize {
+        kernels::THREADS.min(self.topology.threads)
     }
 
     /// The part of the parameter that every kernel reads.
@@ -148,8 +135,7 @@ impl Engine {
         let (settings, blocks) = (&plan.settings, self.experts_blocks(plan));
         let flags = when(Note::of(call).apart, APART);
         // A second router pays once a thread would have more than two choices.
-        let wanted =
-            (tokens * settings.top_k).div_ceil(2 * kernels::THREADS.min(self.topology.threads));
+        let wanted = (tokens * settings.top_k).div_ceil(2 * self.experts_threads());
         let routers = wanted.clamp(1, plan.most_routers().min(blocks));
         ExpertsLaunch {
             launch: Launch { signature: call.pack(), flags, ..self.base },
@@ -186,7 +172,7 @@ impl Engine {
         let current = &self.gpu.enter()?;
         self.flush(current)?;
         let kernel = self.kernel(current, (program(plan), kernel), None)?;
-        let threads = self.experts_threads(job.tokens as usize);
+        let threads = self.experts_threads();
         // SAFETY: every kernel of the program takes an `ExpertsLaunch`. The views vouch for the
         // caller's arrays, and slots and routings are only freed after queued work has run.
         unsafe { self.launch(current, kernel, (blocks, threads), job, call) }

@@ -222,6 +222,18 @@ impl Experts {
         Ok(batch)
     }
 
+    /// Refuses, ahead of time, an output that completing a dispatch would refuse.
+    #[doc(hidden)]
+    pub fn check_dispatch_output(&self, out: &View<'_>, routing: Option<&Routing>) -> Result<()> {
+        self.check_received(out, self.rows(routing)?)
+    }
+
+    /// Likewise for a combine.
+    #[doc(hidden)]
+    pub fn check_combine_output(&self, out: &View<'_>, batch: &Batch) -> Result<()> {
+        self.check_combined(out, batch.tokens)
+    }
+
     fn check_received(&self, out: &View<'_>, rows: usize) -> Result<()> {
         self.check_output("output", out, (rows, self.plan.settings.hidden), self.plan.wire())
     }
