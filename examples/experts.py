@@ -46,6 +46,7 @@ class Layer(nn.Module):
 
 
 with symwin.init() as comm:
+    torch.manual_seed(0)
     whole = Layer(DenseMoE()).to(comm.device)
     shape = {"num_experts": EXPERTS, "hidden": HIDDEN, "top_k": TOP_K, "max_tokens": 2 * LENGTH}
     layer = Layer(MoE(expert, **shape, group=comm)).to(comm.device)  # or a process group
