@@ -9,6 +9,8 @@ use super::clock::Clock;
 
 /// Up to this many tokens a rank, the layouts are those for decoding.
 const DECODING: usize = 128;
+/// However few its tokens, a round trip takes about as long as a collective of this size.
+const LEAST_BYTES: usize = 512 << 10;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options of experts")]
@@ -191,10 +193,14 @@ impl Case {
                     self.settings.layout
                 )));
             }
-            times.push(clock.time(comm, self.bytes() / self.size / 4, |comm| {
-                let batch = moe.dispatch(comm, tokens.clone(), None)?;
-                moe.combine(comm, &batch, y.clone(), &mut out)
-            })?);
+            times.push(clock.time(
+                comm,
+                (self.bytes() / self.size / 4).max(LEAST_BYTES),
+                |comm| {
+                    let batch = moe.dispatch(comm, tokens.clone(), None)?;
+                    moe.combine(comm, &batch, y.clone(), &mut out)
+                },
+            )?);
         }
         Ok(times)
     }
