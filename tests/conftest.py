@@ -27,6 +27,7 @@ ON_HIPMOCK = re.compile(
     | test_every_collective_in_every_algorithm.*-3]
     | test_uneven_counts_where | test_different_counts | test_a_late_rank | test_suspend_gives
     | test_many_messages_in_one_batch | test_started_and_blocking | test_a_captured_batch
+    | test_a_large_cap.*grouped | test_ranks_without_tokens.*expert_major
     | test_ranks_on_different_gpus | test_a_window_starts_zeroed.*processes
     | test_a_signal_brings_its_put | test_strided_buffers_go
     | test_a_tour | test_signals_work_between

@@ -183,8 +183,8 @@ class Slot {
   }
 };
 
-// Shared memory has room for this many of a GPU's warps' worth of choices. The host's is small,
-// so its tests cross every boundary.
+// Shared memory is sized in multiples of this. The host's is small, so that its tests cross every
+// boundary.
 constexpr u32 kScale = arch::kLanes < 32 ? arch::kLanes : 32;
 
 }  // namespace sw::experts

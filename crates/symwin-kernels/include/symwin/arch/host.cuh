@@ -34,7 +34,7 @@ constexpr u32 kPollsPerCheck = 16;
 // What the threads of one block share.
 struct Multiprocessor {
   u32 dissent, arrivals;
-  alignas(16) char memory[20 << 10];
+  alignas(16) char memory[36 << 10];
   alignas(16) char library[8 << 10];
   Pack dynamic[256];
 };
