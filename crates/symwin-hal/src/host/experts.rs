@@ -60,10 +60,12 @@ unsafe fn add_tile<T: Float, const N: usize>(
             sums[i] = sums[i] + weight * values[i].widen();
         }
     }
-    for (i, sum) in sums.into_iter().enumerate() {
-        // SAFETY: as above.
-        unsafe { out.add(start + i).write_unaligned(T::narrow(sum)) };
+    let mut row = [T::narrow(sums[0]); N];
+    for i in 0..N {
+        row[i] = T::narrow(sums[i]);
     }
+    // SAFETY: as above.
+    unsafe { out.add(start).cast::<[T; N]>().write_unaligned(row) };
 }
 
 /// Turns a row into fp8, with a scale for each 128 values. `rounds` raises each to a power of two.
