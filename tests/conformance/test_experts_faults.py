@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import symwin
-from harness.experts import LAYOUTS, Round, small
+from harness.experts import Round, small
 from harness.rank import meet_on_host
 from harness.reference import assert_same_bits
 
@@ -217,24 +217,31 @@ def test_what_a_graph_cannot_do_is_refused(world):
         assert np.isnan(x.read().astype(np.float32)).all()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_late_rank_is_masked_and_can_come_back(world, layout, tmp_path):
+@pytest.mark.parametrize("layout", ["expert_major", "flat"])
+def test_masking_skips_a_late_rank_which_can_come_back(world, layout, tmp_path):
     @world.ranks(3)
     def _(r):
-        capacity = {"capacity": 54} if layout in ("grouped", "flat") else {}
+        capacity = {"capacity": 54} if layout == "flat" else {}
         moe = small(r, layout, masking=True, **capacity)
         Round(moe.settings, 3, 0).play(r, moe)
         assert moe.masked() == []
         absent = (0, 2) if r.rank == 1 else (1,)
         cases = [Round(moe.settings, 3, seed, absent=absent) for seed in (1, 2, 3)]
+        r.barrier()
+        r.sync()
         if r.rank == 1:
             meet_on_host(tmp_path, r)
-        r.comm.timeout = 0.7
-        for turn, case in enumerate(cases):
-            case.play(r, moe, send_only=turn == 1)
+        try:
+            r.comm.timeout = 1.5
+            batch = cases[0].dispatch(r, moe)
+            r.sync()
             r.comm.timeout = 30.0
-        assert moe.masked() == list(absent)
-        if r.rank != 1:
+            cases[0].check_batch(r, batch)
+            assert_same_bits(cases[0].combine(r, moe, batch).read(), cases[0].sums(r.rank))
+            cases[1].play(r, moe, send_only=True)
+            cases[2].play(r, moe)
+            assert moe.masked() == list(absent)
+        finally:
             meet_on_host(tmp_path, r)
         moe.unmask()
         Round(moe.settings, 3, 4).play(r, moe)

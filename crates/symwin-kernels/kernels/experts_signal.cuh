@@ -114,9 +114,10 @@ class Steps {
  private:
   // Whether this block is the last of `count` to come here. It comes after a sync.
   static SW_FN bool is_last(u64& counter, u32 count) {
-    bool last = Block().all(arch::thread_index() != 0 || arch::check_in(&counter) == count - 1);
+    bool last = arch::thread_index() != 0 || arch::check_in(&counter) == count - 1;
+    // Before the sync, since a signal after it lets blocks check in for the next step.
     if (last && arch::thread_index() == 0) arch::store_relaxed(&counter, 0);
-    return last;
+    return Block().all(last);
   }
 
   // A signal is 16 bits of the step, 16 for the note, and the sender's tokens.
