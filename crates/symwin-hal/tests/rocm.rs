@@ -60,6 +60,18 @@ fn every_program_compiles_for_both_architectures() {
     }
 }
 
+/// Calls with a team of a wavefront, which the library's own kernels do not make. After it, kernels
+/// become plain functions: these are checked, but not optimised, which takes twenty times as long.
+const WARP_KERNEL: &str = r#"
+extern "C" __global__ void shift(sw::Comm comm, sw::Window<float> box, sw::Signal ready) {
+  sw::Warp warp;
+  box.at((comm.rank() + 1) % comm.size()).put(warp, 8, box.slice(0, 8), ready);
+  if (ready.wait(warp)) comm.barrier(warp);
+}
+#undef SW_KERNEL
+#define SW_KERNEL(kernel, threads, Parameter, name) __device__ inline void kernel(const Parameter& name)
+"#;
+
 /// The tests' own kernels use the parts of the public headers that the library's do not.
 #[test]
 fn the_device_api_compiles_for_both_architectures() {
@@ -74,7 +86,7 @@ fn the_device_api_compiles_for_both_architectures() {
         folders.filter_map(|folder| std::fs::read_to_string(folder.join("probes.cu")).ok());
     for probes in probes {
         for architecture in Architecture::AMD {
-            check(compiler, &format!("{headers}{probes}"), &[], architecture);
+            check(compiler, &format!("{headers}{WARP_KERNEL}{probes}"), &["shift"], architecture);
         }
     }
 }
