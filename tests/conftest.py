@@ -21,6 +21,7 @@ from harness.world import World
 
 ROOT = Path(__file__).parents[1]
 WORLDS = [(d, m) for d in ("cpu", "double", "hipmock", "cuda") for m in ("threads", "processes")]
+WORLDS.append(("cpu", "hosts"))
 # Between them, these run every kernel. A file that has none of them gives `hipmock` its first test.
 ON_HIPMOCK = re.compile(
     r"""test_any_rank_count_and_length.*-3]
@@ -119,9 +120,13 @@ def pytest_collection_modifyitems(config, items):
             if item.get_closest_marker("clusters"):
                 return False
             world = ("double", world[1])
+        is_local = item.get_closest_marker("one_host") or item.path.parent.name == "device"
+        if world == ("cpu", "hosts") and is_local:
+            return False
         if world == ("double", "processes") and {"processes"} not in marks:
             return item.path.name == "test_windows.py"
-        return all(mark & set(world) for mark in marks)
+        kinds = ("cpu", "processes") if world == ("cpu", "hosts") else world
+        return all(mark & set(kinds) for mark in marks)
 
     items[:] = filter(applies, items)
     if os.environ.get("SYMWIN_TEST_HIPMOCK") != "all":

@@ -13,6 +13,7 @@ from harness.experts import FP8, LAYOUTS, Round, small
 from harness.rank import meet_on_host
 from harness.reference import assert_same_bits
 
+pytestmark = pytest.mark.one_host
 SEEDS = int(os.environ.get("SYMWIN_TEST_SEEDS", "4"))
 
 

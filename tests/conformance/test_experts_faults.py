@@ -12,6 +12,7 @@ from harness.experts import Round, small
 from harness.rank import meet_on_host
 from harness.reference import assert_same_bits
 
+pytestmark = pytest.mark.one_host
 IDS = [[[0, 3, 4]] * 4, [[1, 2, 5]] * 4]
 
 

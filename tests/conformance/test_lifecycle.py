@@ -102,7 +102,7 @@ def test_shrink_after_a_mismatch_keeps_everyone(world):
 
 
 def test_a_rank_that_leaves_is_replaced_by_growing(world):
-    job, device = symwin.unique_id(), world.device
+    job, device = world.unique_id(), world.device
 
     @world.ranks(3)
     def outcomes(r):
@@ -160,7 +160,7 @@ def test_suspended_memory_really_is_free(world):
 
 @pytest.mark.only("processes")
 @pytest.mark.only("cpu", "double")
-@pytest.mark.parametrize("drops_first", [False, True])
+@pytest.mark.parametrize("drops_first", [False, pytest.param(True, marks=pytest.mark.one_host)])
 def test_poll_finds_a_death_that_no_call_has(world, drops_first):
     @world.ranks(2)
     def outcomes(r):

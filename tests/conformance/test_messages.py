@@ -284,6 +284,7 @@ def test_a_batch_refuses_what_would_give_wrong_data(world):
 
 
 @pytest.mark.only("cpu")
+@pytest.mark.one_host
 def test_a_chain_of_receives_blames_its_end(world):
     @world.ranks(3)
     def _(r):

@@ -175,12 +175,14 @@ def test_a_wait_learns_of_a_death(world):
 
 
 def test_bad_arguments_are_refused_and_touch_nothing(world):
+    apart = world.hosts
+
     @world.ranks(2)
     def _(r):
         other = r.comm.split(0)
         foreign, window, signals = other.signals(1), r.comm.window(8, "int32"), r.comm.signals(2)
         x = r.array(np.ones(4, np.int32))
-        assert r.comm.mapped_ranks == [0, 1]
+        assert r.comm.mapped_ranks == ([r.rank] if apart else [0, 1])
         for message, call in {
             "4 elements at offset 5 are not within the window, which has 8": lambda: window.put(
                 0, x, offset=5
@@ -219,7 +221,9 @@ def test_bad_arguments_are_refused_and_touch_nothing(world):
                 call()
 
 
-@pytest.mark.parametrize("what", ["signals", "device_comm"])
+@pytest.mark.parametrize(
+    "what", ["signals", pytest.param("device_comm", marks=pytest.mark.one_host)]
+)
 def test_ranks_must_ask_for_the_same(world, what):
     @world.ranks(3)
     def _(r):

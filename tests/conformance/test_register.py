@@ -51,7 +51,11 @@ def test_two_windows_of_one_buffer_stay_apart(world, kind):
         expected[start + 8 : start + MIB] = 8 - r.rank
         assert (whole.read() == expected).all()
         assert r.part(second.local).address == whole.address + start
-        assert r.part(second.peer(1 - r.rank)).read()[-1] == 7 + r.rank
+        if len(r.comm.mapped_ranks) == 2:
+            assert r.part(second.peer(1 - r.rank)).read()[-1] == 7 + r.rank
+        else:
+            assert second.get(1 - r.rank, np.zeros(1, np.uint8), offset=MIB - 1) == 7 + r.rank
+        r.barrier()
         r.kept[:] = r.kept[:1]
         del first, second
         finish(r)
@@ -73,6 +77,7 @@ def test_collectives_work_on_registered_memory(world):
 
 
 @pytest.mark.only("processes")
+@pytest.mark.one_host
 def test_a_thousand_registrations_share_a_mapping_and_leave_nothing(world):
     times = 1000 if world.real_gpu or world.device == "cpu" else 40
     if world.real_gpu and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:

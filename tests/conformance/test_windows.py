@@ -9,6 +9,7 @@ import pytest
 import symwin
 
 
+@pytest.mark.one_host
 def test_a_window_starts_zeroed_and_peers_see_it_after_a_barrier(world):
     @world.ranks(3)
     def _(r):

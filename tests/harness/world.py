@@ -21,6 +21,11 @@ def as_threads(body, size, options):
     return [future.result() for future in futures]
 
 
+def as_host(host, function, *arguments):
+    os.environ["SYMWIN_HOST_ID"] = str(host)
+    return function(*arguments)
+
+
 def as_process(body, unique_id, rank, size, options):
     rank = Rank(symwin.Comm(unique_id, rank, size, **options))
     try:
@@ -38,21 +43,29 @@ def play(body, rank):
 
 class World:
     def __init__(self, workers, device, mode, real_gpu):
-        self.workers, self.device, self.mode, self.real_gpu = workers, device, mode, real_gpu
+        self.workers, self.device, self.real_gpu = workers, device, real_gpu
+        # Processes that pose as hosts of two ranks, so an odd number gives uneven ones.
+        self.hosts, self.mode = mode == "hosts", mode.replace("hosts", "processes")
         self.vendor = device.split(":")[0]
         # Under compute-sanitizer, a GPU gets small cases too.
         self.large = real_gpu and not os.environ.get("SYMWIN_TEST_SMALL")
 
-    def run(self, size, body, **options):
+    def run(self, size, body, layout=None, **options):
         """Calls `body(rank)` on each of `size` ranks, and gives the results."""
         options = {"device": self.device, "timeout": 30.0, **options}
         if self.vendor == "hip":
             options["device"] = options["device"].replace("cuda", "hip")
         if self.mode == "threads":
             return self.workers.run([functools.partial(as_threads, body, size, options)])[0]
-        job = symwin.unique_id()
+        job = self.unique_id()
         ranks = [functools.partial(as_process, body, job, r, size, options) for r in range(size)]
+        if self.hosts:
+            hosts = layout or [r // (1 if size == 2 else 2) for r in range(size)]
+            ranks = [functools.partial(as_host, *pair) for pair in zip(hosts, ranks, strict=True)]
         return self.workers.run(ranks)
+
+    def unique_id(self):
+        return symwin.unique_id(interface="lo" if self.hosts else None)
 
     def ranks(self, size, **options):
         """`run` as a decorator: the function's name becomes the list of results."""

@@ -1,45 +1,24 @@
 """Two hosts, made of network namespaces with a cable between them."""
 
 import asyncio
-import os
 import subprocess
 import time
 
 import pytest
 
 import symwin
+from harness.namespaces import NETWORKS, ip, two_hosts
 from symwin import msg
 
 from .peers import MIB, pattern, process, same
 
 TIMEOUT = 2
-NETWORKS = {"IPv4": "10.77.0.{}/24", "IPv6": "fd77::{}/64"}
-
-
-def ip(command):
-    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
 
 
 @pytest.fixture(params=NETWORKS.values(), ids=list(NETWORKS))
 def hosts(request):
-    """The names of two namespaces, and the first one's address."""
-    names = [f"symwin-{os.getpid()}-{number}" for number in (1, 2)]
-    try:
-        try:
-            for name in names:
-                ip(f"netns add {name}")
-            ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
-            for number, name in enumerate(names, 1):
-                flags = "nodad" * (":" in request.param)
-                ip(f"-n {name} address add {request.param.format(number)} dev cable {flags}")
-                ip(f"-n {name} link set cable up")
-                ip(f"-n {name} link set lo up")
-        except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"cannot make network namespaces: {getattr(error, 'stderr', error)}")
-        yield names, request.param.format(1).split("/")[0]
-    finally:
-        for name in names:
-            subprocess.run(f"ip netns delete {name}", shell=True, capture_output=True)
+    with two_hosts(request.param) as made:
+        yield made
 
 
 async def host(address, port, timeout):

@@ -22,6 +22,8 @@ const GRACE: Duration = Duration::from_secs(3);
 
 pub struct Launch<'a> {
     pub ranks: usize,
+    /// The first of them among the ranks of all hosts, and the number of those.
+    pub place: (usize, usize),
     pub device: Option<&'a str>,
     pub mps: bool,
     /// More variables for every rank.
@@ -44,8 +46,12 @@ impl Launch<'_> {
                 .map_err(|error| Error::os("sigaction", error))?;
         }
         let daemon = self.mps.then(Daemon::start).transpose()?;
-        let job: String =
-            UniqueId::new()?.as_bytes().iter().take(40).map(|byte| format!("{byte:02x}")).collect();
+        let job: String = UniqueId::local()?
+            .as_bytes()
+            .iter()
+            .take(40)
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
         let mut ranks = Ranks(Vec::new());
         for rank in 0..self.ranks {
             let mut command = self.command(rank, &job);
@@ -54,7 +60,7 @@ impl Launch<'_> {
             }
             let program = self.command[0].display();
             ranks.0.push((
-                rank,
+                self.place.0 + rank,
                 command.spawn().map_err(|error| Error::os(format!("starting {program}"), error))?,
             ));
         }
@@ -82,10 +88,11 @@ impl Launch<'_> {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).env("SYMWIN_JOB", job);
         // The names without a prefix are torchrun's.
-        let sizes = ["SYMWIN_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"];
-        let ranks = ["SYMWIN_RANK", "SYMWIN_LOCAL_RANK", "RANK", "LOCAL_RANK"];
-        command.envs(sizes.map(|name| (name, self.ranks.to_string())));
-        command.envs(ranks.map(|name| (name, rank.to_string())));
+        let (first, size) = self.place;
+        command.envs(["SYMWIN_SIZE", "WORLD_SIZE"].map(|name| (name, size.to_string())));
+        command.envs(["SYMWIN_RANK", "RANK"].map(|name| (name, (first + rank).to_string())));
+        command.envs(["SYMWIN_LOCAL_RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+        command.env("LOCAL_WORLD_SIZE", self.ranks.to_string());
         command.envs(self.device.map(|device| ("SYMWIN_DEVICE", device)));
         command.envs(self.variables.iter().cloned());
         if rank > 0 {

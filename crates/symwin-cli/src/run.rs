@@ -11,9 +11,18 @@ use crate::shipped;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The number of ranks
+    /// The number of ranks on this host
     #[arg(short = 'n', long, value_parser = crate::rank_count())]
     ranks: usize,
+    /// The number of hosts, on each of which this command is run. They need the same SYMWIN_SECRET
+    #[arg(long, requires_all = ["node_rank", "root"], value_parser = clap::value_parser!(u16).range(1..))]
+    nodes: Option<u16>,
+    /// This host's number, from 0
+    #[arg(long, requires = "nodes")]
+    node_rank: Option<u16>,
+    /// HOST:PORT on host 0, where the ranks meet. torch's store gets the port after it
+    #[arg(long, requires = "nodes", value_parser = root)]
+    root: Option<(String, u16)>,
     /// The ranks' device: cpu, cuda, cuda:N, hip or hip:N
     #[arg(long, value_parser = crate::device_name)]
     device: Option<String>,
@@ -29,17 +38,48 @@ pub struct Arguments {
 }
 
 pub fn main(arguments: &Arguments) -> Result<u8> {
-    let Arguments { ranks, device, mps, nccl, command } = arguments;
-    let variables = &mut torch_store();
+    let Arguments { ranks, nodes, node_rank, root, device, mps, nccl, command } = arguments;
+    let (nodes, node) = (usize::from(nodes.unwrap_or(1)), usize::from(node_rank.unwrap_or(0)));
+    let (first, size) = (node * ranks, nodes * ranks);
+    if node >= nodes || size > symwin::MAX_RANKS_ACROSS_HOSTS {
+        return Err(Error::InvalidArgument(format!(
+            "there is no node {node} among {nodes}, or {size} ranks are more than {}",
+            symwin::MAX_RANKS_ACROSS_HOSTS
+        )));
+    }
+    if nodes > 1 && std::env::var_os("SYMWIN_SECRET").is_none_or(|secret| secret.is_empty()) {
+        return Err(Error::InvalidArgument(
+            "set SYMWIN_SECRET to the same random text on every host".into(),
+        ));
+    }
+    let root = root.as_ref().filter(|_| nodes > 1);
+    let variables = &mut torch_store(root);
+    variables.extend(root.map(|(host, port)| ("SYMWIN_ROOT", format!("{host}:{port}").into())));
     variables.extend(nccl.then(|| preload("libsymwin_nccl.so")).transpose()?);
-    Launch { ranks: *ranks, device: device.as_deref(), mps: *mps, variables, command }.run()
+    Launch {
+        ranks: *ranks,
+        place: (first, size),
+        device: device.as_deref(),
+        mps: *mps,
+        variables,
+        command,
+    }
+    .run()
+}
+
+fn root(text: &str) -> Result<(String, u16), &'static str> {
+    let parts =
+        text.rsplit_once(':').and_then(|(host, port)| Some((host.to_owned(), port.parse().ok()?)));
+    parts.filter(|(host, port)| !host.is_empty() && *port != 0).ok_or("it is not HOST:PORT")
 }
 
 /// Where torch.distributed's ranks meet, unless the caller has said.
-fn torch_store() -> Vec<(&'static str, OsString)> {
-    let port = free_port().map(|port| ("MASTER_PORT", port.to_string().into()));
-    let defaults =
-        port.into_iter().chain([("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string().into())]);
+fn torch_store(root: Option<&(String, u16)>) -> Vec<(&'static str, OsString)> {
+    let port = root.map_or_else(free_port, |(_, port)| port.checked_add(1));
+    let port = port.map(|port| ("MASTER_PORT", port.to_string().into()));
+    let host =
+        root.map_or(Ipv4Addr::LOCALHOST.to_string(), |(host, _)| host.replace(['[', ']'], ""));
+    let defaults = port.into_iter().chain([("MASTER_ADDR", host.into())]);
     defaults.filter(|(name, _)| std::env::var_os(name).is_none()).collect()
 }
 

@@ -148,7 +148,7 @@ fn join_all(comms: &Out<Key>, size: usize, devices: &Array<c_int>) -> Result<()>
     let ordinal =
         |&device| natural("a device", device).and_then(|n| Driver::get()?.properties(n).map(|_| n));
     let (ordinals, id) =
-        (devices.iter().map(ordinal).collect::<Result<Vec<_>>>()?, UniqueId::new()?);
+        (devices.iter().map(ordinal).collect::<Result<Vec<_>>>()?, UniqueId::local()?);
     let begin = |(rank, ordinal)| {
         Comm::begin(&id, rank, size, &symwin::Config::new().device(Device::Cuda(ordinal)))
     };

@@ -567,6 +567,12 @@ impl Comm {
         .into())
     }
 
+    /// This rank's "sent_bytes" to other hosts, and its "connections".
+    fn network_stats(&self) -> PyResult<std::collections::BTreeMap<&'static str, u64>> {
+        let stats = self.lock()?.open()?.network_stats();
+        Ok([("sent_bytes", stats.sent_bytes), ("connections", stats.connections as u64)].into())
+    }
+
     /// Waits for every rank, and releases the communicator. Collective; closing again does nothing.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let mut turn = self.turn(py, None)?;

@@ -23,10 +23,15 @@ use std::ffi::OsString;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-/// A fresh id for one job on this host: 128 bytes to hand to every rank's `Comm`.
+/// A fresh id for one job: 128 bytes to hand to every rank's `Comm`.
+///
+/// It is for this host alone, unless `interface` or SYMWIN_INTERFACE names a network interface, an
+/// address or "auto". Then this process listens there, and must live until the ranks have come.
 #[pyfunction]
-fn unique_id(py: Python<'_>) -> PyResult<Bound<'_, PyBytes>> {
-    Ok(PyBytes::new(py, symwin::UniqueId::new().map_err(error::raise)?.as_bytes()))
+#[pyo3(signature = (*, interface=None))]
+fn unique_id<'py>(py: Python<'py>, interface: Option<&str>) -> PyResult<Bound<'py, PyBytes>> {
+    let id = interface.map_or_else(symwin::UniqueId::new, symwin::UniqueId::on_interface);
+    Ok(PyBytes::new(py, id.map_err(error::raise)?.as_bytes()))
 }
 
 /// Runs the command line, and returns its exit status. `program` is how to start it again.

@@ -63,9 +63,10 @@ pub fn config(options: Option<&Bound<'_, PyDict>>) -> PyResult<Config> {
     let mut config = Config::new().interrupt(error::interrupted);
     for (name, value) in options.into_iter().flatten() {
         config = match &*name.str()?.to_cow()? {
-            "device" | "timeout" | "max_sms" | "name" if value.is_none() => config,
+            "device" | "timeout" | "host_timeout" | "max_sms" | "name" if value.is_none() => config,
             "device" => config.device_named(&device_name(&value)?).map_err(raise)?,
             "timeout" => config.timeout(duration(value.extract()?)?),
+            "host_timeout" => config.host_timeout(duration(value.extract()?)?),
             "max_sms" => config.max_sms(index("max_sms", value.extract()?)?),
             "name" => config.name(value.extract::<String>()?),
             "_deny_atomics" => config.deny_atomics(value.extract()?),

@@ -34,9 +34,21 @@ impl FromIterator<usize> for Ranks {
 
 impl Display for Ranks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ranks: Vec<_> = self.iter().map(|rank| rank.to_string()).collect();
-        write!(f, "rank{} {}", if ranks.len() == 1 { "" } else { "s" }, ranks.join(", "))
+        f.write_str(&listed(&self.to_vec()))
     }
+}
+
+/// "rank 1", or "ranks 0, 2, 5 to 9".
+pub(crate) fn listed(ranks: &[usize]) -> String {
+    let words = ranks.chunk_by(|a, b| a + 1 == *b).flat_map(|run| match run {
+        [first, _, _, _, .., last] => vec![format!("{first} to {last}")],
+        _ => run.iter().map(usize::to_string).collect(),
+    });
+    format!(
+        "rank{} {}",
+        if ranks.len() == 1 { "" } else { "s" },
+        words.collect::<Vec<_>>().join(", ")
+    )
 }
 
 /// Fails unless every rank's value is the same. The ranks outside the majority are blamed, or all
@@ -45,21 +57,26 @@ pub(crate) fn unanimous<T: Display + PartialEq>(
     subject: impl Display,
     values: impl IntoIterator<Item = (usize, T)>,
 ) -> Result<(), Error> {
-    let mut camps: Vec<(T, Ranks)> = Vec::new();
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by_key(|&(rank, _)| rank);
+    let (count, mut camps) = (values.len(), Vec::<(T, Vec<usize>)>::new());
     for (rank, value) in values {
         match camps.iter_mut().find(|(held, _)| *held == value) {
-            Some((_, ranks)) => ranks.0 |= 1 << rank,
-            None => camps.push((value, Ranks(1 << rank))),
+            Some((_, ranks)) => ranks.push(rank),
+            None => camps.push((value, vec![rank])),
         }
     }
     if camps.len() < 2 {
         return Ok(());
     }
-    let all = camps.iter().fold(0, |all, (_, ranks)| all | ranks.0);
-    let majority = camps.iter().find(|(_, ranks)| 2 * ranks.0.count_ones() > all.count_ones());
-    let views: Vec<_> = camps.iter().map(|(value, ranks)| format!("{ranks}: {value}")).collect();
+    let views: Vec<_> =
+        camps.iter().map(|(value, ranks)| format!("{}: {value}", listed(ranks))).collect();
+    let minorities =
+        camps.into_iter().map(|(_, ranks)| ranks).filter(|ranks| 2 * ranks.len() <= count);
+    let mut ranks: Vec<_> = minorities.flatten().collect();
+    ranks.sort_unstable();
     Err(Error::Mismatch {
-        ranks: Ranks(all & !majority.map_or(0, |(_, ranks)| ranks.0)).to_vec(),
+        ranks,
         message: format!("ranks disagree on {subject}: {}", views.join("; ")),
     })
 }

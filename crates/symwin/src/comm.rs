@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::blame::unanimous;
+use crate::blame::{listed, unanimous};
 use crate::bootstrap::Bootstrap;
 use crate::bootstrap::launcher::Place;
 use crate::config::checked_timeout;
@@ -63,15 +63,15 @@ impl Comm {
     pub fn from_env(config: &Config) -> Result<Self> {
         let place = Place::from_env()?;
         // A refused call must not use up an id, or its retry would look for another job.
-        check_place(place.rank, place.size)?;
+        check_place(place.rank, place.size, place.spans_hosts())?;
         Engine::probe(config.resolve_device(place.local_rank)?, config)?;
         Self::join(&place.next_id()?, place.rank, place.size, place.local_rank, config)
     }
 
     /// Makes all `size` ranks of a job in this process. Give each to a thread.
     pub fn local(size: usize, config: &Config) -> Result<Vec<Self>> {
-        check_place(0, size)?;
-        let id = &UniqueId::new()?;
+        check_place(0, size, false)?;
+        let id = &UniqueId::local()?;
         // A rank that fails before it joins would leave the others waiting, so look first.
         (0..size).try_for_each(|rank| Engine::probe(config.resolve_device(rank)?, config))?;
         std::thread::scope(|scope| {
@@ -95,9 +95,12 @@ impl Comm {
         local_rank: usize,
         config: &Config,
     ) -> Result<Self> {
-        check_place(rank, size)?;
+        check_place(rank, size, id.lobby().is_some())?;
         let device = config.resolve_device(local_rank)?;
-        let (engine, job, bootstrap) = Engine::start(id, (rank, size), device, config)?;
+        let (engine, job, bootstrap) = match id.lobby() {
+            Some(lobby) => crate::hosts::start(lobby, (rank, size), device, config),
+            None => Engine::start(id, (rank, size), device, config),
+        }?;
         symwin_hal::log!(DEBUG, "rank {rank} of {size} is ready on {device}");
         Ok(Self {
             engine,
@@ -117,18 +120,18 @@ impl Comm {
     /// This rank's number, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.job.rank
+        self.job.name(self.job.rank)
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.job.size
+        self.job.whole_size()
     }
 
     /// The ranks whose windows this one reaches by loads and stores, with itself.
     pub fn mapped_ranks(&self) -> std::ops::Range<usize> {
-        0..self.size()
+        self.job.name(0)..self.job.name(self.job.size)
     }
 
     /// Whether atomic operations work on the windows of every mapped rank. Signals work either way.
@@ -246,10 +249,30 @@ impl Comm {
         signature: Signature,
         value: T,
     ) -> Result<Vec<T>> {
+        if let Engine::Hosts(engine) = &mut self.engine {
+            return engine
+                .exchange(self.calls, signature, &value)
+                .map_err(|error| self.fail(error));
+        }
         let shares = self.with_peers(signature, |_, peers, patience| {
             peers.all_gather(Ok((value, vec![])), patience)?
         })?;
         Ok(shares.into_iter().map(|(value, _)| value).collect())
+    }
+
+    /// Keeps what the ranks of this host have made only if those of every host have succeeded.
+    pub(crate) fn confirm_across<T>(&mut self, signature: Signature, made: Result<T>) -> Result<T> {
+        if self.job.world.is_none() {
+            return made;
+        }
+        let failures = self.exchange(signature, made.as_ref().err().cloned())?;
+        failures.into_iter().flatten().next().map_or(made, Err)
+    }
+
+    /// Refuses `what` on several hosts.
+    pub(crate) fn check_one_host(&self, what: &str) -> Result<()> {
+        let refuse = |_| Err(Error::Unsupported(format!("{what} needs all ranks on one host")));
+        self.job.world.as_ref().map_or(Ok(()), refuse)
     }
 
     /// Fails the communicator unless every rank has the same `value`.
@@ -293,6 +316,9 @@ impl Comm {
     #[cold]
     pub(crate) fn note(&mut self, error: Error) -> Error {
         self.reported |= self.job.check().is_err_and(|fault| fault == error);
+        if let (Engine::Hosts(engine), true) = (&mut self.engine, self.job.board.has_fault()) {
+            engine.withdraw();
+        }
         error
     }
 
@@ -317,9 +343,11 @@ impl Comm {
     }
 }
 
-pub(crate) fn check_place(rank: usize, size: usize) -> Result<()> {
-    if !(1..=MAX_RANKS).contains(&size) {
-        return Err(invalid!("a communicator has 1 to {MAX_RANKS} ranks, not {size}"));
+pub(crate) fn check_place(rank: usize, size: usize, across_hosts: bool) -> Result<()> {
+    let most = if across_hosts { crate::MAX_RANKS_ACROSS_HOSTS } else { MAX_RANKS };
+    if !(1..=most).contains(&size) {
+        let place = if across_hosts { "" } else { " on one host" };
+        return Err(invalid!("a communicator{place} has 1 to {most} ranks, not {size}"));
     }
     if rank >= size {
         return Err(invalid!("there is no rank {rank} among {size} ranks"));
@@ -342,14 +370,13 @@ impl Handle {
     /// needed yet.
     pub fn poll(&self) -> Result<()> {
         self.0.check()?;
-        let dead = crate::blame::Ranks(self.0.dead().0 & !self.0.board.closed().0);
+        let dead = self.0.dead_anywhere();
         if dead.is_empty() {
             return Ok(());
         }
-        Err(Error::PeerLost {
-            ranks: dead.to_vec(),
-            message: format!("the process of {dead} ended"),
-        })
+        let or_silent = if self.0.world.is_some() { " or fell silent" } else { "" };
+        let message = format!("the process of {} ended{or_silent}", listed(&dead));
+        Err(Error::PeerLost { ranks: dead, message })
     }
 
     /// Fails the communicator on every rank, and ends their waits, on the host and in kernels.
@@ -368,6 +395,6 @@ impl std::fmt::Debug for Comm {
 
 impl std::fmt::Debug for Handle {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Handle(rank={}, size={})", self.0.rank, self.0.size)
+        write!(f, "Handle(rank={}, size={})", self.0.name(self.0.rank), self.0.whole_size())
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::device::Choice;
+use crate::hosts::World;
+use crate::job::JobId;
 use crate::{Device, Result, invalid};
 
 pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
@@ -20,6 +22,9 @@ pub struct Config {
     pub(crate) unordered_streams: bool,
     pub(crate) max_sms: Option<usize>,
     pub(crate) interrupt: Option<Interrupt>,
+    host_timeout: Option<Duration>,
+    /// For one group of a communicator on several hosts: its id, its world, and the group's first rank.
+    pub(crate) part_of: Option<(JobId, Arc<World>, usize)>,
     pub(crate) calls_made: u64,
     pub(crate) denies_atomics: bool,
 }
@@ -46,6 +51,13 @@ impl Config {
     /// How long any one wait may last. The default is `SYMWIN_TIMEOUT` seconds, else 600.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
+        self
+    }
+
+    /// How long a rank on another host may be silent before it counts as lost. Ranks keep in touch
+    /// whatever their programs are doing. The default is `SYMWIN_HOST_TIMEOUT` seconds, else 10.
+    pub fn host_timeout(mut self, timeout: Duration) -> Self {
+        self.host_timeout = Some(timeout);
         self
     }
 
@@ -118,16 +130,27 @@ impl Config {
     }
 
     pub(crate) fn resolve_timeout(&self) -> Result<Duration> {
-        match (self.timeout, variable("SYMWIN_TIMEOUT")) {
-            (Some(timeout), _) => checked_timeout(timeout),
-            (None, Some(text)) => (text.parse().ok())
-                .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-                .filter(|timeout| !timeout.is_zero())
-                .ok_or_else(|| {
-                    invalid!("SYMWIN_TIMEOUT is {text:?}, not a positive number of seconds")
-                }),
-            (None, None) => Ok(Duration::from_secs(600)),
+        resolve_seconds(self.timeout, "SYMWIN_TIMEOUT", 600)
+    }
+
+    pub(crate) fn resolve_host_timeout(&self) -> Result<Duration> {
+        match resolve_seconds(self.host_timeout, "SYMWIN_HOST_TIMEOUT", 10)? {
+            timeout if (0.5..=86_400.0).contains(&timeout.as_secs_f64()) => Ok(timeout),
+            timeout => Err(invalid!(
+                "the host timeout is {timeout:?}, and must be from half a second to a day"
+            )),
         }
+    }
+}
+
+fn resolve_seconds(given: Option<Duration>, name: &str, default: u64) -> Result<Duration> {
+    match (given, variable(name)) {
+        (Some(timeout), _) => checked_timeout(timeout),
+        (None, Some(text)) => (text.parse().ok())
+            .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+            .filter(|timeout| !timeout.is_zero())
+            .ok_or_else(|| invalid!("{name} is {text:?}, not a positive number of seconds")),
+        (None, None) => Ok(Duration::from_secs(default)),
     }
 }
 

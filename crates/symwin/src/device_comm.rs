@@ -24,8 +24,9 @@ impl Anchor {
     pub fn new(job: &Job, watch: u64, owner: Arc<dyn Any + Send + Sync>, atomics: bool) -> Self {
         let handle = Handle {
             watch,
-            rank: job.rank as u16,
-            size: job.size as u16,
+            rank: job.name(job.rank) as u16,
+            size: job.whole_size() as u16,
+            first_mapped: job.first as u16,
             mapped: job.size as u16,
             version: device::HANDLE_VERSION,
             flags: if atomics { device::HANDLE_ATOMICS } else { 0 },
@@ -40,6 +41,11 @@ impl Anchor {
 
     pub fn size(&self) -> usize {
         self.handle.size.into()
+    }
+
+    pub fn mapped(&self) -> std::ops::Range<usize> {
+        let first = usize::from(self.handle.first_mapped);
+        first..first + usize::from(self.handle.mapped)
     }
 
     pub fn has_atomics(&self) -> bool {
@@ -127,6 +133,7 @@ impl Comm {
                 Resources::MAX
             ));
         }
+        self.check_one_host("communication inside a kernel")?;
         let signature = Signature::of(Kind::DeviceComm);
         let id = self.begin_window(signature, "the resources of kernels", wish)?;
         let bytes = barriers * self.size() * BARRIER_BYTES + counters * SIGNAL_BYTES;

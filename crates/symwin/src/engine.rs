@@ -13,7 +13,7 @@ use crate::memory::{Symmetric, Windows};
 use crate::one_sided::Access;
 use crate::plan::Topology;
 use crate::signature::{Kind, Signature};
-use crate::{Config, Device, Result, Stream, UniqueId, View, cpu, gpu};
+use crate::{Config, Device, Result, Stream, UniqueId, View, cpu, gpu, hosts};
 
 /// A validated collective call.
 #[derive(Clone, Copy)]
@@ -81,6 +81,7 @@ impl Profile {
 pub(crate) enum Engine {
     Cpu(Box<cpu::Engine>),
     Gpu(Box<gpu::Engine>),
+    Hosts(Box<hosts::Engine>),
 }
 
 /// Methods that every engine has, and methods that do nothing on the CPU.
@@ -91,6 +92,7 @@ macro_rules! forward {
         pub fn $name(&$($mutable)? self $(, $argument: $type)*) -> $result {
             match self {
                 Self::Cpu(_engine) => forward!(@first $($on_cpu,)? _engine.$name($($argument),*)),
+                Self::Hosts(_engine) => forward!(@first $($on_cpu,)? _engine.$name($($argument),*)),
                 Self::Gpu(engine) => engine.$name($($argument),*),
             }
         }
@@ -125,8 +127,13 @@ impl Engine {
             profiles.iter().map(|profile| profile.reproducible).enumerate(),
         )?;
 
-        let job =
-            Job::join(&bootstrap, rank, profiles.iter().map(|p| p.process).collect(), limits)?;
+        let job = Job::join(
+            &bootstrap,
+            rank,
+            profiles.iter().map(|p| p.process).collect(),
+            limits,
+            config,
+        )?;
         let engine = match device {
             Device::Cpu => {
                 let cores = profiles.iter().map(|profile| &profile.cores[..]);
@@ -160,7 +167,7 @@ impl Engine {
         /// Starts a message. Tickets count up.
         fn post(&mut, message: Message) -> Result<u64>;
         /// Lets the message just posted progress apart from later calls.
-        fn release(&mut, _ticket: u64) -> Result<()> = Ok(());
+        fn release(&mut, ticket: u64) -> Result<()>;
         /// Waits for a message; on a GPU, makes the stream wait.
         fn complete(&mut, ticket: u64) -> Result<()>;
         fn test(&mut, ticket: u64) -> Result<bool>;
@@ -197,15 +204,19 @@ impl Engine {
 
     /// On the CPU, long messages are read straight from the sender's windows.
     pub fn learn_windows(&mut self, windows: &Windows) {
-        if let Self::Cpu(engine) = self {
-            engine.learn_windows(windows);
+        match self {
+            Self::Cpu(engine) => engine.learn_windows(windows),
+            Self::Hosts(engine) => engine.local.learn_windows(windows),
+            Self::Gpu(_) => {}
         }
     }
 
     /// Releases everything now. A plain drop would leave a GPU's memory for later.
     pub fn close(self) {
-        if let Self::Gpu(engine) = self {
-            engine.close();
+        match self {
+            Self::Cpu(_) => {}
+            Self::Gpu(engine) => engine.close(),
+            Self::Hosts(engine) => engine.close(),
         }
     }
 }

@@ -35,6 +35,7 @@ mod device_comm;
 mod element;
 mod engine;
 mod gpu;
+mod hosts;
 mod job;
 mod kernel;
 mod layout;
@@ -68,7 +69,7 @@ pub use device_comm::{DeviceComm, DeviceHandle, Resources};
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use kernel::Kernel;
-pub use lifecycle::{Creation, MemoryStats};
+pub use lifecycle::{Creation, MemoryStats, NetworkStats};
 pub use reduce_norm::RmsNorm;
 pub use rows::{rms_norm, softmax};
 pub use shrink::Shrunk;
@@ -81,7 +82,10 @@ pub use transfer::{Refused, Transfer};
 pub use view::{View, ViewMut};
 pub use window::{RawWindow, Window};
 
-/// The most ranks of a communicator.
+/// The most ranks of a communicator on several hosts.
+pub const MAX_RANKS_ACROSS_HOSTS: usize = hosts::MAX_RANKS;
+
+/// The most ranks of a communicator on one host.
 pub const MAX_RANKS: usize = symwin_kernels::abi::MAX_RANKS;
 
 /// Makes an [`Error::InvalidArgument`] from a format string.

@@ -5,6 +5,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::blame::Ranks;
+use crate::engine::Engine;
 use crate::job::Subject;
 use crate::signature::{Kind, Signature};
 use crate::{Comm, Config, Error, MAX_RANKS, Result, UniqueId, invalid};
@@ -42,11 +43,21 @@ pub struct MemoryStats {
     pub windows: usize,
 }
 
+/// What one rank has done between hosts. On one host it is all zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NetworkStats {
+    /// The bytes that it has sent to other hosts, without UCX's headers.
+    pub sent_bytes: u64,
+    /// The ranks that it has a connection to.
+    pub connections: usize,
+}
+
 impl Comm {
     /// Collective. Like [`new`](Self::new), but returns at once, so that one thread can make
     /// several ranks, or do other work while the others come.
     pub fn begin(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Creation> {
-        crate::comm::check_place(rank, size)?;
+        crate::comm::check_place(rank, size, id.lobby().is_some())?;
         let (id, config, wanted) = (*id, config.clone(), Arc::new(()));
         let handle = Arc::downgrade(&wanted);
         let create = move || {
@@ -77,14 +88,15 @@ impl Comm {
         id: &UniqueId,
         rank: usize,
         size: usize,
-        members: Ranks,
+        members: Vec<usize>,
     ) -> Result<Self> {
         let (config, job) = (self.derived_config(), self.job.clone());
         let trouble = Arc::new(move || {
-            let dead = Ranks(job.dead().0 & members.0);
+            let mut dead = job.dead_anywhere();
+            dead.retain(|rank| members.contains(rank));
             job.check()
                 .err()
-                .or_else(|| (!dead.is_empty()).then(|| Subject::Creation.lost(Some(&job), dead)))
+                .or_else(|| (!dead.is_empty()).then(|| Subject::Creation.lost_ranks(&job, dead)))
         });
         let watch = Arc::downgrade(&trouble);
         let watching = config
@@ -100,24 +112,37 @@ impl Comm {
         let signature = Signature::of(Kind::Split);
         self.meet(signature)?;
         let wishes = self.exchange(signature, (color, key))?;
-        let Some(color) = color else { return Ok(None) };
-        let members = || (0..self.size()).filter(|&rank| wishes[rank].0 == Some(color));
-        let rank = members().filter(|&other| (wishes[other].1, other) < (key, self.rank())).count();
-        let id = UniqueId::derived(&format!("{:?} split {} {color}", self.job.id, self.calls));
-        self.make_child(&id, rank, members().count(), members().collect()).map(Some)
+        let mut members: Vec<_> =
+            (0..self.size()).filter(|&rank| color.is_some() && wishes[rank].0 == color).collect();
+        members.sort_by_key(|&rank| wishes[rank].1);
+        let rank = members.iter().position(|&member| member == self.rank());
+        let mut id =
+            UniqueId::derived(&format!("{:?} split {} {color:?}", self.job.id, self.calls));
+        if let Engine::Hosts(engine) = &self.engine {
+            // The first of a color that is not within one group opens a lobby for it.
+            let opens = rank == Some(0)
+                && !members.iter().all(|member| self.mapped_ranks().contains(member));
+            let own =
+                opens.then(|| UniqueId::serve(engine.address).map(|id| hex::encode(id.as_bytes())));
+            let ids = self.exchange(signature, own)?;
+            if let Some(text) = members.first().and_then(|&first| ids[first].clone()) {
+                id = UniqueId::from_bytes(&hex::decode(text?).unwrap_or_default())?;
+            }
+        }
+        rank.map(|rank| self.make_child(&id, rank, members.len(), members)).transpose()
     }
 
     /// For NCCL's ABI: a shrink without a fault, which leaves this communicator usable. `members`
     /// alone call it, with a `number` that they have not used for these members before.
     #[doc(hidden)]
     pub fn subset(&mut self, members: &[usize], number: u64) -> Result<Self> {
-        self.check()?;
+        self.check().and(self.check_one_host("a shrink without a fault"))?;
         members.iter().try_for_each(|&rank| self.check_rank("member", rank))?;
         let members: Ranks = members.iter().copied().collect();
         let rank = members.iter().position(|rank| rank == self.rank());
         let rank = rank.ok_or_else(|| invalid!("rank {} cannot exclude itself", self.rank()))?;
         let id = UniqueId::derived(&format!("{:?} subset {} {number}", self.job.id, members.0));
-        self.make_child(&id, rank, members.iter().count(), members)
+        self.make_child(&id, rank, members.iter().count(), members.to_vec())
     }
 
     /// For NCCL's ABI: a drop that first ends this rank's kernels. Unlike an abort, it fails the
@@ -130,11 +155,15 @@ impl Comm {
     /// Collective. Makes a communicator of `size` ranks in which these keep their numbers. Each
     /// newcomer calls [`new`](Self::new) with the same fresh `id` and one of the numbers after them.
     pub fn grow(&mut self, id: &UniqueId, size: usize) -> Result<Self> {
-        if !(self.size()..=MAX_RANKS).contains(&size) {
+        let most = if id.lobby().is_some() { crate::MAX_RANKS_ACROSS_HOSTS } else { MAX_RANKS };
+        if !(self.size()..=most).contains(&size) {
             return Err(invalid!(
-                "{} ranks cannot grow to {size}; the most is {MAX_RANKS}",
+                "{} ranks cannot grow to {size}; the most is {most}",
                 self.size()
             ));
+        }
+        if id.lobby().is_none() {
+            self.check_one_host("an id with no interface")?;
         }
         let signature = Signature { count: size, ..Signature::of(Kind::Grow) };
         self.meet(signature)?;
@@ -166,6 +195,13 @@ impl Comm {
         })??;
         self.suspended = false;
         Ok(())
+    }
+
+    /// What this rank has done between hosts.
+    pub fn network_stats(&self) -> NetworkStats {
+        let Engine::Hosts(engine) = &self.engine else { return NetworkStats::default() };
+        let (sent_bytes, connections) = engine.traffic();
+        NetworkStats { sent_bytes, connections }
     }
 
     /// The memory that this rank holds.

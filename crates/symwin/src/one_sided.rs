@@ -92,7 +92,9 @@ impl RawWindow {
         offset: usize,
     ) -> Result<Range<'a>> {
         comm.check_own(self, "window")?;
-        let (part, count) = (self.peer(peer)?, buffer.len());
+        // Every rank's part has the same length, and one on another host overlaps nothing.
+        let is_far = peer < comm.size() && !comm.mapped_ranks().contains(&peer);
+        let (part, count) = (if is_far { self.local() } else { self.peer(peer)? }, buffer.len());
         buffer.check_on("buffer", comm.device())?;
         if buffer.dtype() != part.dtype() {
             return Err(invalid!(
@@ -107,7 +109,7 @@ impl RawWindow {
                 part.len()
             ));
         }
-        if part.slice(offset..offset + count)?.may_overlap(&buffer) {
+        if !is_far && part.slice(offset..offset + count)?.may_overlap(&buffer) {
             return Err(invalid!(
                 "the buffer overlaps the range of the window that it is copied with"
             ));

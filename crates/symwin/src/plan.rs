@@ -23,6 +23,8 @@ pub(crate) enum Link {
     OneGpu,
     /// NVLink or PCIe.
     BetweenGpus,
+    /// Between hosts. Only the estimate knows of it.
+    Network,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -64,6 +66,10 @@ impl Topology {
         Self { ranks, link: Link::Host, blocks: 1, threads: 1, lanes: 1 }
     }
 
+    pub fn network(ranks: usize) -> Self {
+        Self { link: Link::Network, ..Self::host(ranks) }
+    }
+
     /// The most bytes between one pair of ranks for the one-shot, and for the two-shot.
     ///
     /// The rows for the host and for one GPU are measured. Those between GPUs are not: they keep
@@ -73,7 +79,7 @@ impl Topology {
         const K: usize = 1 << 10;
         let n = self.ranks.max(2);
         match (self.link, kind, n) {
-            (Link::Host, ..) => ((32 * K) >> n.ilog2(), 0),
+            (Link::Host | Link::Network, ..) => ((32 * K) >> n.ilog2(), 0),
             (Link::OneGpu, Kind::AllReduce, 3..=4) => (128 * K, 512 * K),
             (Link::BetweenGpus, Kind::AllReduce, 3..=4) => (64 * K, 512 * K),
             (_, Kind::AllReduce, 5..) => (128 * K / n, 256 * K),
@@ -208,6 +214,7 @@ impl Topology {
     pub fn time(self, hops: u32, bytes: usize) -> Duration {
         let (launch_us, hop_us, bytes_per_us) = match self.link {
             Link::Host => (0.0, 0.2, 10e3),
+            Link::Network => (0.0, 10.0 * f64::from(self.ranks.max(2).ilog2()), 2e3),
             Link::OneGpu => (0.3 * self.ranks as f64, 1.3, 900e3 / self.ranks as f64),
             Link::BetweenGpus => (1.0, 2.5, 370e3),
         };

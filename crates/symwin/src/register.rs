@@ -87,18 +87,24 @@ impl Comm {
             let own =
                 own.map(|(offer, file)| (offer.clone(), file.iter().map(AsFd::as_fd).collect()));
             peers.all_gather(own, patience)
-        })??;
-        let mapped = self.map_all(&buffer, &offers);
-        let (parts, table) =
-            self.with_peers(signature, |_, peers, patience| peers.confirm(mapped, patience))??;
-        let mut window = self.wrap_window(id, table, shape, dtype);
+        })?;
+        let mapped = match offers.map(|offers| self.map_all(&buffer, &offers)) {
+            Ok(mapped) => {
+                self.with_peers(signature, |_, peers, patience| peers.confirm(mapped, patience))?
+            }
+            Err(error) => Err(error),
+        };
+        let window = mapped.map(|(parts, table)| {
+            let mut window = self.wrap_window(id, table, shape, dtype);
+            window.parts = Some(parts);
+            window
+        });
+        let window = self.publish_window(signature, window)?;
         // Collectives already know memory that lies in a window.
-        let is_new = !matches!(offers[self.rank()].0, Offer::Nothing | Offer::Window { .. });
-        if is_new && parts.iter().all(|part| part.is_multiple_of(ALIGNMENT)) {
+        let is_new = !matches!(own, Ok((Offer::Nothing | Offer::Window { .. }, _)));
+        if is_new && window.parts.iter().flatten().all(|part| part.is_multiple_of(ALIGNMENT)) {
             self.windows.insert(id, (buffer.address, buffer.bytes()), &window.memory);
-            self.engine.learn_windows(&self.windows);
         }
-        window.parts = Some(parts);
         Ok(window)
     }
 
@@ -132,7 +138,7 @@ impl Comm {
         offers: &[(Offer, Vec<OwnedFd>)],
     ) -> Result<(Vec<usize>, Symmetric)> {
         let map = |(rank, (offer, files)): (usize, &(Offer, Vec<OwnedFd>))| match offer {
-            Offer::File { .. } | Offer::Allocation { .. } if rank == self.rank() => {
+            Offer::File { .. } | Offer::Allocation { .. } if rank == self.job.rank => {
                 Ok((own.address, Box::new(()) as Lease))
             }
             offer => self.map(rank, offer, files.first(), own.bytes()),
@@ -158,6 +164,7 @@ impl Comm {
             (&Offer::Window { id, offset }, _) => {
                 let memory = self.windows.get(id).filter(|memory| offset + bytes <= memory.stride);
                 let memory = memory.ok_or_else(|| {
+                    let rank = self.job.name(rank);
                     invalid!("the buffer of rank {rank} is in a window that this rank has dropped")
                 })?;
                 Ok((memory.part(rank) + offset, Box::new(memory)))

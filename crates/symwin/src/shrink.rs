@@ -37,11 +37,20 @@ impl Comm {
         }
         self.check_open()?;
         self.engine.refuse_capture("shrink")?;
-        let (job, excluded) = (self.job.clone(), exclude.iter().copied().collect());
+        let (job, near) = (self.job.clone(), self.mapped_ranks());
+        let excluded = exclude
+            .iter()
+            .filter(|rank| near.contains(rank))
+            .map(|rank| rank - near.start)
+            .collect();
         let aborts = job.aborts.load(Relaxed);
         job.shun(excluded);
         let completed = self.engine.settle(self.calls)?;
         self.ended = true;
+        if let Some(world) = &job.world {
+            job.leave();
+            return self.shrink_across(world, exclude, completed, aborts);
+        }
         job.board.roll().answer(job.rank, 0, excluded, completed);
         // Peers that are still in a call of the old communicator now stop waiting for this rank.
         job.leave();

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use symwin_kernels::device::Handle;
 
 use crate::device_comm::Anchor;
+use crate::engine::Engine;
 use crate::memory::Symmetric;
 use crate::signature::{Kind, MAX_COUNT, Signature};
 use crate::{Comm, DType, Device, DeviceHandle, Element, Result, View, ViewMut, invalid};
@@ -26,7 +27,7 @@ pub struct RawWindow {
     /// Where the parts of a registered window are. Its `memory` is this table, on the device.
     pub(crate) parts: Option<Vec<usize>>,
     pub(crate) anchor: Arc<Anchor>,
-    id: u64,
+    pub(crate) id: u64,
     shape: Vec<usize>,
     dtype: DType,
     device: Device,
@@ -83,8 +84,22 @@ impl Comm {
         let bytes = shape.iter().product::<usize>() * signature.dtype.size();
         let memory = self.with_peers(signature, |engine, peers, patience| {
             engine.symmetric(peers, bytes, patience)
-        })??;
-        Ok(self.wrap_window(id, memory, shape, signature.dtype))
+        })?;
+        let window = memory.map(|memory| self.wrap_window(id, memory, shape, signature.dtype));
+        self.publish_window(signature, window)
+    }
+
+    /// The last step of making a window, after which ranks on other hosts can reach it.
+    pub(crate) fn publish_window(
+        &mut self,
+        signature: Signature,
+        window: Result<RawWindow>,
+    ) -> Result<RawWindow> {
+        let window = window.and_then(|window| match &mut self.engine {
+            Engine::Hosts(engine) => engine.expose(&window).map(|()| window),
+            _ => Ok(window),
+        });
+        self.confirm_across(signature, window)
     }
 
     pub(crate) fn wrap_window(
@@ -128,6 +143,11 @@ impl RawWindow {
         if peer >= self.anchor.size() {
             return Err(invalid!("there is no rank {peer} among {} ranks", self.anchor.size()));
         }
+        if !self.anchor.mapped().contains(&peer) {
+            return Err(crate::Error::Unsupported(format!(
+                "rank {peer} is not mapped, since it is on another host; use put and get"
+            )));
+        }
         Ok(self.part(peer))
     }
 
@@ -144,13 +164,18 @@ impl RawWindow {
     /// The handle of `bytes` bytes from byte `offset` on.
     #[inline]
     pub(crate) fn range(&self, offset: usize, bytes: usize) -> Handle {
-        let (base, stride) = (self.memory.base as u64, self.memory.stride as u64);
+        // A handle finds a part by its rank's number in the communicator.
+        let step = if self.parts.is_some() { size_of::<u64>() } else { self.memory.stride };
+        let base = self.memory.base.wrapping_sub(self.anchor.mapped().start * step) as u64;
+        let stride = self.memory.stride as u64;
         let (offset, bytes, id) = (offset as u64, bytes as u64, self.id as u32);
         Handle { base, stride, offset, bytes, id, ..self.anchor.handle }
     }
 
+    /// Where the part of a mapped rank is.
     #[inline]
     pub(crate) fn address(&self, rank: usize) -> usize {
+        let rank = rank - self.anchor.mapped().start;
         self.parts.as_ref().map_or_else(|| self.memory.part(rank), |parts| parts[rank])
     }
 

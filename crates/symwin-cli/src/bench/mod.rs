@@ -127,7 +127,7 @@ pub fn main(arguments: &Arguments, command: &[OsString]) -> Result<u8> {
         })
         .map(|()| 0);
     }
-    Launch { ranks, device: None, mps: needs_mps, variables: &[], command }.run()
+    Launch { ranks, place: (0, ranks), device: None, mps: needs_mps, variables: &[], command }.run()
 }
 
 #[cfg(test)]

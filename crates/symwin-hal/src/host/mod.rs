@@ -1,6 +1,7 @@
 //! The CPU as a device: shared memory, sleeping, and vectorised reductions.
 
 pub mod backing;
+mod convert;
 pub mod experts;
 mod float;
 pub mod futex;
@@ -9,5 +10,6 @@ mod norm;
 mod reduce;
 mod reduction;
 
+pub use convert::convert;
 pub use norm::AddAndNormalize;
 pub use reduce::{Isa, Operands, Reducer, encode_scale};

@@ -144,7 +144,7 @@ impl Reducer {
     /// Reduces `count` elements of `sources`, one for each rank, into every one of `destinations`.
     ///
     /// # Safety
-    /// There are 1 to 64 sources. Every pointer is valid for `count` elements, at any alignment.
+    /// There are 1 to 1,024 sources. Every pointer is valid for `count` elements, at any alignment.
     /// A destination either is a source or overlaps none.
     #[inline]
     pub unsafe fn run(self, operands: &Operands<'_>, count: usize) {
@@ -214,7 +214,7 @@ unsafe fn tile<R: Reduction, const N: usize>(operands: Operands<'_>, start: usiz
         array(|i| R::finish(R::combine(lift(a, 0, i), lift(b, 1, i)), ranks))
     } else {
         // The tree is built as a binary counter counts: `pending[k]` covers 2^k pairs.
-        let mut pending = [MaybeUninit::<[R::Acc; N]>::uninit(); 6];
+        let mut pending = [MaybeUninit::<[R::Acc; N]>::uninit(); 10];
         let last = (sources.len() - 1) / 2;
         let mut level = 0;
         for (index, pair) in sources.chunks(2).enumerate() {

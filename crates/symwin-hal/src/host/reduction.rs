@@ -21,14 +21,14 @@ pub trait Reduction {
 /// The number of ranks, in the forms that the average needs.
 #[derive(Clone, Copy)]
 pub struct Ranks {
-    count: u8,
+    count: u16,
     power_of_two: f32,
 }
 
 impl Ranks {
     #[inline(always)]
     pub fn new(count: usize) -> Self {
-        Self { count: count as u8, power_of_two: count.next_power_of_two() as f32 }
+        Self { count: count as u16, power_of_two: count.next_power_of_two() as f32 }
     }
 }
 
@@ -129,4 +129,4 @@ macro_rules! integer_reductions {
     )*};
 }
 
-integer_reductions!(i8 => i16, u8 => u16, i32 => i64, u32 => u64, i64 => i128, u64 => u128);
+integer_reductions!(i8 => i32, u8 => u32, i32 => i64, u32 => u64, i64 => i128, u64 => u128);

@@ -1,16 +1,24 @@
 //! The name by which the ranks of a job find each other.
 
 use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 
 use sha2::{Digest, Sha256};
 
 use crate::config::variable;
+use crate::hosts::control::{Secret, interface, lobby};
 use crate::{Error, Result, invalid};
 
 const MAGIC: &[u8] = b"symwin\0\x01";
 const HOST: Range<usize> = 8..24;
 const TOKEN: Range<usize> = 24..40;
+/// Of the lobby, in an id for several hosts. An IPv4 address is mapped. Otherwise all are zero.
+const ADDRESS: Range<usize> = 40..56;
+const PORT: Range<usize> = 56..58;
+const SECRET: Range<usize> = 64..96;
+
+pub(crate) type Host = [u8; HOST.end - HOST.start];
 
 /// The name of one job. Make it on any rank and hand it to the others.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,9 +28,46 @@ impl UniqueId {
     /// Its size as bytes.
     pub const BYTES: usize = 128;
 
-    /// A fresh id, for ranks on this host.
+    /// A fresh id: for ranks on this host, or if `SYMWIN_INTERFACE` is set, [on any](Self::on_interface).
     pub fn new() -> Result<Self> {
+        variable("SYMWIN_INTERFACE").map_or_else(Self::local, |name| Self::on_interface(&name))
+    }
+
+    /// A fresh id for ranks on this host. It opens no port.
+    pub fn local() -> Result<Self> {
         Ok(Self::with_token(&random_token()?))
+    }
+
+    /// A fresh id for ranks on any host that can reach a network interface of this one: its name,
+    /// its address, or `auto`. The id holds the job's secret.
+    ///
+    /// This process listens there until the ranks have come, for at most an hour, and must stay
+    /// alive that long. The id serves one job.
+    pub fn on_interface(name: &str) -> Result<Self> {
+        Self::serve(interface::address(name)?)
+    }
+
+    pub(crate) fn serve(address: IpAddr) -> Result<Self> {
+        let secret = Sha256::digest([random_token()?, random_token()?].concat()).into();
+        Ok(Self::local()?.with_lobby(lobby::open((address, 0).into(), secret)?, secret))
+    }
+
+    pub(super) fn with_lobby(mut self, lobby: SocketAddr, secret: Secret) -> Self {
+        let address = match lobby.ip() {
+            IpAddr::V4(address) => address.to_ipv6_mapped(),
+            IpAddr::V6(address) => address,
+        };
+        self.0[ADDRESS].copy_from_slice(&address.octets());
+        self.0[PORT].copy_from_slice(&lobby.port().to_be_bytes());
+        self.0[SECRET].copy_from_slice(&secret);
+        self
+    }
+
+    /// Where the ranks meet and how they prove themselves, if it is for several hosts.
+    pub(crate) fn lobby(&self) -> Option<(SocketAddr, Secret)> {
+        let address = Ipv6Addr::from(<[u8; 16]>::try_from(&self.0[ADDRESS]).ok()?).to_canonical();
+        let port = u16::from_be_bytes(self.0[PORT].try_into().ok()?);
+        (port != 0).then_some(((address, port).into(), self.0[SECRET].try_into().ok()?))
     }
 
     /// The id that every process of this user and host derives from `key`.
@@ -59,7 +104,7 @@ impl UniqueId {
     pub(super) fn socket_name(&self) -> Result<String> {
         if self.0[HOST] != this_host() {
             return Err(Error::Unsupported(
-                "this unique id was made on another host, or in another network namespace, and is for that one alone"
+                "this unique id was made on another host, or in another network namespace, and is for that one alone; for several hosts, make it with an interface or SYMWIN_INTERFACE"
                     .into(),
             ));
         }
@@ -74,7 +119,7 @@ impl fmt::Debug for UniqueId {
 }
 
 /// The same for exactly those processes that can reach each other's abstract sockets.
-fn this_host() -> [u8; HOST.end - HOST.start] {
+pub(crate) fn this_host() -> Host {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let network = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
     let digest =

@@ -2,9 +2,12 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use sha2::{Digest, Sha256};
+
 use super::UniqueId;
 use crate::config::variable;
-use crate::{Error, Result, invalid};
+use crate::hosts::control::{interface, lobby};
+use crate::{Result, invalid};
 
 struct Launcher {
     rank: &'static str,
@@ -63,6 +66,60 @@ pub(crate) struct Place {
     pub size: usize,
     pub local_rank: usize,
     job: Option<String>,
+    root: Option<Root>,
+}
+
+/// Where the ranks of a job on several hosts meet, which is on the host of rank 0.
+#[derive(Debug, PartialEq, Eq)]
+struct Root {
+    host: String,
+    port: u16,
+    secret: String,
+}
+
+impl Root {
+    /// `SYMWIN_ROOT`, or else the port after that of torch's store.
+    fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+        let (host, port, after) = match (
+            variable("SYMWIN_ROOT"),
+            variable("MASTER_ADDR").zip(variable("MASTER_PORT")),
+        ) {
+            (Some(root), _) => {
+                root.rsplit_once(':').map_or((root.clone(), String::new(), 0), |(host, port)| {
+                    (host.into(), port.into(), 0)
+                })
+            }
+            (None, Some((host, port))) => (host, port, 1),
+            (None, None) => {
+                return Err(invalid!(
+                    "the ranks of this job are on several hosts: set SYMWIN_ROOT to HOST:PORT, on the host of rank 0"
+                ));
+            }
+        };
+        let number = port
+            .parse::<u16>()
+            .ok()
+            .and_then(|port| port.checked_add(after))
+            .filter(|&port| port != 0);
+        let port = number.ok_or_else(|| {
+            invalid!("the root is {host:?} with the port {port:?}; set SYMWIN_ROOT to HOST:PORT")
+        })?;
+        let secret = variable("SYMWIN_SECRET").ok_or_else(|| {
+            invalid!("the ranks of this job are on several hosts: set SYMWIN_SECRET to the same random text on all")
+        })?;
+        Ok(Self { host, port, secret })
+    }
+
+    /// The id of the job's communicator `number`. Each has a secret of its own, so a rank that is
+    /// ahead is turned away, and tries again.
+    fn id(&self, rank: usize, number: usize) -> Result<UniqueId> {
+        let address = interface::resolve(&self.host, self.port)?;
+        let secret = Sha256::digest(format!("{number} {}", self.secret)).into();
+        if rank == 0 {
+            lobby::open(address, secret)?;
+        }
+        Ok(UniqueId::local()?.with_lobby(address, secret))
+    }
 }
 
 impl Place {
@@ -71,14 +128,18 @@ impl Place {
         Self::read(&variable)
     }
 
+    pub fn spans_hosts(&self) -> bool {
+        self.root.is_some()
+    }
+
     /// The id of the job's next communicator. Every rank must ask for them in the same order.
     pub fn next_id(&self) -> Result<UniqueId> {
         static MADE: AtomicUsize = AtomicUsize::new(0);
-        match &self.job {
-            Some(job) => {
-                Ok(UniqueId::derived(&format!("{job} {}", MADE.fetch_add(1, Ordering::Relaxed))))
-            }
-            None => UniqueId::new(),
+        let number = || MADE.fetch_add(1, Ordering::Relaxed);
+        match (&self.root, &self.job) {
+            (Some(root), _) => root.id(self.rank, number()),
+            (None, Some(job)) => Ok(UniqueId::derived(&format!("{job} {}", number()))),
+            (None, None) => UniqueId::local(),
         }
     }
 
@@ -99,18 +160,21 @@ impl Place {
             let local_size = launcher.local_size.map(number).transpose()?.flatten();
             let slurm_hosts =
                 launcher.rank == "SLURM_PROCID" && number("SLURM_STEP_NUM_NODES")? > Some(1);
-            if slurm_hosts || local_size.is_some_and(|local| local < size) {
-                return Err(Error::Unsupported(format!(
-                    "the {size} ranks of this job are on several hosts, and symwin runs on one"
-                )));
-            }
+            let is_told = variable("SYMWIN_ROOT").is_some()
+                || (local_size.is_none()
+                    && launcher.rank == "RANK"
+                    && variable("SYMWIN_SECRET").is_some());
+            let spans_hosts = slurm_hosts
+                || local_size.is_some_and(|local| local < size)
+                || (is_told && size > 1);
+            let root = spans_hosts.then(|| Root::read(variable)).transpose()?;
             let names: Vec<_> = launcher.job.iter().filter_map(|name| variable(name)).collect();
             let job =
                 if names.is_empty() { launching_process(launcher.rank) } else { names.join(" ") };
             let local_rank = number(launcher.local_rank)?.unwrap_or(rank);
-            return Ok(Self { rank, size, local_rank, job: (size > 1).then_some(job) });
+            return Ok(Self { rank, size, local_rank, job: (size > 1).then_some(job), root });
         }
-        Ok(Self { rank: 0, size: 1, local_rank: 0, job: None })
+        Ok(Self { rank: 0, size: 1, local_rank: 0, job: None, root: None })
     }
 }
 
@@ -143,7 +207,10 @@ mod tests {
     fn the_innermost_launcher_counts() {
         let place = read("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 RANK=2 WORLD_SIZE=4 MASTER_PORT=9")
             .unwrap();
-        assert_eq!(place, Place { rank: 2, size: 4, local_rank: 2, job: Some("9".into()) });
+        assert_eq!(
+            place,
+            Place { rank: 2, size: 4, local_rank: 2, job: Some("9".into()), root: None }
+        );
     }
 
     #[test]
@@ -158,12 +225,15 @@ mod tests {
     }
 
     #[test]
-    fn a_job_on_several_hosts_is_refused() {
-        for environment in [
-            "RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2",
-            "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2",
-        ] {
-            assert!(matches!(read(environment), Err(Error::Unsupported(_))), "{environment}");
-        }
+    fn a_job_on_several_hosts_needs_a_root_and_a_secret() {
+        let torchrun = "RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 MASTER_ADDR=::1 MASTER_PORT=29500";
+        let slurm = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 SYMWIN_SECRET=s";
+        assert!(read(torchrun).unwrap_err().to_string().contains("set SYMWIN_SECRET"));
+        assert!(read(slurm).unwrap_err().to_string().contains("set SYMWIN_ROOT"));
+        let root = |environment: String| {
+            read(&environment).unwrap().root.map(|root| (root.host, root.port))
+        };
+        assert_eq!(root(format!("{torchrun} SYMWIN_SECRET=s")), Some(("::1".into(), 29501)));
+        assert_eq!(root(format!("{slurm} SYMWIN_ROOT=[::1]:7")), Some(("[::1]".into(), 7)));
     }
 }

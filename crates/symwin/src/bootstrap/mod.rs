@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::id::UniqueId;
-pub(crate) use self::id::random_token;
+pub(crate) use self::id::{Host, random_token, this_host};
 use self::link::{Link, Lost};
 use crate::blame::Ranks;
 use crate::job::Patience;
@@ -48,7 +48,7 @@ impl Bootstrap {
     ) -> Result<Result<Vec<Share<T>>>> {
         let (value, fds) = match mine {
             Ok((value, fds)) => (Ok(value), fds),
-            Err(error) => (Err(on_rank(error, self.rank)), Vec::new()),
+            Err(error) => (Err(on_rank(error, patience.first_rank() + self.rank)), Vec::new()),
         };
         let shares = if self.rank == 0 {
             self.gather_and_answer(value, &fds, patience)
@@ -138,7 +138,7 @@ fn refuse<'a>(spokes: impl IntoIterator<Item = &'a Link>, error: &Error) {
 }
 
 /// Says where an error arose, since all ranks will raise it.
-fn on_rank(mut error: Error, rank: usize) -> Error {
+pub(crate) fn on_rank(mut error: Error, rank: usize) -> Error {
     match &mut error {
         Error::InvalidArgument(text)
         | Error::Unsupported(text)

@@ -152,6 +152,35 @@ impl Channel {
         unsafe { self.incoming(rank, 8 * count).cast::<u64>().add(index).read() }
     }
 
+    /// As many steps as the longest of the ranks' bytes needs. Each begins with its rank's length.
+    pub fn pool(&mut self, own: &[u8], wanted: bool) -> Result<Vec<u8>> {
+        const WORD: usize = size_of::<u64>();
+        const PIECE: usize = HOST_STEP_BYTES - WORD;
+        let (mut all, mut start, mut longest) = (vec![Vec::new(); self.job.size], 0, 1);
+        while start < longest {
+            let (slot, piece) =
+                (self.outgoing(HOST_STEP_BYTES), own.get(start..).unwrap_or_default());
+            // SAFETY: the slot has room for the length and a piece.
+            unsafe {
+                slot.cast::<u64>().write(own.len() as u64);
+                slot.add(WORD).copy_from_nonoverlapping(piece.as_ptr(), piece.len().min(PIECE));
+            }
+            self.step()?;
+            for (rank, bytes) in all.iter_mut().enumerate() {
+                let slot = self.incoming(rank, HOST_STEP_BYTES);
+                // SAFETY: the peer has written that much, and leaves it until this rank's next step.
+                unsafe {
+                    let length = slot.cast::<u64>().read() as usize;
+                    let piece = if wanted { length.saturating_sub(start).min(PIECE) } else { 0 };
+                    bytes.extend_from_slice(std::slice::from_raw_parts(slot.add(WORD), piece));
+                    longest = longest.max(length);
+                }
+            }
+            start += PIECE;
+        }
+        Ok(all.concat())
+    }
+
     /// Publishes this rank's slot, waits for all the others, and checks that they are in the same call.
     #[inline]
     pub fn step(&mut self) -> Result<()> {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use symwin_hal::host::Isa;
 
 use self::channel::Channel;
-pub(crate) use self::one_sided::read_count;
+pub(crate) use self::one_sided::{add_count, read_count};
 pub(crate) use self::strided::Packed;
 use crate::bootstrap::Bootstrap;
 use crate::device_comm::Anchor;
@@ -25,7 +25,7 @@ use crate::engine::{Message, Request};
 use crate::job::{Job, Patience};
 use crate::memory::{Symmetric, Windows};
 use crate::plan::{Algorithm, Topology};
-use crate::signature::Kind;
+use crate::signature::{Kind, Signature};
 use crate::{Result, View};
 
 pub(crate) struct Engine {
@@ -127,6 +127,25 @@ impl Engine {
         } else {
             self.job.check().and_then(|()| self.channel.messages.complete(&self.job, Some(ticket)))
         }
+    }
+
+    pub fn release(&mut self, _ticket: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// Lets the started messages progress, and tells whether any is still under way.
+    pub fn pump(&mut self) -> Result<bool> {
+        let messages = &mut self.channel.messages;
+        if messages.under_way() > 0 {
+            self.job.check().and_then(|()| messages.pump())?;
+        }
+        Ok(messages.under_way() > 0)
+    }
+
+    /// Collective, as a part of call `number`. Gives every rank's bytes end to end, if they are `wanted`.
+    pub fn pool(&mut self, number: u64, own: &[u8], wanted: bool) -> Result<Vec<u8>> {
+        Request::bare(number, Signature::of(Kind::Barrier), |request| self.channel.begin(request));
+        self.channel.pool(own, wanted)
     }
 
     pub fn test(&mut self, ticket: u64) -> Result<bool> {

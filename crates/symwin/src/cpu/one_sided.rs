@@ -31,6 +31,13 @@ pub(crate) unsafe fn read_count(address: usize) -> u64 {
     unsafe { word(address) }.load(Acquire)
 }
 
+/// # Safety
+/// As for [`word`].
+pub(crate) unsafe fn add_count(job: &Job, address: usize, amount: u64) {
+    // SAFETY: the caller vouches for it.
+    add(job, unsafe { word(address) }, amount);
+}
+
 #[inline]
 pub(super) fn add(job: &Job, count: &AtomicU64, amount: u64) -> u64 {
     let before = count.fetch_add(amount, Release);

@@ -16,10 +16,11 @@ use symwin_hal::fork::Origin;
 
 pub(crate) use self::board::Board;
 pub(crate) use self::lifeline::{Lifeline, Process};
-pub(crate) use self::patience::{Patience, Subject, TICK, WARN_AFTER};
+pub(crate) use self::patience::{Patience, Subject, TICK, WARN_AFTER, dispute};
 use crate::blame::Ranks;
 use crate::bootstrap::Bootstrap;
 use crate::config::Interrupt;
+use crate::hosts::World;
 use crate::{Config, Error, Result};
 
 /// What `bell.rs` is built from. Its model check puts loom's in their place.
@@ -39,13 +40,16 @@ pub(crate) struct Limits {
     interrupt: Option<Interrupt>,
     /// What messages begin with.
     label: String,
+    /// What they add to the number of a rank in the job.
+    first: usize,
 }
 
 impl Limits {
     pub fn new(config: &Config) -> Result<Self> {
         let label = config.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default();
-        let limits =
-            Self { timeout_ns: AtomicU64::new(0), interrupt: config.interrupt.clone(), label };
+        let (interrupt, first) =
+            (config.interrupt.clone(), config.part_of.as_ref().map_or(0, |part| part.2));
+        let limits = Self { timeout_ns: AtomicU64::new(0), interrupt, label, first };
         limits.set_timeout(config.resolve_timeout()?);
         Ok(limits)
     }
@@ -75,6 +79,9 @@ pub(crate) struct Job {
     pub id: JobId,
     pub rank: usize,
     pub size: usize,
+    /// On several hosts a job is one group of the communicator's ranks, from this one on.
+    pub first: usize,
+    pub world: Option<Arc<World>>,
     pub limits: Limits,
     pub board: Board,
     pub origin: Origin,
@@ -96,6 +103,7 @@ impl Job {
         rank: usize,
         processes: Vec<Process>,
         limits: Limits,
+        config: &Config,
     ) -> Result<Arc<Self>> {
         let (size, own) = (processes.len(), processes[rank]);
         let ranks_of =
@@ -112,7 +120,8 @@ impl Job {
             ))
         });
         let mut shares = bootstrap.all_gather(mine, &mut Patience::before_job(&limits))??;
-        let id = shares[0].0;
+        let (id, world) =
+            config.part_of.clone().map_or((shares[0].0, None), |(id, world, _)| (id, Some(world)));
         let board = shares[0].1.pop().ok_or_else(|| crate::invalid!("rank 0 sent no board"))?;
         let lifelines = (shares.into_iter().zip(&processes))
             .filter(|(_, process)| **process != own)
@@ -123,6 +132,8 @@ impl Job {
             id,
             rank,
             size,
+            first: limits.first,
+            world,
             limits,
             board,
             origin,
@@ -163,17 +174,55 @@ impl Job {
         if let Error::Aborted(_) = error {
             return self.give_up(error);
         }
-        self.board.post_fault(self.rank, &error);
-        self.first_fault()
+        self.post(&error)
     }
 
     /// Like [`fail`](Self::fail), for an error that is this rank's alone. To its peers it is lost.
     #[cold]
     pub fn give_up(&self, error: Error) -> Error {
-        let message = format!("rank {} gave up: {error}", self.rank);
+        let message = format!("rank {} gave up: {error}", self.name(self.rank));
         let _ = self.check().map(|()| self.fault.set(error));
-        self.board.post_fault(self.rank, &Error::PeerLost { ranks: vec![self.rank], message });
+        self.post(&Error::PeerLost { ranks: vec![self.name(self.rank)], message })
+    }
+
+    fn post(&self, error: &Error) -> Error {
+        self.board.post_fault(self.rank, error);
+        self.world.iter().for_each(|world| world.ring());
         self.first_fault()
+    }
+
+    /// The number in the communicator of a rank of this job.
+    #[inline]
+    pub fn name(&self, rank: usize) -> usize {
+        self.first + rank
+    }
+
+    pub fn named(&self, ranks: Ranks) -> Vec<usize> {
+        ranks.iter().map(|rank| self.name(rank)).collect()
+    }
+
+    /// The number of ranks in the communicator.
+    #[inline]
+    pub fn whole_size(&self) -> usize {
+        self.world.as_ref().map_or(self.size, |world| world.size)
+    }
+
+    /// The number and packed signature of the last call of each rank of the communicator.
+    fn last_calls(&self) -> Option<Vec<Option<(u64, u64)>>> {
+        let on_board =
+            |rank| self.board.last_call(rank).map(|(number, call)| (number, call.pack()));
+        self.world
+            .as_ref()
+            .map_or_else(|| Some((0..self.size).map(on_board).collect()), |world| world.survey())
+    }
+
+    /// The ranks of the communicator that have died, or been given up, without closing it.
+    pub fn dead_anywhere(&self) -> Vec<usize> {
+        let mut dead = self.named(Ranks(self.dead().0 & !self.board.closed().0));
+        dead.extend(self.world.iter().flat_map(|world| world.dead()));
+        dead.sort_unstable();
+        dead.dedup();
+        dead
     }
 
     /// The ranks whose process has ended.
@@ -196,7 +245,7 @@ impl Job {
     /// or were excluded, and all the peers once none is left.
     pub fn lost_to_signals(&self) -> Ranks {
         let gone = self.gone();
-        if gone.iter().filter(|&rank| rank != self.rank).count() + 1 == self.size {
+        if gone.iter().filter(|&rank| rank != self.rank).count() + 1 == self.whole_size() {
             return Ranks(gone.0 & !(1 << self.rank));
         }
         Ranks(gone.0 & !self.board.left().0)

@@ -5,13 +5,20 @@ use std::fmt::{self, Display};
 use std::time::{Duration, Instant};
 
 use super::{Job, Limits};
-use crate::blame::{Ranks, unanimous};
+use crate::blame::{Ranks, listed, unanimous};
 use crate::signature::Signature;
 use crate::{Error, Result};
 
 /// The longest that a waiting thread sleeps before it looks round.
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 pub(crate) const WARN_AFTER: Duration = Duration::from_secs(30);
+
+/// The most ranks of which a message says more than the number.
+const MOST_DETAILED: usize = 64;
+
+fn named(job: Option<&Job>, ranks: Ranks) -> Vec<usize> {
+    job.map_or_else(|| ranks.to_vec(), |job| job.named(ranks))
+}
 
 /// What is being waited in.
 #[derive(Clone, Copy)]
@@ -55,54 +62,74 @@ impl Display for Subject {
 }
 
 impl Subject {
-    /// "waited 2 s for rank 1", with what each missing rank last did where that is known.
-    fn stalled(self, job: Option<&Job>, missing: Ranks, waited: Duration) -> String {
-        let seconds = waited.as_secs_f64();
+    /// The ranks that hold up a wait for `missing`, and the words for it: "after 2 s of waiting for
+    /// rank 1", with what each of them last did where that is known.
+    fn stalled(
+        self,
+        job: Option<&Job>,
+        mut missing: Vec<usize>,
+        waited: Duration,
+    ) -> (Vec<usize>, String) {
+        let (seconds, me) = (waited.as_secs_f64(), job.map_or(0, |job| job.name(job.rank)));
         match self {
             Self::Signal(wanted, seen) => {
-                let rank = job.map_or(0, |job| job.rank);
-                return format!(
-                    "after {seconds:.1} s: rank {rank} wants the count {wanted}, and has seen {seen}"
-                );
+                let counts = format!("rank {me} wants the count {wanted}, and has seen {seen}");
+                return (missing, format!("after {seconds:.1} s: {counts}"));
             }
-            Self::Add(_) => return format!("after {seconds:.1} s: a stuck rank holds its lock"),
+            Self::Add(_) => {
+                return (missing, format!("after {seconds:.1} s: a stuck rank holds its lock"));
+            }
             _ => {}
         }
-        let whereabouts = |rank| {
-            if let (Self::Transfer, Some((number, last))) =
-                (self, job.and_then(|job| job.board.last_call(rank)))
-            {
-                return format!(
-                    ". Rank {rank}'s last collective was {}",
-                    Self::Call(number, last.pack())
-                );
+        let calls = job.and_then(Job::last_calls).unwrap_or_default();
+        let is_before =
+            |rank: usize, awaited| calls[rank].is_none_or(|(number, _)| number < awaited);
+        // Between hosts a rank waits for a neighbour, which may be waiting itself.
+        if let (Self::Call(awaited, _), Some(_)) = (self, job.and_then(|job| job.world.as_ref())) {
+            let late: Vec<_> =
+                (0..calls.len()).filter(|&rank| rank != me && is_before(rank, awaited)).collect();
+            missing = if late.is_empty() { missing } else { late };
+        }
+        let whereabouts = |&rank: &usize| match (self, calls.get(rank)) {
+            (Self::Transfer, Some(&Some((number, last)))) => {
+                format!(". Rank {rank}'s last collective was {}", Self::Call(number, last))
             }
-            let (Self::Call(awaited, _), Some(job)) = (self, job) else { return String::new() };
             // Graph replays are counted on the GPU alone, so the hosts' numbers fall behind.
-            if job.board.last_call(job.rank).is_none_or(|(own, _)| own < awaited) {
-                return String::new();
-            }
-            match job.board.last_call(rank) {
+            (Self::Call(awaited, _), Some(last)) if !is_before(me, awaited) => match *last {
                 Some((number, _)) if number >= awaited => {
                     format!(". Rank {rank} has begun it, and is stuck or stopped")
                 }
                 Some((number, last)) => format!(
                     ". Rank {rank} is still before {self}; its last call was {}",
-                    Self::Call(number, last.pack())
+                    Self::Call(number, last)
                 ),
                 None => format!(". Rank {rank} has made no call yet"),
-            }
+            },
+            _ => String::new(),
         };
-        let details: String = missing.iter().map(whereabouts).collect();
-        format!("after {seconds:.1} s of waiting for {missing}{details}")
+        let details: String = missing.iter().take(MOST_DETAILED).map(whereabouts).collect();
+        let text = format!("after {seconds:.1} s of waiting for {}{details}", listed(&missing));
+        (missing, text)
     }
 
+    /// As the user knows it.
+    fn named(self, job: Option<&Job>) -> Self {
+        job.and_then(|job| job.world.as_ref()).map_or(self, |world| world.subject(self))
+    }
+
+    // Each of the next three takes ranks by their numbers in the job, and has a twin that takes
+    // them by their numbers in the communicator. The two differ on several hosts.
+
     pub fn warn(self, job: Option<&Job>, missing: Ranks, waited: Duration) {
+        self.warn_of(job, named(job, missing), waited);
+    }
+
+    pub fn warn_of(self, job: Option<&Job>, missing: Vec<usize>, waited: Duration) {
+        let (label, subject) = (job.map_or("", |job| &job.limits.label), self.named(job));
         symwin_hal::log!(
             WARN,
-            "{}{self} has not finished {}",
-            job.map_or("", |job| &job.limits.label),
-            self.stalled(job, missing, waited)
+            "{label}{subject} has not finished {}",
+            subject.stalled(job, missing, waited).1
         );
     }
 
@@ -112,28 +139,65 @@ impl Subject {
             .filter(|(causes, me)| !causes.contains(*me));
         let missing =
             causes.filter(|_| matches!(self, Self::Transfer)).map_or(missing, |(causes, _)| causes);
-        let message = format!("{self} timed out {}", self.stalled(job, missing, waited));
-        Error::Timeout { ranks: missing.to_vec(), message }
+        self.timeout_for(job, named(job, missing), waited)
+    }
+
+    pub fn timeout_for(self, job: Option<&Job>, missing: Vec<usize>, waited: Duration) -> Error {
+        let subject = self.named(job);
+        let (ranks, stalled) = subject.stalled(job, missing, waited);
+        Error::Timeout { ranks, message: format!("{subject} timed out {stalled}") }
     }
 
     pub fn lost(self, job: Option<&Job>, gone: Ranks) -> Error {
-        let how = |rank| match job {
-            Some(job) if job.board.left().contains(rank) => {
+        match job {
+            Some(job) => self.lost_ranks(job, job.named(gone)),
+            None => self.without(gone.to_vec(), |rank| format!("rank {rank} died or gave up")),
+        }
+    }
+
+    pub fn lost_ranks(self, job: &Job, gone: Vec<usize>) -> Error {
+        let how = |rank: usize| match (
+            rank.checked_sub(job.first).filter(|&own| own < job.size),
+            &job.world,
+        ) {
+            (Some(own), _) if job.board.left().contains(own) => {
                 format!("rank {rank} dropped or shrank its communicator")
             }
-            Some(job) if job.dead().contains(rank) => format!("the process of rank {rank} ended"),
-            Some(_) => format!("rank {rank} was excluded"),
-            None => format!("rank {rank} died or gave up"),
+            (Some(own), _) if job.dead().contains(own) => {
+                format!("the process of rank {rank} ended")
+            }
+            (None, Some(world)) => world.how(rank),
+            _ => format!("rank {rank} was excluded"),
         };
-        let reasons: Vec<_> = gone.iter().map(how).collect();
-        Error::PeerLost {
-            ranks: gone.to_vec(),
-            message: format!("{self} cannot finish: {}", reasons.join("; ")),
-        }
+        self.named(Some(job)).without(gone, how)
+    }
+
+    fn without(self, ranks: Vec<usize>, how: impl Fn(usize) -> String) -> Error {
+        let reasons: Vec<_> = ranks.iter().take(MOST_DETAILED).copied().map(how).collect();
+        Error::PeerLost { ranks, message: format!("{self} cannot finish: {}", reasons.join("; ")) }
     }
 
     pub fn interrupted(self) -> Error {
         Error::Aborted(format!("{self} was interrupted"))
+    }
+}
+
+/// The error for a receiver that expected something other than what was sent. Each is a rank and a
+/// packed signature.
+#[cold]
+pub(crate) fn dispute((sender, sent): (usize, u64), (receiver, expected): (usize, u64)) -> Error {
+    let amount = |word| {
+        Signature::unpack(word)
+            .map_or("nonsense".into(), |s| format!("{} elements of {}", s.count, s.dtype))
+    };
+    let call = Signature::unpack(expected).map_or("a call", Signature::name);
+    Error::Mismatch {
+        ranks: std::collections::BTreeSet::from([sender, receiver]).into_iter().collect(),
+        message: format!(
+            "in {call}, rank {sender} sent {} and rank {receiver} expected {}",
+            amount(sent),
+            amount(expected)
+        ),
     }
 }
 
@@ -145,19 +209,7 @@ impl Job {
         if let Some(mismatch) = crate::moe::dispute([(sender, sent), (self.rank, expected)]) {
             return self.fail(mismatch);
         }
-        let amount = |word| {
-            Signature::unpack(word)
-                .map_or("nonsense".into(), |s| format!("{} elements of {}", s.count, s.dtype))
-        };
-        let (call, me) = (Signature::unpack(expected).map_or("a call", Signature::name), self.rank);
-        self.fail(Error::Mismatch {
-            ranks: Ranks::from_iter([sender, me]).to_vec(),
-            message: format!(
-                "in {call}, rank {sender} sent {} and rank {me} expected {}",
-                amount(sent),
-                amount(expected)
-            ),
-        })
+        self.fail(dispute((self.name(sender), sent), (self.name(self.rank), expected)))
     }
 
     /// The fault for call `number`, to which the ranks brought these packed signatures.
@@ -201,6 +253,11 @@ impl<'a> Patience<'a> {
         self.subject = subject;
     }
 
+    /// The number in the communicator of the job's rank 0.
+    pub fn first_rank(&self) -> usize {
+        self.limits.first
+    }
+
     pub fn waited(&self) -> Duration {
         self.since.elapsed()
     }
@@ -227,6 +284,13 @@ impl<'a> Patience<'a> {
         }
         if due {
             self.next_review = waited + TICK / 2;
+            if let (Subject::Signal(..), Some(job)) = (self.subject, self.job) {
+                let lost =
+                    job.world.as_ref().map(|world| world.lost_to_signals()).unwrap_or_default();
+                if !lost.is_empty() {
+                    return Err(job.fail(self.subject.lost_ranks(job, lost)));
+                }
+            }
             if self.limits.interrupted() {
                 return Err(self.fail(self.subject.interrupted()));
             }

@@ -85,6 +85,7 @@ pub struct Experts {
 impl Comm {
     /// Collective. Makes what dispatch and combine need, and takes its memory.
     pub fn experts(&mut self, settings: Settings) -> Result<Experts> {
+        self.check_one_host("an exchange with experts")?;
         let plan = Arc::new(Plan::new(settings, self.rank(), self.size())?);
         let signature = Signature::of(Kind::Experts);
         self.meet(signature)?;

@@ -109,7 +109,7 @@ impl Settings {
     /// The bytes that creation takes on each of `ranks` ranks, with the batches' arrays. Batches of
     /// exact size take theirs later.
     pub fn memory_bytes(&self, ranks: usize) -> Result<usize> {
-        crate::comm::check_place(0, ranks)?;
+        crate::comm::check_place(0, ranks, false)?;
         let plan = Plan::new(self.clone(), 0, ranks)?;
         Ok(self.in_flight * plan.chart(plan.fixed_rows(0).unwrap_or(0)).bytes)
     }

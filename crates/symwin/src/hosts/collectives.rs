@@ -1,0 +1,421 @@
+//! Collectives on several hosts.
+//!
+//! A small call is over with its opening. In a larger one each rank sends straight to whoever needs
+//! its data, and a reduction shares out the elements, so each is summed once, in the fixed tree.
+//! Where the groups are subtrees of that tree, an all-reduce sums within them first.
+
+use std::ops::Range;
+
+use symwin_hal::Operator;
+use symwin_hal::host::{Isa, Operands, Reducer, convert};
+use symwin_msg::Match;
+
+use super::Engine;
+use super::messages::receive;
+use super::opening::Records;
+use crate::call::Scale;
+use crate::cpu::Packed;
+use crate::engine::Request;
+use crate::job::{Subject, dispute};
+use crate::signature::{Kind, Signature};
+use crate::spans::Spans;
+use crate::{DType, Device, Op, Result, View};
+
+/// The most data that all ranks together put in an opening.
+const OPENING_BYTES: usize = 32 << 10;
+/// The scratch has this much for the pieces of other ranks, for partial results, and for staging.
+const ROUND_BYTES: usize = 4 << 20;
+pub(super) const SCRATCH_BYTES: usize = 3 * ROUND_BYTES;
+/// Set in the tag of a user's message, and in none of a collective.
+pub(super) const MESSAGE_BIT: u64 = 1 << 63;
+
+/// The `index`th of `count` shares of `length`, perhaps past its end. Each begins at a multiple of 64.
+fn share(length: usize, index: usize, count: usize) -> Range<usize> {
+    let step = length.div_ceil(count).next_multiple_of(64);
+    index * step..(index + 1) * step
+}
+
+/// Bytes in this process.
+#[derive(Clone, Copy, Default)]
+struct Piece {
+    address: usize,
+    bytes: usize,
+}
+
+impl Piece {
+    fn of(view: &View<'_>) -> Self {
+        Self { address: view.address, bytes: view.bytes() }
+    }
+
+    /// The part of `range` that it has.
+    fn cut(self, range: Range<usize>) -> Self {
+        let (start, end) = (range.start.min(self.bytes), range.end.min(self.bytes));
+        Self { address: self.address + start, bytes: end - start }
+    }
+
+    fn part(self, index: usize, count: usize) -> Self {
+        self.cut(share(self.bytes, index, count))
+    }
+
+    fn pointer(self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    fn view(self, dtype: DType) -> View<'static> {
+        // SAFETY: pieces are cut from the views of a call or from the scratch, and end with the call.
+        unsafe {
+            View::from_raw_parts(self.pointer(), self.bytes / dtype.size(), dtype, Device::Cpu)
+        }
+    }
+
+    fn copy_to(self, to: Self) {
+        // SAFETY: as above, and a piece that is written is an output or scratch.
+        unsafe { self.pointer().copy_to(to.pointer(), self.bytes.min(to.bytes)) }
+    }
+}
+
+/// One call among some of the ranks.
+struct Step<'a> {
+    subject: Subject,
+    call: Signature,
+    ranks: &'a [usize],
+    /// This rank's place among them.
+    own: usize,
+    scales: &'a [u64],
+}
+
+impl Step<'_> {
+    fn reduce(&self, sources: &[*const u8], to: Piece) {
+        let operands = Operands { sources, scales: self.scales, destinations: &[to.pointer()] };
+        let reducer = Reducer::new(self.call.dtype, self.call.op, Isa::best());
+        // SAFETY: each source has as many bytes as `to`, which is one of them or apart from all.
+        unsafe { reducer.run(&operands, to.bytes / self.call.dtype.size()) }
+    }
+}
+
+impl Engine {
+    pub fn run(&mut self, request: &Request<'_>) -> Result<()> {
+        let (input, output) =
+            (Packed::gather(request.input.clone())?, Packed::room_for(request.output.clone())?);
+        // The peers are in the call from here on, so it cannot be taken back.
+        self.run_packed(request, Piece::of(&input.view), Piece::of(&output.view)).map_err(
+            |error| {
+                let error = self.network.job.fail(error);
+                self.withdraw();
+                error
+            },
+        )?;
+        if (request.signature.kind, request.signature.root) != (Kind::Broadcast, self.rank) {
+            output.scatter();
+        }
+        Ok(())
+    }
+
+    fn run_packed(&mut self, request: &Request<'_>, input: Piece, output: Piece) -> Result<()> {
+        let (call, rank, size) = (request.signature, self.rank, self.size());
+        let has_data = call.kind.reduces() || call.kind.moves();
+        let spans = |rank| Spans::pair(call, rank, size, false);
+        let total =
+            || spans(call.root).0.total + (size - 1) * spans((call.root + 1) % size).0.total;
+        let is_small = has_data && request.counts.is_none() && total() <= OPENING_BYTES;
+        let own = input.cut(0..if is_small { spans(rank).0.total } else { 0 });
+        let own = if own.bytes == 0 {
+            &[]
+        } else {
+            // SAFETY: it is a part of the input.
+            unsafe { std::slice::from_raw_parts(own.pointer(), own.bytes) }
+        };
+        let scale = if let Scale::Value(bits) = request.scale { bits } else { 0 };
+        let records = self.open(request.number, call, scale, own)?;
+        let (ranks, scales): (Vec<_>, Vec<_>) =
+            (0..size).map(|rank| (rank, records.scale(rank))).collect();
+        let subject = Subject::Call(request.number, Signature { root: 0, ..call }.pack());
+        let step = &Step { subject, call, ranks: &ranks, own: rank, scales: &scales };
+        let (inputs, outputs) = spans(rank);
+        match (call.kind, request.counts) {
+            _ if !has_data => Ok(()),
+            _ if is_small => self.finish_small(step, &records, output),
+            (_, Some(counts)) => {
+                let cut = |whole: Piece, counts: &[usize]| {
+                    let ends = counts.iter().scan(0, |end, count| {
+                        Some(std::mem::replace(end, *end + count * call.dtype.size())..*end)
+                    });
+                    ends.map(|range| whole.cut(range)).collect::<Vec<_>>()
+                };
+                let (sends, receives) = (cut(input, &counts[0]), cut(output, &counts[1]));
+                self.trade(step, |peer| (sends[peer], receives[peer]))?;
+                // Only the two ends of a wrong count see it, and no other rank may go on.
+                self.open(request.number, call, 0, &[]).map(drop)
+            }
+            (Kind::AllReduce, _) => match self.subtree_dtype(call) {
+                Some(wide) => self.all_reduce_by_groups(request, step, wide, input, output),
+                None => self.all_reduce(step, input, output),
+            },
+            (Kind::Reduce, _) => self.reduce(step, input, output),
+            (Kind::ReduceScatter, _) => {
+                self.reduce_scatter(step, |peer| input.cut(inputs.of(peer)), output)
+            }
+            (Kind::Broadcast, _) => {
+                self.broadcast(step, if rank == call.root { input } else { output })
+            }
+            (Kind::AllToAll, _) if input.address == output.address => self.swap(step, input),
+            _ => {
+                self.trade(step, |peer| (input.cut(inputs.of(peer)), output.cut(outputs.of(peer))))
+            }
+        }
+    }
+
+    /// Every rank's whole input is in its record.
+    fn finish_small(&self, step: &Step<'_>, records: &Records, output: Piece) -> Result<()> {
+        let spans = |rank| Spans::pair(step.call, rank, self.size(), false);
+        let source = |peer| {
+            let data = records
+                .data(peer)
+                .get(spans(peer).0.of(self.rank))
+                .ok_or_else(|| self.nonsense())?;
+            Ok(Piece { address: data.as_ptr().expose_provenance(), bytes: data.len() })
+        };
+        let (sources, outputs) =
+            ((0..self.size()).map(source).collect::<Result<Vec<_>>>()?, spans(self.rank).1);
+        if step.call.kind.reduces() {
+            let sources: Vec<_> =
+                sources.iter().map(|source| source.pointer().cast_const()).collect();
+            step.reduce(&sources, output.cut(outputs.of(self.rank)));
+        } else {
+            sources
+                .iter()
+                .enumerate()
+                .for_each(|(peer, source)| source.copy_to(output.cut(outputs.of(peer))));
+        }
+        Ok(())
+    }
+
+    /// Sends to each of the step's ranks the first of its `pieces`, and receives the second from it.
+    fn trade(&mut self, step: &Step<'_>, pieces: impl Fn(usize) -> (Piece, Piece)) -> Result<()> {
+        let (count, me) = (step.ranks.len(), self.rank);
+        let tag = |piece: Piece| {
+            Signature { count: piece.bytes / step.call.dtype.size(), root: 0, ..step.call }.pack()
+        };
+        // With uneven counts one end may expect nothing where the other has something.
+        let counts = |piece: Piece| piece.bytes > 0 || step.call.kind == Kind::UnevenAllToAll;
+        let (sent, received) = pieces(step.own);
+        if step.call.kind == Kind::UnevenAllToAll && sent.bytes != received.bytes {
+            return Err(dispute((me, tag(sent)), (me, tag(received))));
+        }
+        sent.copy_to(received);
+        let first = self.network.next_ticket();
+        for place in (step.own + 1..count).chain(0..step.own) {
+            let (peer, (sent, received), network) =
+                (step.ranks[place], pieces(place), &mut self.network);
+            if !counts(sent) && !counts(received) {
+                continue;
+            }
+            // Connecting may fail, and then waits for every loan, so it comes before they are made.
+            let endpoint = network.endpoint(peer, step.subject)?;
+            // SAFETY: the wait below ends the tasks, or the caller withdraws them.
+            let [data, room] =
+                [sent, received].map(|p| unsafe { network.lend(p.address, p.bytes) });
+            if counts(received) {
+                let tags = Match { tag: 0, mask: MESSAGE_BIT };
+                network
+                    .start(peer, receive(endpoint.clone(), tags, room, [peer, me], tag(received)));
+            }
+            if counts(sent) {
+                let tag = tag(sent);
+                network.start(peer, async move { endpoint.send(data, tag).await.map(drop) });
+                network.sent +=
+                    if self.groups[self.group].contains(&peer) { 0 } else { sent.bytes as u64 };
+            }
+        }
+        self.network.wait(first..self.network.next_ticket(), step.subject, Some(&mut self.local))
+    }
+
+    /// One of three parts of the scratch. Its pages are only taken when they are used.
+    fn room(&mut self, index: usize) -> Piece {
+        self.scratch.reserve_exact(SCRATCH_BYTES);
+        Piece {
+            address: self.scratch.as_mut_ptr().expose_provenance() + index * ROUND_BYTES,
+            bytes: ROUND_BYTES,
+        }
+    }
+
+    /// `output` gets the reduction of what each rank has for this one. No input is longer than the first.
+    fn reduce_scatter(
+        &mut self,
+        step: &Step<'_>,
+        input: impl Fn(usize) -> Piece,
+        output: Piece,
+    ) -> Result<()> {
+        let (room, count) = (self.room(0), step.ranks.len());
+        let width = ROUND_BYTES / count / 64 * 64;
+        for start in (0..input(0).bytes).step_by(width) {
+            let (own, to) =
+                (input(step.own).cut(start..start + width), output.cut(start..start + width));
+            let slot = |place: usize| {
+                if place == step.own {
+                    own
+                } else {
+                    room.cut(place * width..place * width + own.bytes)
+                }
+            };
+            self.trade(step, |place| match place == step.own {
+                true => Default::default(),
+                false => (input(place).cut(start..start + width), slot(place)),
+            })?;
+            step.reduce(
+                &(0..count).map(|place| slot(place).pointer().cast_const()).collect::<Vec<_>>(),
+                to,
+            );
+        }
+        Ok(())
+    }
+
+    /// Each rank has its own `part`, and gets the others.
+    fn all_gather(&mut self, step: &Step<'_>, part: impl Fn(usize) -> Piece) -> Result<()> {
+        self.trade(step, |place| {
+            if place == step.own { Default::default() } else { (part(step.own), part(place)) }
+        })
+    }
+
+    fn all_reduce(&mut self, step: &Step<'_>, input: Piece, output: Piece) -> Result<()> {
+        let count = step.ranks.len();
+        self.reduce_scatter(step, |place| input.part(place, count), output.part(step.own, count))?;
+        self.all_gather(step, |place| output.part(place, count))
+    }
+
+    fn reduce(&mut self, step: &Step<'_>, input: Piece, output: Piece) -> Result<()> {
+        let (room, count, root) = (self.room(1), step.ranks.len(), step.call.root);
+        for start in (0..input.bytes).step_by(ROUND_BYTES) {
+            let (input, output) =
+                (input.cut(start..start + ROUND_BYTES), output.cut(start..start + ROUND_BYTES));
+            let own = room.cut(0..input.part(step.own, count).bytes);
+            self.reduce_scatter(step, |place| input.part(place, count), own)?;
+            self.trade(step, |place| {
+                (if place == root { own } else { Piece::default() }, output.part(place, count))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// The root sends each rank a part, and they pass their parts to each other.
+    fn broadcast(&mut self, step: &Step<'_>, whole: Piece) -> Result<()> {
+        let (root, own, nothing) = (step.call.root, step.own, Piece::default());
+        let part =
+            |place: usize| whole.part(place - usize::from(place > root), step.ranks.len() - 1);
+        self.trade(step, |place| match (own == root, place == root) {
+            (true, false) => (part(place), nothing),
+            (false, true) => (nothing, part(own)),
+            _ => (nothing, nothing),
+        })?;
+        let is_idle = |place| place == own || place == root || own == root;
+        self.trade(
+            step,
+            |place| if is_idle(place) { (nothing, nothing) } else { (part(own), part(place)) },
+        )
+    }
+
+    /// An all-to-all in place, which receives into the scratch.
+    fn swap(&mut self, step: &Step<'_>, whole: Piece) -> Result<()> {
+        let (room, count, part) = (self.room(0), step.ranks.len(), step.call.bytes());
+        let width = ROUND_BYTES / count / 64 * 64;
+        for start in (0..part).step_by(width) {
+            let piece = |place: usize| {
+                whole.cut(place * part..(place + 1) * part).cut(start..start + width)
+            };
+            let slot = |place: usize| room.cut(place * width..place * width + piece(place).bytes);
+            self.trade(step, |place| (piece(place), slot(place)))?;
+            (0..count).for_each(|place| slot(place).copy_to(piece(place)));
+        }
+        Ok(())
+    }
+
+    /// The dtype of a group's partial result, if going through one gives the bits of the whole tree.
+    fn subtree_dtype(&self, call: Signature) -> Option<DType> {
+        let ranks = self.near().len();
+        let are_subtrees =
+            ranks > 1 && ranks.is_power_of_two() && self.groups.iter().all(|g| g.len() == ranks);
+        let is_narrow =
+            matches!(call.dtype, DType::F16 | DType::BF16 | DType::F8E4M3 | DType::F8E5M2);
+        match call.op {
+            Operator::Plain(Op::Sum | Op::Prod) if are_subtrees && is_narrow => Some(DType::F32),
+            Operator::Plain(Op::Sum | Op::Prod | Op::Min | Op::Max) if are_subtrees => {
+                Some(call.dtype)
+            }
+            _ => None,
+        }
+    }
+
+    /// Each rank of a group takes a part, and reduces it with the rank in its place in every other.
+    fn all_reduce_by_groups(
+        &mut self,
+        request: &Request<'_>,
+        step: &Step<'_>,
+        wide: DType,
+        input: Piece,
+        output: Piece,
+    ) -> Result<()> {
+        let (near, dtype, partial) = (self.near(), step.call.dtype, self.room(1));
+        let (place, staged) = (self.rank - near.start, self.room(2));
+        let rail: Vec<_> = self.groups.iter().map(|group| group.start + place).collect();
+        let call = |kind, count, dtype| Signature { kind, count, dtype, ..step.call };
+        let across =
+            Step { call: call(Kind::AllReduce, 0, wide), ranks: &rail, own: self.group, ..*step };
+        let width = ROUND_BYTES / wide.size() * dtype.size();
+        for start in (0..input.bytes).step_by(width) {
+            let (input, output) =
+                (input.cut(start..start + width), output.cut(start..start + width));
+            let count = input.bytes / dtype.size();
+            let each = count.div_ceil(near.len());
+            let (mut whole, mut result) = (input, output);
+            if wide != dtype || each * near.len() != count {
+                (whole, result) = (
+                    staged.cut(0..each * near.len() * wide.size()),
+                    staged.cut(0..each * near.len() * dtype.size()),
+                );
+                // SAFETY: both have room for `count` elements, and the padding is in the scratch.
+                unsafe {
+                    convert((dtype, input.pointer()), (wide, whole.pointer()), count);
+                    let padding = whole.cut(count * wide.size()..whole.bytes);
+                    padding.pointer().write_bytes(0, padding.bytes);
+                }
+            }
+            let within = |engine: &mut Self, signature: Signature, from: Piece, to: Piece| {
+                let (input, output) = (&from.view(signature.dtype), &to.view(signature.dtype));
+                engine.local.run(&Request { signature, input, output, ..*request })
+            };
+            let (own, rounded) = (
+                partial.cut(0..each * wide.size()),
+                result.cut(place * each * dtype.size()..(place + 1) * each * dtype.size()),
+            );
+            within(self, call(Kind::ReduceScatter, each, wide), whole, own)?;
+            let part = |piece: Piece, dtype: DType, place| {
+                let Range { start, end } = share(each, place, rail.len());
+                piece.cut(start * dtype.size()..end * dtype.size())
+            };
+            let (total, result_here) =
+                (part(own, wide, self.group), part(rounded, dtype, self.group));
+            self.reduce_scatter(&across, |place| part(own, wide, place), total)?;
+            // SAFETY: both have the same elements, and are apart.
+            unsafe {
+                convert(
+                    (wide, total.pointer()),
+                    (dtype, result_here.pointer()),
+                    total.bytes / wide.size(),
+                )
+            };
+            self.all_gather(&Step { call: step.call, ..across }, |place| {
+                part(rounded, dtype, place)
+            })?;
+            within(
+                self,
+                Signature { op: Operator::Plain(Op::Sum), ..call(Kind::AllGather, each, dtype) },
+                rounded,
+                result,
+            )?;
+            if result.address != output.address {
+                result.copy_to(output);
+            }
+        }
+        Ok(())
+    }
+}

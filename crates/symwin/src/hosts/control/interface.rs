@@ -1,0 +1,60 @@
+//! Choosing the network interface by which other hosts reach this one.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+
+use if_addrs::Interface;
+
+use crate::{Error, Result, invalid};
+
+fn all() -> Result<Vec<Interface>> {
+    let mut all = if_addrs::get_if_addrs().map_err(|error| Error::os("getifaddrs", error))?;
+    all.retain(|interface| !interface.is_link_local());
+    Ok(all)
+}
+
+/// The address of the interface `name`, IPv4 if it has one. The name may also be an address of this
+/// host, or `auto`.
+pub(crate) fn address(name: &str) -> Result<IpAddr> {
+    let mut all = all()?;
+    let routed = routed();
+    let is_virtual =
+        |i: &Interface| ["docker", "br-", "virbr"].iter().any(|p| i.name.starts_with(p));
+    all.sort_by_key(|i| {
+        (Some(&i.name) != routed.as_ref(), i.is_loopback(), is_virtual(i), i.ip().is_ipv6())
+    });
+    let suits = |i: &&Interface| match name {
+        "auto" => i.is_oper_up() || i.is_loopback(),
+        name => i.name == name || bare(name).parse() == Ok(i.ip()),
+    };
+    all.iter().find(suits).map(Interface::ip).ok_or_else(|| {
+        let known: Vec<_> = all.iter().map(|i| format!("{} ({})", i.name, i.ip())).collect();
+        invalid!("there is no interface {name:?}; use auto or one of {}", known.join(", "))
+    })
+}
+
+/// The interface of this host's default route.
+fn routed() -> Option<String> {
+    let routes = std::fs::read_to_string("/proc/net/route").ok()?;
+    let mut fields = routes.lines().filter_map(|line| line.split_once('\t'));
+    fields.find(|(_, rest)| rest.starts_with("00000000")).map(|(name, _)| name.into())
+}
+
+/// The name of the interface that has `address`.
+pub(crate) fn name(address: IpAddr) -> Option<String> {
+    let has_it = |i: &Interface| i.ip() == address || (i.is_loopback() && address.is_loopback());
+    all().ok()?.into_iter().find(has_it).map(|interface| interface.name)
+}
+
+/// An IPv6 address may come in brackets.
+fn bare(host: &str) -> &str {
+    host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
+}
+
+/// The address of a host's name or number, IPv4 if it has one.
+pub(crate) fn resolve(host: &str, port: u16) -> Result<SocketAddr> {
+    let found = (bare(host), port).to_socket_addrs();
+    let found = found.map_err(|why| invalid!("cannot resolve the host {host:?}: {why}"))?;
+    found
+        .min_by_key(SocketAddr::is_ipv6)
+        .ok_or_else(|| invalid!("the host {host:?} has no address"))
+}

@@ -1,0 +1,147 @@
+//! What one rank knows of the ranks on other hosts. Its relay and its caller share it.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::hub::{Answer, Decision, Facts, Fate, LastCall, Report};
+use crate::job::Subject;
+use crate::signature::Signature;
+use crate::{Error, Result, lock};
+
+/// Data and news take different ways. So what a rank sent before it went, or its reason for going,
+/// gets this long to arrive.
+pub(crate) const GRACE: Duration = Duration::from_millis(300);
+/// How long an error waits for the hub to say what each rank last did.
+const SURVEY_TIME: Duration = Duration::from_secs(1);
+
+pub(crate) struct World {
+    pub rank: usize,
+    pub size: usize,
+    /// How long a rank may be silent before it counts as lost.
+    pub host_timeout: Duration,
+    state: Mutex<State>,
+    pub(super) changed: Condvar,
+    /// Wakes the relay.
+    pub(super) bell: OwnedFd,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub report: Report,
+    pub facts: Facts,
+    /// When this rank learnt each fate.
+    pub learnt: BTreeMap<usize, Instant>,
+    pub last_calls: (u64, Vec<LastCall>),
+}
+
+impl World {
+    pub fn new(rank: usize, size: usize, host_timeout: Duration) -> Result<Self> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let bell = bell.map_err(|error| Error::os("eventfd", error))?;
+        let state =
+            Mutex::new(State { report: Report { rank, ..Report::default() }, ..State::default() });
+        Ok(Self { rank, size, host_timeout, state, changed: Condvar::new(), bell })
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Makes the relay look for something to tell.
+    pub fn ring(&self) {
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    /// The next heartbeat carries it.
+    #[inline]
+    pub fn record_call(&self, number: u64, signature: Signature) {
+        self.state().report.last_call = Some((number, Signature { root: 0, ..signature }.pack()));
+    }
+
+    pub(super) fn leave(&self, closed: bool) {
+        self.state().facts.befall(self.rank, if closed { Fate::Closed } else { Fate::Left });
+        self.ring();
+    }
+
+    /// A step inside a host is a part of the call that the user made, which is the one to name.
+    pub fn subject(&self, subject: Subject) -> Subject {
+        match (subject, self.state().report.last_call) {
+            (Subject::Call(..), Some((number, signature))) => Subject::Call(number, signature),
+            _ => subject,
+        }
+    }
+
+    /// Every rank's last call, if the hub answers in time.
+    pub fn survey(&self) -> Option<Vec<LastCall>> {
+        let mut state = self.state();
+        state.report.asks += 1;
+        self.ring();
+        let asks = state.report.asks;
+        let wait = self.changed.wait_timeout_while(state, SURVEY_TIME, |s| s.last_calls.0 < asks);
+        let (answered, calls) = wait.unwrap_or_else(PoisonError::into_inner).0.last_calls.clone();
+        (answered >= asks && calls.len() == self.size).then_some(calls)
+    }
+
+    /// The peers whose fate `counts`, and has been known for `at_least`.
+    fn fated(&self, at_least: Duration, counts: impl Fn(Fate) -> bool) -> Vec<usize> {
+        let state = self.state();
+        let is_ripe =
+            |rank| state.learnt.get(rank).is_some_and(|since| since.elapsed() >= at_least);
+        let fates = state.facts.fates.iter().filter(|(rank, fate)| counts(**fate) && is_ripe(rank));
+        fates.map(|(&rank, _)| rank).filter(|&rank| rank != self.rank).collect()
+    }
+
+    /// The peers from which nothing more will come.
+    pub fn gone(&self) -> Vec<usize> {
+        self.fated(GRACE, |_| true)
+    }
+
+    /// The peers that have died, or fallen silent, or dropped the communicator.
+    pub fn absent(&self) -> Vec<usize> {
+        self.fated(Duration::ZERO, |fate| fate != Fate::Shrinking)
+    }
+
+    pub fn dead(&self) -> Vec<usize> {
+        self.fated(Duration::ZERO, |fate| matches!(fate, Fate::Dead | Fate::Silent))
+    }
+
+    /// As [`Job::lost_to_signals`](crate::job::Job::lost_to_signals).
+    pub fn lost_to_signals(&self) -> Vec<usize> {
+        let gone = self.gone();
+        if gone.len() + 1 == self.size { gone } else { self.dead() }
+    }
+
+    /// How `rank` went, as far as is known.
+    pub fn how(&self, rank: usize) -> String {
+        match self.state().facts.fates.get(&rank) {
+            Some(Fate::Dead) => format!("the process of rank {rank} ended"),
+            Some(Fate::Silent) => {
+                format!("rank {rank} has been silent for {:.1} s", self.host_timeout.as_secs_f64())
+            }
+            Some(_) => format!("rank {rank} dropped or shrank its communicator"),
+            None => format!("the connection to rank {rank} was lost"),
+        }
+    }
+
+    pub fn is_given_up(&self) -> bool {
+        self.state().facts.has_gone(self.rank)
+    }
+
+    pub fn answer(&self, answer: Answer) {
+        let mut state = self.state();
+        state.report.answer = Some(answer);
+        state.facts.befall(self.rank, Fate::Shrinking);
+        self.ring();
+    }
+
+    /// The decision of `attempt` or of a later one, if it comes within `time`.
+    pub fn decision(&self, attempt: usize, time: Duration) -> Option<Decision> {
+        let decided = |state: &State| state.facts.decision.clone().filter(|d| d.attempt >= attempt);
+        let wait = self.changed.wait_timeout_while(self.state(), time, |s| decided(s).is_none());
+        decided(&wait.unwrap_or_else(PoisonError::into_inner).0)
+    }
+}

@@ -1,0 +1,133 @@
+//! Making a communicator from an id that has a lobby.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use symwin_msg::{Context, Options, Worker, WorkerAddress};
+
+use super::control::{Guest, Relay, Secret, World, interface};
+use super::network::Network;
+use crate::blame::unanimous;
+use crate::bootstrap::{Bootstrap, Host, on_rank, this_host};
+use crate::config::variable;
+use crate::engine::Engine;
+use crate::job::{Job, Limits};
+use crate::{Config, Device, Error, MAX_RANKS, Result, UniqueId, invalid};
+
+/// What a rank says in the first round.
+#[derive(Serialize, Deserialize)]
+struct Arrival {
+    host: Host,
+    device: String,
+    reproducible: bool,
+}
+
+/// What it says in the second: where its relay and its UCX worker are.
+type Addresses = Option<(SocketAddr, String)>;
+
+/// Runs of consecutive ranks on one host, each no longer than a job on one host may be.
+fn groups(hosts: &[Host]) -> Vec<Range<usize>> {
+    let runs = hosts.chunk_by(Host::eq).flat_map(|run| run.chunks(MAX_RANKS));
+    runs.scan(0, |first, run| Some(std::mem::replace(first, *first + run.len())..*first)).collect()
+}
+
+/// Collective. If the ranks all turn out to be on one host, the result is that of a local id.
+pub(crate) fn start(
+    (lobby, secret): (SocketAddr, Secret),
+    (rank, size): (usize, usize),
+    device: Device,
+    config: &Config,
+) -> Result<(Engine, Arc<Job>, Bootstrap)> {
+    Engine::probe(device, config)?;
+    let (limits, host_timeout) = (Limits::new(config)?, config.resolve_host_timeout()?);
+    let chosen = variable("SYMWIN_INTERFACE").filter(|name| name != "auto");
+    let chosen = chosen.map(|name| interface::address(&name)).transpose()?;
+    let kind = device.to_string().split(':').next().unwrap_or_default().into();
+    let arrival = Arrival { host: this_host(), device: kind, reproducible: !config.any_order };
+    let (guest, arrivals) = Guest::arrive((lobby, secret), (rank, size), &arrival, &limits)?;
+    unanimous("the kind of device", arrivals.iter().map(|other| &other.device).enumerate())?;
+    unanimous("`reproducible`", arrivals.iter().map(|other| other.reproducible).enumerate())?;
+    let groups = groups(&arrivals.iter().map(|other| other.host).collect::<Vec<_>>());
+    let group = groups.partition_point(|group| group.end <= rank);
+    let (near, address) = (groups[group].clone(), chosen.unwrap_or(guest.address));
+    if groups.len() > 1 && device != Device::Cpu {
+        return Err(Error::Unsupported(format!(
+            "the ranks are on several hosts, which symwin joins on the CPU and not yet on {device}"
+        )));
+    }
+
+    let world = (groups.len() > 1).then(|| World::new(rank, size, host_timeout).map(Arc::new));
+    let mut within = config.clone().also_interrupt(guest.alarm());
+    within.part_of = world.transpose()?.map(|world| (guest.job, world, near.start));
+    let id = UniqueId::derived(&format!("{:?} group {group}", guest.job));
+    let local = Engine::start(&id, (rank - near.start, near.len()), device, &within);
+    let Some((_, world, _)) = within.part_of else {
+        return guest
+            .depart::<Addresses>(local.as_ref().map(|_| &None).map_err(Clone::clone), &limits)
+            .and(local);
+    };
+    let reach = || {
+        let (station, worker) = (Relay::station(address, secret)?, worker(address, host_timeout)?);
+        let addresses = Some((station.address()?, hex::encode(worker.address()?.to_bytes())));
+        Ok((station, worker, addresses))
+    };
+    let ready = local.and_then(|local| Ok((local, reach().map_err(|error| on_rank(error, rank))?)));
+    let all: Vec<Addresses> =
+        guest.depart(ready.as_ref().map(|(_, own)| &own.2).map_err(Clone::clone), &limits)?;
+    let ((Engine::Cpu(local), job, bootstrap), (station, worker, _)) = ready? else {
+        unreachable!("the device is the CPU");
+    };
+    let read = |(rank, addresses): (usize, Addresses)| {
+        let read =
+            addresses.and_then(|(station, worker)| Some((station, hex::decode(worker).ok()?)));
+        let (station, worker) = read.ok_or_else(|| invalid!("rank {rank} sent no address"))?;
+        Ok((station, WorkerAddress::from_bytes(&worker)?))
+    };
+    let (stations, workers): (Vec<_>, _) =
+        all.into_iter().enumerate().map(read).collect::<Result<_>>()?;
+    if stations.len() != size {
+        return Err(invalid!("{lobby} answered for another job"));
+    }
+    let (scratch, messages, tickets, windows) = Default::default();
+    let engine = super::Engine {
+        relay: Relay::start(&job, &world, station, stations)?,
+        network: Network::new(&job, &world, worker, workers),
+        local: *local,
+        rank,
+        groups,
+        group,
+        address,
+        scratch,
+        messages,
+        tickets,
+        windows,
+    };
+    Ok((Engine::Hosts(engine.into()), job, bootstrap))
+}
+
+fn worker(address: IpAddr, host_timeout: Duration) -> Result<Worker> {
+    let mut options = Options::default();
+    (options.peer_timeout, options.max_message_bytes) = (host_timeout, isize::MAX as usize);
+    // Left to itself UCX also takes interfaces that lead nowhere. But naming one rules out RDMA.
+    let has_rdma =
+        std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut cards| cards.next().is_some());
+    if !has_rdma && variable("UCX_NET_DEVICES").is_none() {
+        options.ucx.extend(interface::name(address).map(|name| ("NET_DEVICES".into(), name)));
+    }
+    Context::new(&options)?.worker()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn groups_are_runs_of_one_host() {
+        let of = |hosts: &[u8]| groups(&hosts.iter().map(|&host| [host; _]).collect::<Vec<_>>());
+        assert_eq!(of(&[1, 1, 2, 1]), [0..2, 2..3, 3..4]);
+        assert_eq!(of(&[5; 70]), [0..64, 64..70]);
+    }
+}

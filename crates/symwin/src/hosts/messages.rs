@@ -1,0 +1,130 @@
+//! Sends and receives on several hosts. Within a group they are the group's own. Otherwise a
+//! message's tag is its signature, which the receiver checks before it takes the bytes.
+
+use symwin_msg::{BufferMut, Endpoint, Match};
+
+use super::Engine;
+use super::collectives::MESSAGE_BIT;
+use crate::Result;
+use crate::cpu::Packed;
+use crate::engine::Message;
+use crate::job::{Subject, dispute};
+
+/// A message's ticket with whoever carries it.
+#[derive(Clone, Copy)]
+pub(super) enum Posted {
+    Near(u64),
+    Far(u64),
+}
+
+/// Fills `room` with the next message that has `tags`, unless that is not what is `expected`.
+pub(super) async fn receive(
+    endpoint: Endpoint,
+    tags: Match,
+    room: impl BufferMut,
+    [sender, receiver]: [usize; 2],
+    expected: u64,
+) -> Result<()> {
+    let message = endpoint.claim(tags).await?;
+    match message.envelope().tag() & !MESSAGE_BIT {
+        sent if sent == expected => message.read_into(room).await.map(drop),
+        sent => Err(dispute((sender, sent), (receiver, expected))),
+    }
+}
+
+/// The public methods are those of [`crate::engine::Engine`].
+impl Engine {
+    pub fn check_room(&self, more: usize) -> Result<()> {
+        self.local.check_room(self.network.under_way() + more)
+    }
+
+    pub fn post(&mut self, message: Message) -> Result<u64> {
+        self.check_room(1)?;
+        let (near, mut messages) = (self.near(), std::mem::take(&mut self.messages));
+        messages.retain(|_, posted| !self.is_done(*posted));
+        self.messages = messages;
+        let posted = match near.contains(&message.peer) {
+            true => Posted::Near(
+                self.local.post(Message { peer: message.peer - near.start, ..message })?,
+            ),
+            false => Posted::Far(self.post_far(message)?),
+        };
+        self.tickets += 1;
+        self.messages.insert(self.tickets, posted);
+        Ok(self.tickets)
+    }
+
+    fn post_far(&mut self, Message { view, signature, peer, sends }: Message) -> Result<u64> {
+        let packed = if sends { Packed::gather(view) } else { Packed::room_for(view) }?;
+        let (endpoint, ends) = (self.network.endpoint(peer, Subject::Transfer)?, [peer, self.rank]);
+        let (packed, tag) = (std::sync::Arc::new(packed), signature.pack());
+        let (address, bytes) = (packed.view.address, packed.view.bytes());
+        // SAFETY: whoever posts a message keeps its memory until it is complete or withdrawn, and
+        // the loan keeps a packed copy.
+        let loan = unsafe {
+            super::network::Loan::new(
+                address,
+                bytes,
+                (self.network.lend(address, bytes), packed.clone()),
+            )
+        };
+        self.network.sent += if sends { bytes as u64 } else { 0 };
+        Ok(self.network.start(peer, async move {
+            if sends {
+                return endpoint.send(loan, tag | MESSAGE_BIT).await.map(drop);
+            }
+            let tags = Match { tag: MESSAGE_BIT, mask: MESSAGE_BIT };
+            receive(endpoint, tags, loan, ends, tag).await.map(|()| packed.scatter())
+        }))
+    }
+
+    pub fn release(&mut self, _ticket: u64) -> Result<()> {
+        self.network.hand_over();
+        Ok(())
+    }
+
+    pub fn complete(&mut self, ticket: u64) -> Result<()> {
+        match self.messages.get(&ticket) {
+            Some(&Posted::Near(ticket)) => {
+                self.network.hand_over();
+                self.local.complete(ticket)
+            }
+            Some(&Posted::Far(ticket)) => {
+                self.network.wait(ticket..ticket + 1, Subject::Transfer, Some(&mut self.local))
+            }
+            // It has ended, perhaps badly.
+            None => self.network.wait(0..0, Subject::Transfer, None),
+        }
+    }
+
+    pub fn test(&mut self, ticket: u64) -> Result<bool> {
+        match self.messages.get(&ticket) {
+            Some(&Posted::Near(ticket)) => self.local.test(ticket),
+            Some(&Posted::Far(ticket)) => {
+                self.local.pump().and(self.network.test(ticket..ticket + 1, Subject::Transfer))
+            }
+            None => self.network.test(0..0, Subject::Transfer),
+        }
+    }
+
+    pub fn has_released(&self, ticket: u64) -> bool {
+        self.messages.get(&ticket).is_none_or(|&posted| self.is_done(posted))
+    }
+
+    fn is_done(&self, posted: Posted) -> bool {
+        match posted {
+            Posted::Near(ticket) => self.local.has_released(ticket),
+            Posted::Far(ticket) => self.network.is_done(ticket),
+        }
+    }
+
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.check()?;
+        self.network.wait(
+            0..self.network.next_ticket(),
+            Subject::Transfer,
+            Some(&mut self.local),
+        )?;
+        self.flush_puts().and_then(|()| self.local.synchronize())
+    }
+}

@@ -1,0 +1,35 @@
+"""Two hosts, made of network namespaces with a cable between them."""
+
+import contextlib
+import os
+import subprocess
+
+import pytest
+
+NETWORKS = {"IPv4": "10.77.0.{}/24", "IPv6": "fd77::{}/64"}
+
+
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+
+@contextlib.contextmanager
+def two_hosts(network):
+    """The names of two namespaces, and the first one's address."""
+    names = [f"symwin-{os.getpid()}-{number}" for number in (1, 2)]
+    try:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+            ip(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+            for number, name in enumerate(names, 1):
+                flags = "nodad" * (":" in network)
+                ip(f"-n {name} address add {network.format(number)} dev cable {flags}")
+                ip(f"-n {name} link set cable up")
+                ip(f"-n {name} link set lo up")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"cannot make network namespaces: {getattr(error, 'stderr', error)}")
+        yield names, network.format(1).split("/")[0]
+    finally:
+        for name in names:
+            subprocess.run(f"ip netns delete {name}", shell=True, capture_output=True)

@@ -1,0 +1,212 @@
+"""Jobs on several hosts. The conformance suite has the rest, in its `hosts` world."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import symwin
+from harness.experts import small
+from harness.namespaces import NETWORKS, ip, two_hosts
+from harness.reference import DTYPES, OPS, assert_same_bits, reduce, sample
+from harness.workers import Workers
+from harness.world import World
+
+VARIABLES = {"SYMWIN_SECRET": "for this test", "SYMWIN_DEVICE": "cpu", "SYMWIN_LOG": "error"}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    workers = Workers({"SYMWIN_LOG": "error", "OPENBLAS_NUM_THREADS": "1"})
+    yield World(workers, "cpu", "hosts", real_gpu=False)
+    workers.stop()
+
+
+def check_reductions(r, dtypes, count, ops=OPS):
+    for dtype in dtypes:
+        period = [sample(rank, 1001, dtype) for rank in range(r.size)]
+        for op in ops:
+            got = r.comm.all_reduce(np.resize(period[r.rank], count), op=op)
+            assert_same_bits(got, np.resize(reduce(period, op), count), f"{dtype} {op}")
+
+
+def test_summing_within_hosts_first_keeps_the_bits_and_saves_the_network(cluster):
+    @cluster.ranks(4)
+    def sent(r):
+        check_reductions(r, DTYPES, 9001)
+        check_reductions(r, ["bfloat16"], 1_100_000, ["sum"])
+        before = r.comm.network_stats()["sent_bytes"]
+        r.comm.all_reduce(np.ones(1 << 20, np.float32))
+        return r.comm.network_stats()["sent_bytes"] - before
+
+    # In a hierarchical all-reduce on two hosts, each host sends the message once.
+    assert 2 * (4 << 20) <= sum(sent) <= 2.01 * (4 << 20)
+
+
+def test_the_ranks_of_a_host_need_not_be_neighbours(cluster):
+    @cluster.ranks(5, layout=[0, 1, 0, 0, 1])
+    def mapped(r):
+        check_reductions(r, ["float16"], 9001)
+        with r.comm.split(r.rank % 2, -r.rank) as half:
+            members = half.all_gather(np.int32([r.rank]), np.zeros(half.size, np.int32))
+        assert members.tolist() == list(range(r.rank % 2, 5, 2))[::-1]
+        return r.comm.mapped_ranks
+
+    assert mapped == [[0], [1], [2, 3], [2, 3], [4]]
+
+
+def test_more_ranks_than_a_host_holds_connect_only_where_they_must():
+    size, job = 66, symwin.unique_id(interface="lo")
+    values = [sample(rank, 7, "bfloat16") for rank in range(size)]
+
+    def play(rank):
+        with symwin.Comm(job, rank, size, device="cpu", timeout=120, host_timeout=120) as comm:
+            assert_same_bits(comm.all_reduce(values[rank].copy(), op="avg"), reduce(values, "avg"))
+            assert comm.broadcast(np.int32([rank]), 65) == 65
+            return comm.network_stats()["connections"]
+
+    with ThreadPoolExecutor(size) as pool:
+        assert list(pool.map(play, range(size))) == [1, *[0] * 63, 1, 0]
+
+
+def test_a_put_reaches_another_host_and_a_pointer_does_not(cluster):
+    @cluster.ranks(2)
+    def _(r):
+        window, values = r.comm.window(3_000_000, "int32"), np.arange(3_000_000, dtype=np.int32)
+        window.put(1 - r.rank, values + r.rank)
+        r.comm.barrier()
+        assert (np.from_dlpack(window.local) == values + 1 - r.rank).all()
+        assert (window.get(1 - r.rank, values.copy()) == values + r.rank).all()
+        for call in (lambda: window.peer(1 - r.rank), r.comm.device_comm, lambda: small(r)):
+            with pytest.raises(symwin.Unsupported, match="host"):
+                call()
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_silent_host_is_lost_and_the_rest_go_on(cluster, victim):
+    @cluster.ranks(3, layout=[0, 1, 2], host_timeout=1.5)
+    def outcomes(r):
+        pids = r.comm.all_gather(np.int64([os.getpid()]), np.zeros(3, np.int64))
+        if r.rank == victim:
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            with pytest.raises(symwin.Error):
+                r.comm.barrier()
+            return None
+        try:
+            with pytest.raises(symwin.PeerLost) as caught:
+                r.comm.barrier()
+            assert caught.value.ranks == [victim]
+            with r.comm.shrink() as smaller:
+                return smaller.lost, smaller.all_reduce(np.ones(1)).item()
+        finally:
+            time.sleep(0.3)
+            os.kill(pids[victim], signal.SIGCONT)
+
+    assert [outcome for outcome in outcomes if outcome] == [([victim], 2)] * 2
+
+
+def lobby_of(job):
+    return "127.0.0.1", int.from_bytes(job[56:58], "big")
+
+
+def test_errors_give_the_address_and_the_ranks_that_never_came():
+    job = symwin.unique_id(interface="127.0.0.1")
+    address = "{}:{}".format(*lobby_of(job))
+    stranger = job[:64] + bytes(64)
+    with pytest.raises(symwin.Timeout, match=f"trying {address}: .*the secret differs"):
+        symwin.Comm(stranger, 0, 2, device="cpu", timeout=0.5)
+    with pytest.raises(symwin.Timeout, match=f"at {address} for ranks 0, 2 to 99") as caught:
+        symwin.Comm(job, 1, 100, device="cpu", timeout=0.5)
+    assert caught.value.ranks == [0, *range(2, 100)]
+    time.sleep(1.2)
+    with pytest.raises(symwin.Timeout, match=f"trying {address}: Connection refused"):
+        symwin.Comm(job, 0, 100, device="cpu", timeout=0.2)
+    with pytest.raises(symwin.InvalidArgument, match="1 to 1024 ranks, not 1025"):
+        symwin.Comm(job, 0, 1025, device="cpu")
+    with pytest.raises(symwin.InvalidArgument, match=r'no interface "nope0".* lo \(127.0.0.1\)'):
+        symwin.unique_id(interface="nope0")
+
+
+def test_strangers_cannot_stall_a_job_and_one_host_keeps_no_port():
+    job = symwin.unique_id(interface="lo")
+    with contextlib.ExitStack() as stack:
+        for noise in (b"", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 10_000):
+            stack.enter_context(socket.create_connection(lobby_of(job))).sendall(noise)
+        handles = [symwin.Comm.begin(job, rank, 2, device="cpu", timeout=5) for rank in (0, 1)]
+        assert [handle.wait().mapped_ranks for handle in handles] == [[0, 1]] * 2
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(lobby_of(job))
+
+
+def start(command, **variables):
+    return subprocess.Popen(command, env=os.environ | VARIABLES | variables, stdout=-1, text=True)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1", "[::1]"])
+def test_ranks_meet_beside_the_port_that_torchrun_holds(address):
+    try:
+        held = socket.create_server(
+            (address.strip("[]"), 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+        )
+    except OSError as error:
+        pytest.skip(str(error))
+    program = "import symwin\nfor _ in 'ab':\n with symwin.init() as c: print(c.mapped_ranks)"
+    job = {"MASTER_ADDR": address, "MASTER_PORT": str(held.getsockname()[1]), "WORLD_SIZE": "2"}
+    with held:
+        ranks = [
+            start([sys.executable, "-c", program], RANK=r, SYMWIN_HOST_ID=r, **job) for r in "01"
+        ]
+        assert [rank.communicate(timeout=60)[0] for rank in ranks] == ["[0]\n" * 2, "[1]\n" * 2]
+
+
+ACROSS_A_CABLE = """
+import numpy as np, symwin
+with symwin.init(host_timeout=2) as comm:
+    x = np.full(1 << 20, comm.rank, np.float32)
+    print(f"{comm.all_reduce(x).min()} {comm.mapped_ranks}\\n", end="")
+    try:
+        while True:
+            comm.all_reduce(x, op="max")
+    except symwin.PeerLost as error:
+        assert not set(error.ranks) & set(comm.mapped_ranks), error
+        with comm.shrink() as own:
+            print(f"{own.lost} {own.all_reduce(np.ones(1))}\\n", end="")
+"""
+
+
+@pytest.mark.parametrize("network", NETWORKS.values(), ids=list(NETWORKS))
+def test_two_hosts_work_until_their_cable_is_cut(network):
+    with two_hosts(network) as (names, address), contextlib.ExitStack() as stack:
+        root, nodes = f"[{address}]:7700" if ":" in address else f"{address}:7700", []
+        for node, name in enumerate(names):
+            command = [
+                "ip",
+                "netns",
+                "exec",
+                name,
+                sys.executable,
+                "-m",
+                "symwin",
+                "run",
+                "-n",
+                "2",
+            ]
+            command += ["--nodes", "2", "--node-rank", str(node), "--root", root, "--"]
+            nodes.append(start([*command, sys.executable, "-c", ACROSS_A_CABLE], UCX_TLS="tcp"))
+            stack.callback(nodes[-1].terminate)
+        for node, mapped in zip(nodes, ["[0, 1]", "[2, 3]"], strict=True):
+            assert [node.stdout.readline() for _ in "ab"] == [f"6.0 {mapped}\n"] * 2
+        # Frames go to a card that is not there, so nobody is told of the cut.
+        for name, other in zip(names, (2, 1), strict=True):
+            peer = network.format(other).split("/")[0]
+            ip(f"-n {name} neigh replace {peer} lladdr 02:00:00:00:00:09 dev cable nud permanent")
+        for node, lost in zip(nodes, ["[2, 3]", "[0, 1]"], strict=True):
+            assert (node.communicate(timeout=60)[0], node.returncode) == (f"{lost} [2.]\n" * 2, 0)
