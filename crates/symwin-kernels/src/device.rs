@@ -97,7 +97,7 @@ pub(crate) const KERNELS: &[&str] =
     &["put", "get", "signal_add", "signal_wait", "signal_wait_until", "signal_reset"];
 
 /// Where a rank's two fault words are in its scratch.
-pub const ALARM_OFFSET: usize = 2 * crate::abi::MAX_BLOCKS * size_of::<u64>();
+pub const ALARM_OFFSET: usize = 3 * crate::abi::MAX_BLOCKS * size_of::<u64>();
 
 /// It fails to compile unless the device's layout is this one.
 pub(crate) fn source() -> String {
@@ -120,7 +120,9 @@ pub(crate) fn source() -> String {
         ("sizeof(detail::Watch)", size_of::<Watch>()),
         ("sizeof(detail::Watch::Peer)", size_of::<Peer>()),
         ("sizeof(OneSided)", size_of::<OneSided>()),
-        ("sizeof(Scratch::calls) + sizeof(Scratch::transfers)", ALARM_OFFSET),
     ];
-    format!("#include \"one_sided.cu\"\n{}", crate::abi::assert_equal(&equal))
+    // NVRTC has no offsetof, so the other compilers check this one.
+    let alarm = crate::abi::assert_equal(&[("__builtin_offsetof(Scratch, fault)", ALARM_OFFSET)]);
+    let checks = crate::abi::assert_equal(&equal);
+    format!("#include \"one_sided.cu\"\n{checks}#ifndef __CUDACC_RTC__\n{alarm}#endif\n")
 }
