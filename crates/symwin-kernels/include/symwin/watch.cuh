@@ -68,18 +68,16 @@ SW_FN bool give_up(const symwin_handle& handle, Fault fault, u64 first = 0, u64 
 
 // Polls until `arrived()`, and calls `warn()` once if that takes long. Gives kNoFault, kStopped or
 // `late`. `peer` is who it is up to, or this rank if that is not known. A peer may do its part and
-// then leave, so more polls follow the decision to stop.
+// then leave, so one more poll follows the decision to stop.
 template <class Arrived, class Warn>
 SW_FN Fault await(const symwin_handle& handle, u32 peer, Fault late, Arrived arrived, Warn warn) {
   Fault verdict = kNoFault;
   u64 since = 0;
   bool warned = false;
-  while (true) {
-    SW_NO_UNROLL for (u32 polls = 0; polls < arch::kPollsPerCheck; ++polls) {
-      if (arrived()) return kNoFault;
-      arch::relax();
-    }
+  SW_NO_UNROLL for (u32 polls = 1; !arrived(); ++polls) {
     if (verdict) return verdict;
+    arch::relax();
+    if (polls % arch::kPollsPerCheck) continue;
     Watch& watch = watch_of(handle);
     since = since ? since : arch::clock_ns();
     u64 waited = arch::clock_ns() - since, patience = arch::load_acquire(&watch.patience_ns);
@@ -89,6 +87,7 @@ SW_FN Fault await(const symwin_handle& handle, u32 peer, Fault late, Arrived arr
     verdict = stopped ? kStopped : waited >= patience ? late : kNoFault;
     if (!warned && waited >= arch::load_relaxed(&watch.warning_ns)) warned = true, warn();
   }
+  return kNoFault;
 }
 
 // Counts wrap, so `count` has reached `target` if it is less than half a lap ahead of it.
@@ -114,13 +113,10 @@ SW_FN symwin_handle narrow(symwin_handle handle, u64 first, u64 count, u64 width
   return handle;
 }
 
-// The first byte of the handle's range on a mapped rank: if it has a stride, and in any case.
-SW_FN char* by_stride(const symwin_handle& handle, u32 rank) {
-  return (char*)(handle.base + rank * handle.stride + handle.offset);
-}
-
+// The first byte of the handle's range on a mapped rank.
 SW_FN char* address(const symwin_handle& handle, u32 rank) {
-  return handle.stride ? by_stride(handle, rank) : ((char* const*)handle.base)[rank] + handle.offset;
+  return (char*)(handle.stride ? handle.base + rank * handle.stride : ((const u64*)handle.base)[rank]) +
+         handle.offset;
 }
 
 }  // namespace sw::detail

@@ -23,19 +23,8 @@ SW_FN u64 copy_units(Team team, char* to, const char* from, u64 start, u64 bytes
   return start + units * sizeof(Unit);
 }
 
-// A short copy is all latency, of which the loops above would be a tenth. So where one Unit for each
-// member is enough, this is the whole of it.
-template <class Unit, class Team>
-SW_FN bool copy_at_once(Team team, char* to, const char* from, u64 bytes) {
-  if (bytes > team.size() * u32(sizeof(Unit)) || u32(u64(to) | u64(from) | bytes) % sizeof(Unit)) return false;
-  u32 at = team.index() * u32(sizeof(Unit));
-  if (at < u32(bytes)) *(Unit*)(to + at) = *(const Unit*)(from + at);
-  return true;
-}
-
 template <u32 Depth = 4, class Team>
 SW_FN void copy(Team team, char* to, const char* from, u64 bytes) {
-  if (copy_at_once<Pack>(team, to, from, bytes) || copy_at_once<u32>(team, to, from, bytes)) return;
   u64 misfit = u64(to) | u64(from), done = 0;
   if (misfit % sizeof(Pack) == 0) done = copy_units<Pack, Depth>(team, to, from, done, bytes);
   if (done != bytes && misfit % sizeof(u32) == 0) done = copy_units<u32, 4>(team, to, from, done, bytes);
@@ -88,8 +77,7 @@ struct Remote {
   SW_FN void put(Team team, u64 offset, const Window<T>& source, const After&... after) const {
     team.sync();
     if (!detail::is_valid(source.handle) || !has(offset, source.count())) return;
-    auto [far, near] = ends(offset, source.handle);
-    detail::copy(team, far, near, source.count() * sizeof(T));
+    detail::copy(team, at(offset), detail::address(source.handle, source.handle.rank), source.count() * sizeof(T));
     (tell(team, after), ...);
   }
 
@@ -107,8 +95,7 @@ struct Remote {
   [[nodiscard]] SW_FN bool get(Team team, u64 offset, const Window<T>& target) const {
     team.sync();
     if (!detail::is_valid(target.handle) || !has(offset, target.count())) return false;
-    auto [far, near] = ends(offset, target.handle);
-    detail::copy(team, near, far, target.count() * sizeof(T));
+    detail::copy(team, detail::address(target.handle, target.handle.rank), at(offset), target.count() * sizeof(T));
     team.sync();
     return true;
   }
@@ -118,17 +105,6 @@ struct Remote {
     return detail::check_peer(window.handle, peer) && detail::check_range(window.handle, offset, count, sizeof(T));
   }
   SW_FN char* at(u64 offset) const { return detail::address(window.handle, peer) + offset * sizeof(T); }
-
-  struct Ends {
-    char *far, *near;
-  };
-
-  // The usual case loads nothing and stands apart, so a loop of puts computes it before it waits.
-  SW_FN Ends ends(u64 offset, const symwin_handle& own) const {
-    Ends ends{detail::by_stride(window.handle, peer) + offset * sizeof(T), detail::by_stride(own, own.rank)};
-    if (__builtin_expect(!window.handle.stride || !own.stride, false)) ends = {at(offset), detail::address(own, own.rank)};
-    return ends;
-  }
 
   template <class Team>
   SW_FN void tell(Team team, const Word& word) const { word.add(team, peer, 1, context); }
