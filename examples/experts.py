@@ -76,4 +76,5 @@ with symwin.init() as comm:
             parameter.grad = None
 
     assert losses[-1] < losses[0]
-    print(f"rank {comm.rank} has experts {list(layer.moe.moe.local_experts)}, and matches")
+    own = list(layer.moe.moe.local_experts)
+    print(f"rank {comm.rank} has experts {own}, and matches\n", end="")

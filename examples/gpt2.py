@@ -1,6 +1,6 @@
 """GPT-2 in plain `nn.Linear` layers, for fine_tune.py and decode.py.
 
-It needs the packages huggingface-hub, safetensors and tokenizers.
+It needs the packages huggingface-hub, safetensors and tokenizers (before 1.0).
 """
 
 import json
