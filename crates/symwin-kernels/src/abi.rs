@@ -212,6 +212,6 @@ pub(crate) fn assertions() -> String {
 }
 
 /// C++ that fails to compile unless each expression has its value.
-pub(crate) fn assert_equal(pairs: &[(&str, usize)]) -> String {
+pub(crate) fn assert_equal(pairs: &[(&str, impl std::fmt::Display)]) -> String {
     pairs.iter().map(|(name, value)| format!("static_assert({name} == {value});\n")).collect()
 }

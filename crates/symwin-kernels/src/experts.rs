@@ -154,8 +154,7 @@ pub(crate) fn source(element: &str) -> String {
         ("sizeof(Control)", size_of::<Control>() as u64),
         ("sizeof(ExpertsLaunch)", size_of::<ExpertsLaunch>() as u64),
     ];
-    let checks = equal.map(|(name, value)| format!("static_assert({name} == {value}u);\n"));
-    let checks = checks.concat();
+    let checks = crate::abi::assert_equal(&equal);
     format!(
         "#define SW_TYPE {element}\n#include \"experts.cu\"\n{checks}using namespace collective;\n"
     )
