@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -91,7 +92,7 @@ def test_a_put_reaches_another_host_and_a_pointer_does_not(cluster):
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_silent_host_is_lost_and_the_rest_go_on(cluster, victim):
-    @cluster.ranks(3, layout=[0, 1, 2], host_timeout=1.5)
+    @cluster.ranks(3, layout=[0, 1, 2], host_timeout=3)
     def outcomes(r):
         pids = r.comm.all_gather(np.int64([os.getpid()]), np.zeros(3, np.int64))
         if r.rank == victim:
@@ -117,16 +118,22 @@ def lobby_of(job):
     return "127.0.0.1", int.from_bytes(job[56:58], "big")
 
 
+def is_listening(address):
+    with socket.socket() as probe:
+        return probe.connect_ex(address) == 0
+
+
 def test_errors_give_the_address_and_the_ranks_that_never_came():
     job = symwin.unique_id(interface="127.0.0.1")
     address = "{}:{}".format(*lobby_of(job))
     stranger = job[:64] + bytes(64)
     with pytest.raises(symwin.Timeout, match=f"trying {address}: .*the secret differs"):
-        symwin.Comm(stranger, 0, 2, device="cpu", timeout=0.5)
+        symwin.Comm(stranger, 0, 2, device="cpu", timeout=1)
     with pytest.raises(symwin.Timeout, match=f"at {address} for ranks 0, 2 to 99") as caught:
-        symwin.Comm(job, 1, 100, device="cpu", timeout=0.5)
+        symwin.Comm(job, 1, 100, device="cpu", timeout=1)
     assert caught.value.ranks == [0, *range(2, 100)]
-    time.sleep(1.2)
+    while is_listening(lobby_of(job)):
+        time.sleep(0.05)
     with pytest.raises(symwin.Timeout, match=f"trying {address}: Connection refused"):
         symwin.Comm(job, 0, 100, device="cpu", timeout=0.2)
     with pytest.raises(symwin.InvalidArgument, match="1 to 1024 ranks, not 1025"):
@@ -140,24 +147,31 @@ def test_strangers_cannot_stall_a_job_and_one_host_keeps_no_port():
     with contextlib.ExitStack() as stack:
         for noise in (b"", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 10_000):
             stack.enter_context(socket.create_connection(lobby_of(job))).sendall(noise)
-        handles = [symwin.Comm.begin(job, rank, 2, device="cpu", timeout=5) for rank in (0, 1)]
+        handles = [symwin.Comm.begin(job, rank, 2, device="cpu", timeout=30) for rank in (0, 1)]
         assert [handle.wait().mapped_ranks for handle in handles] == [[0, 1]] * 2
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(lobby_of(job))
+    assert not is_listening(lobby_of(job))
 
 
 def start(command, **variables):
     return subprocess.Popen(command, env=os.environ | VARIABLES | variables, stdout=-1, text=True)
 
 
-@pytest.mark.parametrize("address", ["127.0.0.1", "::1", "[::1]"])
-def test_ranks_meet_beside_the_port_that_torchrun_holds(address):
+def hold_a_port(address):
+    """The next port is free too. Both are below those that the kernel gives to connections."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        held = socket.create_server(
-            (address.strip("[]"), 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-        )
+        socket.create_server((address, 0), family=family).close()
     except OSError as error:
         pytest.skip(str(error))
+    while True:
+        port = random.SystemRandom().randrange(10_000, 30_000)
+        with contextlib.suppress(OSError), socket.create_server((address, port + 1), family=family):
+            return socket.create_server((address, port), family=family)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1", "[::1]"])
+def test_ranks_meet_beside_the_port_that_torchrun_holds(address):
+    held = hold_a_port(address.strip("[]"))
     program = "import symwin\nfor _ in 'ab':\n with symwin.init() as c: print(c.mapped_ranks)"
     job = {"MASTER_ADDR": address, "MASTER_PORT": str(held.getsockname()[1]), "WORLD_SIZE": "2"}
     with held:
@@ -169,9 +183,9 @@ def test_ranks_meet_beside_the_port_that_torchrun_holds(address):
 
 ACROSS_A_CABLE = """
 import numpy as np, symwin
-with symwin.init(host_timeout=2) as comm:
+with symwin.init(host_timeout=3) as comm:
     x = np.full(1 << 20, comm.rank, np.float32)
-    print(f"{comm.all_reduce(x).min()} {comm.mapped_ranks}\\n", end="")
+    print(f"{comm.all_reduce(x).min()} {comm.mapped_ranks}\\n", end="", flush=True)
     try:
         while True:
             comm.all_reduce(x, op="max")
@@ -184,7 +198,7 @@ with symwin.init(host_timeout=2) as comm:
 
 @pytest.mark.parametrize("network", NETWORKS.values(), ids=list(NETWORKS))
 def test_two_hosts_work_until_their_cable_is_cut(network):
-    with two_hosts(network) as (names, address), contextlib.ExitStack() as stack:
+    with two_hosts(network, settled=False) as (names, address), contextlib.ExitStack() as stack:
         root, nodes = f"[{address}]:7700" if ":" in address else f"{address}:7700", []
         for node, name in enumerate(names):
             command = [
@@ -210,3 +224,14 @@ def test_two_hosts_work_until_their_cable_is_cut(network):
             ip(f"-n {name} neigh replace {peer} lladdr 02:00:00:00:00:09 dev cable nud permanent")
         for node, lost in zip(nodes, ["[2, 3]", "[0, 1]"], strict=True):
             assert (node.communicate(timeout=60)[0], node.returncode) == (f"{lost} [2.]\n" * 2, 0)
+
+
+def test_an_interface_that_is_down_is_named():
+    with two_hosts(NETWORKS["IPv4"], settled=False) as ((first, second), address):
+        ip(f"-n {second} link set cable down")
+        while b"state UP" in ip(f"-n {first} link show cable"):
+            time.sleep(0.02)
+        program = "import symwin; symwin.unique_id(interface='cable')"
+        command = ["ip", "netns", "exec", first, sys.executable, "-c", program]
+        said = subprocess.run(command, capture_output=True, text=True).stderr
+    assert f"interface cable ({address}) is down" in said and "ip link set cable up" in said

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import time
 
 import pytest
 
@@ -10,12 +11,15 @@ NETWORKS = {"IPv4": "10.77.0.{}/24", "IPv6": "fd77::{}/64"}
 
 
 def ip(command):
-    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+    return subprocess.run(["ip", *command.split()], check=True, capture_output=True).stdout
 
 
 @contextlib.contextmanager
-def two_hosts(network):
-    """The names of two namespaces, and the first one's address."""
+def two_hosts(network, settled=True):
+    """The names of two namespaces, and the first one's address.
+
+    The kernel reports the cable's carrier up to a second late, and until then UCX does not see it.
+    """
     names = [f"symwin-{os.getpid()}-{number}" for number in (1, 2)]
     try:
         try:
@@ -29,6 +33,8 @@ def two_hosts(network):
                 ip(f"-n {name} link set lo up")
         except (OSError, subprocess.CalledProcessError) as error:
             pytest.skip(f"cannot make network namespaces: {getattr(error, 'stderr', error)}")
+        while settled and not all(b"state UP" in ip(f"-n {n} link show cable") for n in names):
+            time.sleep(0.02)
         yield names, network.format(1).split("/")[0]
     finally:
         for name in names:

@@ -115,7 +115,7 @@ fn worker(address: IpAddr, host_timeout: Duration) -> Result<Worker> {
     let has_rdma =
         std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut cards| cards.next().is_some());
     if !has_rdma && variable("UCX_NET_DEVICES").is_none() {
-        options.ucx.extend(interface::name(address).map(|name| ("NET_DEVICES".into(), name)));
+        options.ucx.extend(interface::running(address)?.map(|name| ("NET_DEVICES".into(), name)));
     }
     Context::new(&options)?.worker()
 }

@@ -50,19 +50,26 @@ struct Wait<'a> {
     lobby: SocketAddr,
     since: Instant,
     warned: bool,
+    /// What became of the last attempt to reach the lobby.
+    trouble: String,
 }
 
 impl<'a> Wait<'a> {
     fn new(limits: &'a Limits, lobby: SocketAddr) -> Self {
-        Self { limits, lobby, since: Instant::now(), warned: false }
+        Self {
+            limits,
+            lobby,
+            since: Instant::now(),
+            warned: false,
+            trouble: "it does not answer".into(),
+        }
     }
 
-    /// `trouble` says why the lobby has not answered, if it has not.
-    fn review(&mut self, missing: Option<&[usize]>, trouble: &str) -> Result<()> {
+    fn review(&mut self, missing: Option<&[usize]>) -> Result<()> {
         let (waited, subject, lobby) = (self.since.elapsed(), Subject::Creation, self.lobby);
         let stalled = || match missing {
             Some(missing) => format!("waiting at {lobby} for {}", listed(missing)),
-            None => format!("trying {lobby}: {trouble}"),
+            None => format!("trying {lobby}: {}", self.trouble),
         };
         if waited >= self.limits.timeout() {
             let message =
@@ -83,7 +90,7 @@ impl<'a> Wait<'a> {
             }
             state.failure.clone().map_or(Ok(()), Err)?;
             // If this rank times out, the ranks that it missed are to blame, and not this one.
-            let review = self.review(state.missing.as_deref(), "it does not answer");
+            let review = self.review(state.missing.as_deref());
             if let Err(error @ Error::Timeout { .. }) = &review {
                 state.link.send(&Err::<String, _>(error));
             }
@@ -116,7 +123,7 @@ impl Guest {
             Hello { rank, size, version: env!("CARGO_PKG_VERSION").into(), value: encode(value) };
         let mut wait = Wait::new(limits, lobby);
         loop {
-            let trouble = match Link::dial(lobby, secret) {
+            wait.trouble = match Link::dial(lobby, secret) {
                 Ok(mut link) => {
                     link.send(&hello);
                     let mut state = State { link, missing: None, failure: None };
@@ -137,9 +144,8 @@ impl Guest {
                 }
                 Err(error) => error.to_string(),
             };
-            wait.review(None, &trouble)?;
+            wait.review(None)?;
             std::thread::sleep((wait.since.elapsed() / 8).clamp(TICK / 50, 4 * TICK));
-            wait.review(None, &trouble)?;
         }
     }
 

@@ -1,10 +1,15 @@
 //! Choosing the network interface by which other hosts reach this one.
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::time::{Duration, Instant};
 
 use if_addrs::Interface;
 
+use crate::job::TICK;
 use crate::{Error, Result, invalid};
+
+/// The kernel reports a carrier up to a second after packets begin to pass.
+const CARRIER_TIME: Duration = Duration::from_secs(3);
 
 fn all() -> Result<Vec<Interface>> {
     let mut all = if_addrs::get_if_addrs().map_err(|error| Error::os("getifaddrs", error))?;
@@ -26,10 +31,12 @@ pub(crate) fn address(name: &str) -> Result<IpAddr> {
         "auto" => i.is_oper_up() || i.is_loopback(),
         name => i.name == name || bare(name).parse() == Ok(i.ip()),
     };
-    all.iter().find(suits).map(Interface::ip).ok_or_else(|| {
+    let address = all.iter().find(suits).map(Interface::ip).ok_or_else(|| {
         let known: Vec<_> = all.iter().map(|i| format!("{} ({})", i.name, i.ip())).collect();
-        invalid!("there is no interface {name:?}; use auto or one of {}", known.join(", "))
-    })
+        let known = known.join(", ");
+        invalid!("there is no interface {name:?} with an address; use auto or one of {known}")
+    })?;
+    running(address).map(|_| address)
 }
 
 /// The interface of this host's default route.
@@ -39,10 +46,23 @@ fn routed() -> Option<String> {
     fields.find(|(_, rest)| rest.starts_with("00000000")).map(|(name, _)| name.into())
 }
 
-/// The name of the interface that has `address`.
-pub(crate) fn name(address: IpAddr) -> Option<String> {
+/// The name of the interface that has `address`, once it is running. UCX sees no other.
+pub(crate) fn running(address: IpAddr) -> Result<Option<String>> {
     let has_it = |i: &Interface| i.ip() == address || (i.is_loopback() && address.is_loopback());
-    all().ok()?.into_iter().find(has_it).map(|interface| interface.name)
+    let since = Instant::now();
+    loop {
+        match all()?.into_iter().find(has_it) {
+            Some(down) if !down.is_oper_up() && since.elapsed() >= CARRIER_TIME => {
+                let name = down.name;
+                return Err(invalid!(
+                    "the interface {name} ({address}) is down or has no carrier; check its cable \
+                     and `ip link set {name} up`, or name another in SYMWIN_INTERFACE"
+                ));
+            }
+            Some(down) if !down.is_oper_up() => std::thread::sleep(TICK),
+            found => return Ok(found.map(|interface| interface.name)),
+        }
+    }
 }
 
 /// An IPv6 address may come in brackets.
