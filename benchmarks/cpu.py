@@ -30,13 +30,18 @@ def symwin_times(operation: str, ranks: int, sizes: list[int]) -> Times:
     }
 
 
-def build_mpi(name: str, prefix: Path, folder: str) -> Callable[[str, int, list[int]], Times]:
+def compile_mpi(prefix: Path, folder: str) -> str:
     program, libraries = os.path.join(folder, prefix.name), prefix.resolve() / "lib"
     source = Path(__file__).with_name("mpi.c")
     flags = [f"-I{prefix}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lmpi"]
     subprocess.run(
         ["cc", "-O2", source, "-o", program, "-Wl,--allow-shlib-undefined", *flags], check=True
     )
+    return program
+
+
+def build_mpi(name: str, prefix: Path, folder: str) -> Callable[[str, int, list[int]], Times]:
+    program = compile_mpi(prefix, folder)
 
     def times(operation: str, ranks: int, sizes: list[int]) -> Times:
         command = [str(prefix / "bin/mpirun"), "-n", str(ranks)]
