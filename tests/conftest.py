@@ -3,6 +3,7 @@
 
 SYMWIN_TEST_GPU=1 turns a test that is skipped for want of a GPU into a failure.
 SYMWIN_TEST_HIPMOCK=all gives `hipmock` every test of the double, and not only a few.
+SYMWIN_TEST_HOSTS=all does the same for the double on several hosts.
 """
 
 import functools
@@ -21,7 +22,7 @@ from harness.world import World
 
 ROOT = Path(__file__).parents[1]
 WORLDS = [(d, m) for d in ("cpu", "double", "hipmock", "cuda") for m in ("threads", "processes")]
-WORLDS.append(("cpu", "hosts"))
+WORLDS += [(device, "hosts") for device in ("cpu", "double", "cuda")]
 # Between them, these run every kernel. A file that has none of them gives `hipmock` its first test.
 ON_HIPMOCK = re.compile(
     r"""test_any_rank_count_and_length.*-3]
@@ -34,6 +35,11 @@ ON_HIPMOCK = re.compile(
     | test_a_tour | test_signals_work_between
     | test_rule.*barrier\ brings | test_reduce_keeps_the_order | test_a_gpu_without_clusters
     | test_every_shape_has.*-3-float32 | test_any_length_matches.*float32""",
+    re.VERBOSE,
+)
+# The double is slow, so on several hosts it runs these, and the tests marked `only("hosts")`.
+ON_DOUBLE_HOSTS = re.compile(
+    r"""test_the_barrier_holds | test_different_windows.*odd0""",
     re.VERBOSE,
 )
 # Workers keep the memory that they free: fresh pages cost more than the work done on them.
@@ -121,12 +127,14 @@ def pytest_collection_modifyitems(config, items):
                 return False
             world = ("double", world[1])
         is_local = item.get_closest_marker("one_host") or item.path.parent.name == "device"
-        if world == ("cpu", "hosts") and is_local:
-            return False
+        if world and world[1] == "hosts":
+            is_chosen = ON_DOUBLE_HOSTS.match(item.name) or {"hosts"} in marks
+            if world[0] == "double" and os.environ.get("SYMWIN_TEST_HOSTS") != "all":
+                is_local = is_local or not is_chosen
+            return not is_local and all(mark & {*world, "processes"} for mark in marks)
         if world == ("double", "processes") and {"processes"} not in marks:
             return item.path.name == "test_windows.py"
-        kinds = ("cpu", "processes") if world == ("cpu", "hosts") else world
-        return all(mark & set(kinds) for mark in marks)
+        return all(mark & set(world) for mark in marks)
 
     items[:] = filter(applies, items)
     if os.environ.get("SYMWIN_TEST_HIPMOCK") != "all":

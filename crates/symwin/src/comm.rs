@@ -249,7 +249,7 @@ impl Comm {
         signature: Signature,
         value: T,
     ) -> Result<Vec<T>> {
-        if let Engine::Hosts(engine) = &mut self.engine {
+        if let Some(engine) = self.engine.hosts_mut() {
             return engine
                 .exchange(self.calls, signature, &value)
                 .map_err(|error| self.fail(error));
@@ -316,7 +316,7 @@ impl Comm {
     #[cold]
     pub(crate) fn note(&mut self, error: Error) -> Error {
         self.reported |= self.job.check().is_err_and(|fault| fault == error);
-        if let (Engine::Hosts(engine), true) = (&mut self.engine, self.job.board.has_fault()) {
+        if let (Some(engine), true) = (self.engine.hosts_mut(), self.job.board.has_fault()) {
             engine.withdraw();
         }
         error

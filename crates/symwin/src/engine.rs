@@ -82,6 +82,7 @@ pub(crate) enum Engine {
     Cpu(Box<cpu::Engine>),
     Gpu(Box<gpu::Engine>),
     Hosts(Box<hosts::Engine>),
+    GpuHosts(Box<hosts::gpu::Engine>),
 }
 
 /// Methods that every engine has, and methods that do nothing on the CPU.
@@ -94,6 +95,7 @@ macro_rules! forward {
                 Self::Cpu(_engine) => forward!(@first $($on_cpu,)? _engine.$name($($argument),*)),
                 Self::Hosts(_engine) => forward!(@first $($on_cpu,)? _engine.$name($($argument),*)),
                 Self::Gpu(engine) => engine.$name($($argument),*),
+                Self::GpuHosts(engine) => engine.$name($($argument),*),
             }
         }
     )*};
@@ -207,7 +209,24 @@ impl Engine {
         match self {
             Self::Cpu(engine) => engine.learn_windows(windows),
             Self::Hosts(engine) => engine.local.learn_windows(windows),
-            Self::Gpu(_) => {}
+            Self::Gpu(_) | Self::GpuHosts(_) => {}
+        }
+    }
+
+    /// What joins the hosts, if there are several.
+    pub fn hosts(&self) -> Option<&hosts::Engine> {
+        match self {
+            Self::Hosts(engine) => Some(engine),
+            Self::GpuHosts(engine) => Some(&engine.host),
+            Self::Cpu(_) | Self::Gpu(_) => None,
+        }
+    }
+
+    pub fn hosts_mut(&mut self) -> Option<&mut hosts::Engine> {
+        match self {
+            Self::Hosts(engine) => Some(engine),
+            Self::GpuHosts(engine) => Some(&mut engine.host),
+            Self::Cpu(_) | Self::Gpu(_) => None,
         }
     }
 
@@ -217,6 +236,7 @@ impl Engine {
             Self::Cpu(_) => {}
             Self::Gpu(engine) => engine.close(),
             Self::Hosts(engine) => engine.close(),
+            Self::GpuHosts(engine) => engine.close(),
         }
     }
 }

@@ -5,7 +5,6 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::blame::Ranks;
-use crate::engine::Engine;
 use crate::job::Subject;
 use crate::signature::{Kind, Signature};
 use crate::{Comm, Config, Error, MAX_RANKS, Result, UniqueId, invalid};
@@ -118,7 +117,7 @@ impl Comm {
         let rank = members.iter().position(|&member| member == self.rank());
         let mut id =
             UniqueId::derived(&format!("{:?} split {} {color:?}", self.job.id, self.calls));
-        if let Engine::Hosts(engine) = &self.engine {
+        if let Some(engine) = self.engine.hosts() {
             // The first of a color that is not within one group opens a lobby for it.
             let opens = rank == Some(0)
                 && !members.iter().all(|member| self.mapped_ranks().contains(member));
@@ -199,7 +198,7 @@ impl Comm {
 
     /// What this rank has done between hosts.
     pub fn network_stats(&self) -> NetworkStats {
-        let Engine::Hosts(engine) = &self.engine else { return NetworkStats::default() };
+        let Some(engine) = self.engine.hosts() else { return NetworkStats::default() };
         let (sent_bytes, connections) = engine.traffic();
         NetworkStats { sent_bytes, connections }
     }

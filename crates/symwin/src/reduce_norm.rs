@@ -109,6 +109,9 @@ impl Comm {
     ) -> Result<()> {
         let call = NormCall { x: x.into(), residual: residual.into().0, out: out.into().0, norm };
         call.check(self.device())?;
+        if self.device() != Device::Cpu {
+            self.check_one_host("all_reduce_rms_norm on a GPU")?;
+        }
         let signature = Signature::of_rms_norm(call.shape(), call.x.dtype());
         if self.device() == Device::Cpu && !call.x.is_empty() {
             return self.reduce_then_normalize(signature, &call);

@@ -97,6 +97,7 @@ impl Comm {
     ) -> Result<RawWindow> {
         let window = window.and_then(|window| match &mut self.engine {
             Engine::Hosts(engine) => engine.expose(&window).map(|()| window),
+            Engine::GpuHosts(engine) => engine.expose(&window).map(|()| window),
             _ => Ok(window),
         });
         self.confirm_across(signature, window)

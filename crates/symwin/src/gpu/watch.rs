@@ -34,17 +34,20 @@ impl Watch {
         let Allocator { gpu, job, .. } = *allocator;
         let all = bootstrap.all_gather(has_atomics.map(|has| (has, vec![])), patience)??;
         let atomics = all.iter().all(|(has, _)| *has);
-        let lock_bytes = (1 + job.size) * size_of::<u64>();
+        let lock_bytes = (1 + job.whole_size()) * size_of::<u64>();
         let locks = (!atomics).then(|| allocator.symmetric(bootstrap, lock_bytes, patience)?);
         let (locks, current) = (locks.transpose()?, gpu.enter_beside_captures()?);
-        let pinned =
-            Pinned::new(&current, size_of::<device::Watch>() + job.size * size_of::<Peer>())?;
+        let pinned = Pinned::new(
+            &current,
+            size_of::<device::Watch>() + job.whole_size() * size_of::<Peer>(),
+        )?;
         let (host, address) = (pinned.host().expose_provenance(), pinned.address(&current)?);
         let (base, stride) = locks.as_ref().map_or((0, 0), |locks| (locks.base, locks.stride));
         let owner = Arc::new((Deferred::new(gpu, pinned), locks));
         let anchor = Arc::new(Anchor::new(job, address, owner, atomics));
         let watch = Self { anchor, host, origin: job.origin };
-        watch.shared().locks.store(base as u64, Relaxed);
+        // Kernels know ranks by their numbers in the communicator.
+        watch.shared().locks.store(base.wrapping_sub(job.first * stride) as u64, Relaxed);
         watch.shared().lock_stride.store(stride as u64, Relaxed);
         watch.shared().warning_ns.store(WARN_AFTER.as_nanos() as u64, Relaxed);
         watch.shared().patience_ns.store(job.limits.timeout_ns(), Release);
@@ -57,10 +60,12 @@ impl Watch {
         unsafe { &*std::ptr::with_exposed_provenance(self.host) }
     }
 
+    /// Those of the job's ranks.
     fn peers(&self) -> &[Peer] {
         let first = std::ptr::with_exposed_provenance(self.host + size_of::<device::Watch>());
         // SAFETY: as above, and one for each rank follows the watch.
-        unsafe { std::slice::from_raw_parts(first, self.anchor.size()) }
+        let all: &[Peer] = unsafe { std::slice::from_raw_parts(first, self.anchor.size()) };
+        &all[self.anchor.mapped()]
     }
 
     pub fn set_alarm(&self, address: u64) {

@@ -15,7 +15,7 @@ use crate::bootstrap::{Bootstrap, Host, on_rank, this_host};
 use crate::config::variable;
 use crate::engine::Engine;
 use crate::job::{Job, Limits};
-use crate::{Config, Device, Error, MAX_RANKS, Result, UniqueId, invalid};
+use crate::{Config, Device, MAX_RANKS, Result, UniqueId, cpu, invalid};
 
 /// What a rank says in the first round.
 #[derive(Serialize, Deserialize)]
@@ -53,11 +53,6 @@ pub(crate) fn start(
     let groups = groups(&arrivals.iter().map(|other| other.host).collect::<Vec<_>>());
     let group = groups.partition_point(|group| group.end <= rank);
     let (near, address) = (groups[group].clone(), chosen.unwrap_or(guest.address));
-    if groups.len() > 1 && device != Device::Cpu {
-        return Err(Error::Unsupported(format!(
-            "the ranks are on several hosts, which symwin joins on the CPU and not yet on {device}"
-        )));
-    }
 
     let world = (groups.len() > 1).then(|| World::new(rank, size, host_timeout).map(Arc::new));
     let mut within = config.clone().also_interrupt(guest.alarm());
@@ -74,12 +69,18 @@ pub(crate) fn start(
         let addresses = Some((station.address()?, hex::encode(worker.address()?.to_bytes())));
         Ok((station, worker, addresses))
     };
+    let local = local.and_then(|(engine, job, bootstrap)| match engine {
+        Engine::Cpu(engine) => Ok((*engine, None, job, bootstrap)),
+        Engine::Gpu(engine) => {
+            let host = cpu::Engine::new(&job, &bootstrap, std::iter::empty(), 0)?;
+            Ok((host, Some(engine), job, bootstrap))
+        }
+        _ => unreachable!("a group is on one host"),
+    });
     let ready = local.and_then(|local| Ok((local, reach().map_err(|error| on_rank(error, rank))?)));
     let all: Vec<Addresses> =
         guest.depart(ready.as_ref().map(|(_, own)| &own.2).map_err(Clone::clone), &limits)?;
-    let ((Engine::Cpu(local), job, bootstrap), (station, worker, _)) = ready? else {
-        unreachable!("the device is the CPU");
-    };
+    let ((local, gpu, job, bootstrap), (station, worker, _)) = ready?;
     let read = |(rank, addresses): (usize, Addresses)| {
         let read =
             addresses.and_then(|(station, worker)| Some((station, hex::decode(worker).ok()?)));
@@ -95,7 +96,7 @@ pub(crate) fn start(
     let engine = super::Engine {
         relay: Relay::start(&job, &world, station, stations)?,
         network: Network::new(&job, &world, worker, workers),
-        local: *local,
+        local,
         rank,
         groups,
         group,
@@ -105,7 +106,13 @@ pub(crate) fn start(
         tickets,
         windows,
     };
-    Ok((Engine::Hosts(engine.into()), job, bootstrap))
+    let engine = match gpu {
+        Some(local) => {
+            Engine::GpuHosts(super::gpu::Engine { job: job.clone(), local, host: engine }.into())
+        }
+        None => Engine::Hosts(engine.into()),
+    };
+    Ok((engine, job, bootstrap))
 }
 
 fn worker(address: IpAddr, host_timeout: Duration) -> Result<Worker> {

@@ -6,6 +6,7 @@
 
 mod collectives;
 pub(crate) mod control;
+pub(crate) mod gpu;
 mod join;
 mod messages;
 mod network;

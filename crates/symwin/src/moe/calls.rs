@@ -276,7 +276,7 @@ impl Experts {
         match &mut comm.engine {
             Engine::Cpu(engine) => engine.exchange(exchange),
             Engine::Gpu(engine) => engine.exchange(exchange),
-            Engine::Hosts(_) => unreachable!("experts are refused on several hosts"),
+            _ => unreachable!("experts are refused on several hosts"),
         }
         .map_err(|error| comm.note(error))?;
         comm.calls = exchange.number;

@@ -67,7 +67,7 @@ impl Experts {
         match &mut comm.engine {
             Engine::Cpu(engine) => engine.route(plan, &ids, routing.memory.base),
             Engine::Gpu(engine) => engine.route(plan, &ids, routing.memory.base),
-            Engine::Hosts(_) => unreachable!("experts are refused on several hosts"),
+            _ => unreachable!("experts are refused on several hosts"),
         }
         .map_err(|error| comm.note(error))?;
         routing.tokens = tokens;
