@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import symwin
+from harness.rank import meet_on_host
 
 
 def pattern(count, seed, dtype=np.uint8):
@@ -74,6 +75,45 @@ def test_strided_buffers_go_in_logical_order(world):
         out = r.array(np.zeros((35, 2), np.float16))
         window.get(1 - r.rank, out[:, 1], offset=3)
         assert (out.read()[:, 1] == values.T[::-2].ravel()).all() and not out.read()[:, 0].any()
+
+
+def test_a_dropped_window_stays_in_reach_while_its_owner_closes(world):
+    @world.ranks(2)
+    def _(r):
+        window, signals = r.comm.window(8, "int32"), r.comm.signals(1)
+        if r.rank == 0:
+            window.put(0, r.array(np.arange(8, dtype=np.int32)))
+            del window, signals
+        r.barrier(), r.comm.window(1, "int32")
+        if r.rank == 1:
+            time.sleep(0.1)
+            window.put(0, r.array(np.full(2, 9, np.int32)), offset=6, signal=signals[0])
+            out = window.get(0, r.array(np.zeros(8, np.int32)))
+            assert out.read().tolist() == [0, 1, 2, 3, 4, 5, 9, 9]
+
+
+def test_a_window_goes_back_once_every_rank_has_dropped_it(world):
+    @world.ranks(3)
+    def _(r):
+        before, window = r.comm.memory_stats()["windows"], r.comm.window(1 << 20, "uint8")
+        for rank in range(3):
+            assert window is None or r.comm.memory_stats()["windows"] >= before + (1 << 20)
+            window = None if rank == r.rank else window
+            r.barrier()
+        assert r.comm.memory_stats()["windows"] == before
+
+
+def test_a_put_to_a_rank_that_has_left_is_no_error(world, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        window, ready = r.comm.window(8, "int32"), r.comm.signals(1)[0]
+        if r.rank == 0:
+            r.comm.__exit__(Exception, None, None)
+        meet_on_host(tmp_path, r)
+        if r.rank == 1:
+            window.put(0, r.array(np.ones(8, np.int32)), signal=ready)
+            r.sync()
+            r.comm.__exit__(Exception, None, None)
 
 
 def test_wait_consumes_and_wait_until_does_not(world):

@@ -61,6 +61,20 @@ def test_two_windows_of_one_buffer_stay_apart(world, kind):
         finish(r)
 
 
+@pytest.mark.only("cpu")
+def test_a_registered_file_stays_in_reach_once_its_owner_has_unmapped_it(world):
+    @world.ranks(2)
+    def _(r):
+        window = r.comm.register(exportable(r, 64).write(r.rank + 5))
+        if r.rank == 0:
+            del window
+            r.kept.clear()
+        r.barrier()
+        if r.rank == 1:
+            window.put(0, np.ones(1, np.uint8))
+            assert window.get(0, np.zeros(2, np.uint8)).tolist() == [1, 5]
+
+
 def test_collectives_work_on_registered_memory(world):
     count = 3 * MIB if world.real_gpu or world.device == "cpu" else 150_000
 

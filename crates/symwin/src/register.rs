@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use symwin_hal::host::backing;
 
 use crate::gpu::ipc;
+use crate::hosts::Part;
 use crate::memory::{ALIGNMENT, Symmetric};
 use crate::signature::{Kind, MAX_COUNT, Signature};
 use crate::{Comm, DType, Device, Error, RawWindow, Result, View, ViewMut, invalid};
@@ -94,12 +95,12 @@ impl Comm {
             }
             Err(error) => Err(error),
         };
-        let window = mapped.map(|(parts, table)| {
+        let window = mapped.and_then(|(parts, table)| {
             let mut window = self.wrap_window(id, table, shape, dtype);
             window.parts = Some(parts);
-            window
+            Ok((window, self.part_for_other_hosts(&buffer, own.as_ref().map_err(Clone::clone)?)?))
         });
-        let window = self.publish_window(signature, window)?;
+        let window = self.publish_window(signature, id, window)?;
         // Collectives already know memory that lies in a window.
         let is_new = !matches!(own, Ok((Offer::Nothing | Offer::Window { .. }, _)));
         if is_new && window.parts.iter().flatten().all(|part| part.is_multiple_of(ALIGNMENT)) {
@@ -129,6 +130,21 @@ impl Comm {
             )
         })?;
         Ok((Offer::File { offset }, Some(file)))
+    }
+
+    /// The buffer as a peer on this host would have it: in a mapping that outlasts the caller's.
+    fn part_for_other_hosts(
+        &self,
+        buffer: &View<'_>,
+        (offer, file): &(Offer, Option<OwnedFd>),
+    ) -> Result<Part> {
+        let (address, lease) = match offer {
+            Offer::File { .. } | Offer::Window { .. } if self.job.world.is_some() => {
+                self.map(self.job.rank, offer, file.as_ref(), buffer.bytes())?
+            }
+            _ => (buffer.address, Box::new(()) as Lease),
+        };
+        Ok(Part { address, bytes: buffer.bytes(), keeper: lease.into() })
     }
 
     /// The address of each rank's buffer, and the same on the device, which keeps them mapped.

@@ -7,6 +7,7 @@ use symwin_kernels::device::Handle;
 
 use crate::device_comm::Anchor;
 use crate::engine::Engine;
+use crate::hosts::{Part, Tenancy};
 use crate::memory::Symmetric;
 use crate::signature::{Kind, MAX_COUNT, Signature};
 use crate::{Comm, DType, Device, DeviceHandle, Element, Result, View, ViewMut, invalid};
@@ -28,6 +29,8 @@ pub struct RawWindow {
     pub(crate) parts: Option<Vec<usize>>,
     pub(crate) anchor: Arc<Anchor>,
     pub(crate) id: u64,
+    /// On several hosts, keeps every rank's part within this one's reach.
+    tenancy: Option<Arc<Tenancy>>,
     shape: Vec<usize>,
     dtype: DType,
     device: Device,
@@ -86,21 +89,35 @@ impl Comm {
             engine.symmetric(peers, bytes, patience)
         })?;
         let window = memory.map(|memory| self.wrap_window(id, memory, shape, signature.dtype));
-        self.publish_window(signature, window)
+        let with_own_part = |window: RawWindow| {
+            let (own, keeper) = (window.local(), window.memory.clone());
+            let own = Part { address: own.address, bytes: own.bytes(), keeper };
+            (window, own)
+        };
+        self.publish_window(signature, id, window.map(with_own_part))
     }
 
-    /// The last step of making a window, after which ranks on other hosts can reach it.
+    /// The last step of making the window `id`, after which ranks on other hosts can reach this
+    /// rank's part of it.
     pub(crate) fn publish_window(
         &mut self,
         signature: Signature,
-        window: Result<RawWindow>,
+        id: u64,
+        window: Result<(RawWindow, Part)>,
     ) -> Result<RawWindow> {
-        let window = window.and_then(|window| match &mut self.engine {
-            Engine::Hosts(engine) => engine.expose(&window).map(|()| window),
-            Engine::GpuHosts(engine) => engine.expose(&window).map(|()| window),
-            _ => Ok(window),
+        let window = window.and_then(|(mut window, own)| {
+            window.tenancy = match &mut self.engine {
+                Engine::Hosts(engine) => Some(engine.expose(id, own)?),
+                Engine::GpuHosts(engine) => Some(engine.expose(id, own)?),
+                _ => None,
+            };
+            Ok(window)
         });
-        self.confirm_across(signature, window)
+        let window = self.confirm_across(signature, window);
+        if let (Some(engine), Err(_)) = (self.engine.hosts(), &window) {
+            engine.conceal(id);
+        }
+        window
     }
 
     pub(crate) fn wrap_window(
@@ -116,6 +133,7 @@ impl Comm {
             parts: None,
             anchor,
             id,
+            tenancy: None,
             shape: shape.into(),
             dtype,
             device: self.device,

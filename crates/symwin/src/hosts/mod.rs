@@ -8,10 +8,12 @@ mod collectives;
 pub(crate) mod control;
 pub(crate) mod gpu;
 mod join;
+mod line;
 mod messages;
 mod network;
 mod one_sided;
 mod opening;
+mod parts;
 mod shrink;
 
 use std::collections::BTreeMap;
@@ -23,6 +25,7 @@ use self::control::Relay;
 pub(crate) use self::control::World;
 pub(crate) use self::join::start;
 use self::network::Network;
+pub(crate) use self::parts::{Part, Tenancy};
 use crate::bootstrap::Bootstrap;
 use crate::device_comm::Anchor;
 use crate::job::Patience;
@@ -115,11 +118,6 @@ impl Engine {
 
     pub fn resume(&mut self, _: &Bootstrap, _: &mut Patience<'_>) -> Result<Result<()>> {
         Ok(Ok(()))
-    }
-
-    /// The bytes sent over the network, and the number of ranks connected to.
-    pub fn traffic(&self) -> (u64, usize) {
-        (self.network.sent, self.network.connections())
     }
 
     pub fn close(self) {

@@ -114,9 +114,13 @@ impl Network {
         Self { job, world, worker, addresses, endpoints, shared, courier, tickets, loans, sent }
     }
 
-    /// The number of ranks that it has a connection to.
-    pub fn connections(&self) -> usize {
-        self.endpoints.len()
+    /// The ranks that it has a connection to.
+    pub fn peers(&self) -> std::collections::BTreeSet<usize> {
+        self.endpoints.keys().copied().collect()
+    }
+
+    pub fn addresses(&self) -> Vec<WorkerAddress> {
+        self.addresses.clone()
     }
 
     pub fn endpoint(&mut self, peer: usize, subject: Subject) -> Result<Endpoint> {

@@ -14,8 +14,9 @@ use crate::job::Subject;
 use crate::signature::{Kind, Signature};
 use crate::{Error, Result};
 
-/// What a record begins with: the packed signature, the root, the scale, and the bytes of its data.
-type Head = [u64; 4];
+/// What a record begins with: the packed signature, the root, the scale, the bytes of its data, and
+/// the number of windows that its rank has just dropped.
+type Head = [u64; 5];
 const HEAD_BYTES: usize = size_of::<Head>();
 
 /// Every rank's record.
@@ -78,7 +79,8 @@ impl Engine {
         self.network.world.record_call(number, signature);
         self.flush_puts()?;
         let packed = Signature { root: 0, ..signature }.pack();
-        let head: Head = [packed, signature.root as u64, scale, data.len() as u64];
+        let dropped = self.windows.dropped.len() as u64;
+        let head: Head = [packed, signature.root as u64, scale, data.len() as u64, dropped];
         let (near, mut bytes) = (self.near(), [bytemuck::bytes_of(&head), data].concat());
         let leads = self.rank == near.start;
         self.network.hand_over();
@@ -101,6 +103,9 @@ impl Engine {
             return Err(
                 verdict.map_or_else(|error| self.network.job.fail(error), |()| self.nonsense())
             );
+        }
+        if (0..self.size()).any(|rank| records.head(rank)[4] != 0) {
+            self.share_drops(number, signature)?;
         }
         Ok(records)
     }

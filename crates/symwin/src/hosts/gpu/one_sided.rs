@@ -1,13 +1,16 @@
 //! Puts, gets and signals of a GPU communicator on several hosts.
 
+use std::sync::Arc;
+
 use super::Engine;
+use crate::hosts::{Part, Tenancy};
 use crate::one_sided::Access;
-use crate::{Error, RawWindow, Result};
+use crate::{Error, Result};
 
 impl Engine {
     /// Lets the other hosts reach this rank's part of a new window.
-    pub fn expose(&mut self, _window: &RawWindow) -> Result<()> {
-        Ok(())
+    pub fn expose(&mut self, id: u64, part: Part) -> Result<Arc<Tenancy>> {
+        self.host.expose(id, part)
     }
 
     pub fn access(&mut self, access: &Access<'_>) -> Result<()> {
