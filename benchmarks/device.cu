@@ -1,9 +1,15 @@
 // The C++ kernels of device.py. Each runs in one block.
 #include <symwin/device.cuh>
 
+// The code for other hosts would take more registers than the largest block has.
+#ifdef SYMWIN_ONE_HOST
+#define KERNEL extern "C" __global__ void
+#else
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+#endif
+
 // Ranks 0 and 1 take turns to put `count` elements with a signal.
-extern "C" __global__ void ping_pong(sw::Comm comm, sw::Window<int> outbox, sw::Window<int> inbox, sw::Signal ready,
-                                     int count, int rounds) {
+KERNEL ping_pong(sw::Comm comm, sw::Window<int> outbox, sw::Window<int> inbox, sw::Signal ready, int count, int rounds) {
   sw::Block block;
   sw::Window<int> message = outbox.slice(0, count);
   for (int round = 0; round < rounds; ++round) {
@@ -13,6 +19,6 @@ extern "C" __global__ void ping_pong(sw::Comm comm, sw::Window<int> outbox, sw::
   }
 }
 
-extern "C" __global__ void barriers(sw::Comm comm, int rounds) {
+KERNEL barriers(sw::Comm comm, int rounds) {
   for (int round = 0; round < rounds && comm.barrier(sw::Block()); ++round) {}
 }

@@ -3,6 +3,7 @@
     python benchmarks/device.py build
     symwin run --mps -n 2 -- python benchmarks/device.py latency      also with more ranks
     symwin run --mps -n 2 -- python benchmarks/device.py bandwidth
+    symwin run --mps -n 2 -- python benchmarks/device.py proxy        the ranks pose as two hosts
 
 It needs torch, Triton, CuTe DSL, nvcc and the NVSHMEM wheel that comes with torch. Each contender
 runs one block, and gets its best block size and form of the call.
@@ -22,6 +23,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import device_proxy
 import symwin
 from tables import binary, print_table
 
@@ -76,7 +78,9 @@ def own_launches(owners: tuple, threads: int, count: int | None) -> dict[str, La
 
     name = "ping_pong" if count else "barriers"
     owners, numbers = (owners, (count, ROUNDS)) if count else (owners[:1], (ROUNDS,))
-    kernel = symwin.Kernel((HERE / "device.cu").read_text(), name, device=owners[0].device)
+    source, device = (HERE / "device.cu").read_text(), owners[0].device
+    kernel = symwin.Kernel(f"#define SYMWIN_ONE_HOST\n{source}", name, device=device)
+    whole = symwin.Kernel(f"#define THREADS {threads}\n{source}", name, device=device)
     in_triton, in_cute = (
         [*map(dsl.ts.handle, owners), *numbers],
         [*map(dsl.cs.handle, owners), *numbers],
@@ -86,6 +90,7 @@ def own_launches(owners: tuple, threads: int, count: int | None) -> dict[str, La
     cute_kernel = dsl.cute.compile(getattr(dsl, f"cute_{name}"), threads, *in_cute)
     return {
         "C++": lambda: kernel.launch(*owners, *np.int32(numbers), grid=1, block=threads),
+        "C++, any hosts": lambda: whole.launch(*owners, *np.int32(numbers), grid=1, block=threads),
         "Triton": lambda: triton_kernel[(1,)](*in_triton, num_warps=threads // 32),
         "CuTe": lambda: cute_kernel(*in_cute),
     }
@@ -164,10 +169,12 @@ def bandwidth(comm: symwin.Comm) -> tuple[list[str], list[list[str]]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["build", "latency", "bandwidth"])
+    parser.add_argument("what", choices=["build", "latency", "bandwidth", "proxy"])
     what = parser.parse_args().what
     if what == "build":
         return build()
+    if what == "proxy":
+        return device_proxy.main()
     if what == "latency":
         # NVSHMEM shares a GPU only if the ranks' shares add up to no more than the whole.
         share = 100 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

@@ -37,9 +37,15 @@ ON_HIPMOCK = re.compile(
     | test_every_shape_has.*-3-float32 | test_any_length_matches.*float32""",
     re.VERBOSE,
 )
-# The double is slow, so on several hosts it runs these, and the tests marked `only("hosts")`.
+# The double and Triton's interpreter are slow, so on several hosts they run these,
+# and the tests marked `only("hosts")`.
 ON_DOUBLE_HOSTS = re.compile(
-    r"""test_the_barrier_holds | test_different_windows.*odd0""",
+    r"""test_the_barrier_holds | test_different_windows.*odd0
+    | test_a_tour | test_rule.*(c\+\+|triton-a\ (signal\ brings\ its|get))
+    | test_every_add_counts.*c\+\+ | test_a_barrier_(brings|ends) | test_a_barrier_names.*c\+\+
+    | test_a_waiting_kernel_learns | test_a_signal_brings_its | test_any_length_and_alignment
+    | test_strided_buffers_go | test_a_put_(and_a_wait|to_a_rank) | test_a_wait_outlasts
+    | test_a_dropped_window | test_a_window_goes_back""",
     re.VERBOSE,
 )
 # Workers keep the memory that they free: fresh pages cost more than the work done on them.
@@ -126,10 +132,11 @@ def pytest_collection_modifyitems(config, items):
             if item.get_closest_marker("clusters"):
                 return False
             world = ("double", world[1])
-        is_local = item.get_closest_marker("one_host") or item.path.parent.name == "device"
+        is_local = item.get_closest_marker("one_host")
         if world and world[1] == "hosts":
             is_chosen = ON_DOUBLE_HOSTS.match(item.name) or {"hosts"} in marks
-            if world[0] == "double" and os.environ.get("SYMWIN_TEST_HOSTS") != "all":
+            is_slow = world[0] == "double" or (world[0], item.path.parent.name) == ("cpu", "device")
+            if is_slow and os.environ.get("SYMWIN_TEST_HOSTS") != "all":
                 is_local = is_local or not is_chosen
             return not is_local and all(mark & {*world, "processes"} for mark in marks)
         if world == ("double", "processes") and {"processes"} not in marks:

@@ -173,6 +173,6 @@ def test_what_is_nvidias_alone_is_unsupported(hipmock):
         from symwin import _inline
 
         with pytest.raises(symwin.Unsupported, match="needs an NVIDIA GPU"):
-            _inline.block("Block", "barrier")
+            _inline.block("Block", "barrier", False)
 
     in_process(hipmock, play)

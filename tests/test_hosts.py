@@ -85,7 +85,7 @@ def test_a_put_reaches_another_host_and_a_pointer_does_not(cluster):
         r.comm.barrier()
         assert (np.from_dlpack(window.local) == values + 1 - r.rank).all()
         assert (window.get(1 - r.rank, values.copy()) == values + r.rank).all()
-        for call in (lambda: window.peer(1 - r.rank), r.comm.device_comm, lambda: small(r)):
+        for call in (lambda: window.peer(1 - r.rank), lambda: small(r)):
             with pytest.raises(symwin.Unsupported, match="host"):
                 call()
 

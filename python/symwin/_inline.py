@@ -35,6 +35,11 @@ def words(owner: HasHandle) -> tuple[int, ...]:
     return struct.unpack("7q", owner.handle)
 
 
+def spans_hosts(words: tuple[int, ...]) -> bool:
+    """Whether some ranks of a handle are on other hosts. If not, kernels leave out their code."""
+    return words[5] >> 16 & 0xFFFF != words[5] >> 48
+
+
 def check_ranks(which: object) -> int:
     """Refuses what inline.cu would take for another set of ranks."""
     if not isinstance(which, int) or which not in (WORLD, HOST, RAIL):
@@ -52,9 +57,9 @@ def put(signals: bool, bits: int | None = None) -> str:
 
 
 @functools.cache
-def block(team: Team, call: str) -> str:
+def block(team: Team, call: str, spans_hosts: bool) -> str:
     """The block that makes `call` for `team`."""
-    ptx = re.sub(r"//.*", "", _native.inline_ptx(team, call))
+    ptx = re.sub(r"//.*", "", _native.inline_ptx(team, call, spans_hosts))
     body = ptx[ptx.index("{", ptx.index(".entry")) + 1 : ptx.rindex("}")]
     # Registers get names of their own, or they would hide those of the operands.
     for prefix in re.findall(r"\.reg\s+\.\w+\s+%(\w+)<", body):

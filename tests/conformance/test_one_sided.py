@@ -95,12 +95,14 @@ def test_a_dropped_window_stays_in_reach_while_its_owner_closes(world):
 def test_a_window_goes_back_once_every_rank_has_dropped_it(world):
     @world.ranks(3)
     def _(r):
-        before, window = r.comm.memory_stats()["windows"], r.comm.window(1 << 20, "uint8")
+        window = r.comm.window(8 << 20, "uint8")
         for rank in range(3):
-            assert window is None or r.comm.memory_stats()["windows"] >= before + (1 << 20)
+            assert window is None or r.comm.memory_stats()["windows"] >= 8 << 20
             window = None if rank == r.rank else window
             r.barrier()
-        assert r.comm.memory_stats()["windows"] == before
+        if r.stream:
+            r.comm.signals(1)
+        assert r.comm.memory_stats()["windows"] == 0
 
 
 def test_a_put_to_a_rank_that_has_left_is_no_error(world, tmp_path):
@@ -261,9 +263,7 @@ def test_bad_arguments_are_refused_and_touch_nothing(world):
                 call()
 
 
-@pytest.mark.parametrize(
-    "what", ["signals", pytest.param("device_comm", marks=pytest.mark.one_host)]
-)
+@pytest.mark.parametrize("what", ["signals", "device_comm"])
 def test_ranks_must_ask_for_the_same(world, what):
     @world.ranks(3)
     def _(r):

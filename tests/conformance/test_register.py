@@ -54,7 +54,8 @@ def test_two_windows_of_one_buffer_stay_apart(world, kind):
         if len(r.comm.mapped_ranks) == 2:
             assert r.part(second.peer(1 - r.rank)).read()[-1] == 7 + r.rank
         else:
-            assert second.get(1 - r.rank, np.zeros(1, np.uint8), offset=MIB - 1) == 7 + r.rank
+            last = second.get(1 - r.rank, r.array(np.zeros(1, np.uint8)), offset=MIB - 1)
+            assert last.read() == 7 + r.rank
         r.barrier()
         r.kept[:] = r.kept[:1]
         del first, second

@@ -1,7 +1,8 @@
 """The kernels of probes.cu, in CuTe DSL. They compile without a GPU:
 
 python cute_probes.py sm_90a FOLDER            writes device.cubin and device.ptx
-python cute_probes.py sm_90a FOLDER quick      the same with each call for only one team
+python cute_probes.py sm_90a FOLDER quick      the same with each call for only one team,
+                                               and the code for other hosts only in some
 """
 
 import sys
@@ -44,7 +45,10 @@ def hammer(team: cutlass.Constexpr, u, index, size, handles, seen, choice, round
             far.put(team, half, outbox.slice(half, n - half), signal=ready, amount=3)
             ok = ready.wait(team, 3)
         elif choice == 2:
-            fill(inbox.peer(following), turn * 64 + me, n, index, size)
+            if comm.is_mapped(following):
+                fill(inbox.peer(following), turn * 64 + me, n, index, size)
+            else:
+                inbox.at(following).put(team, 0, outbox)
             words.word(2 * u).add(team, following)
             ok = words.word(2 * u).wait_until(team, turn + 1)
         elif choice == 3:
@@ -173,6 +177,8 @@ def launch(
 
 def main(target, folder, quick=None):
     handles = sw.Comm(), *(sw.Window(Int32) for _ in range(3)), sw.Signal()
+    for each in handles[1:4] if quick else ():
+        each._spans_hosts = False
     with tempfile.TemporaryDirectory() as dump:
         options = f"--gpu-arch {target} --keep-ptx --keep-cubin --dump-dir {dump}"
         cute.compile(launch, *handles, Int64(0), Int32(1), Int32(1), bool(quick), options=options)

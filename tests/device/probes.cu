@@ -35,7 +35,8 @@ SW_FN void hammer(Team team, u32 u, const Probe& p) {
       inbox.at(next, context).put(team, half, outbox.slice(half, n - half), ready.by(3));
       ok = ready.wait(team, 3);
     } else if (p.choice == 2) {
-      fill(inbox.peer(next), round * 64 + comm.rank());
+      if (comm.is_mapped(next)) fill(inbox.peer(next), round * 64 + comm.rank());
+      else inbox.at(next).put(team, 0, outbox);
       p.words.word(2 * u).add(team, next);
       ok = p.words.word(2 * u).wait_until(team, round + 1);
     } else if (p.choice == 3) {
@@ -44,6 +45,11 @@ SW_FN void hammer(Team team, u32 u, const Probe& p) {
       ok = barrier.wait(team);
     } else if (p.choice == 4) {
       ok = barrier.sync(team) && outbox.at(previous).get(team, 0, inbox);
+    } else if (p.choice == 7) {
+      // The data reaches the next rank by way of the one after it. Only this language has the rule.
+      inbox.at((next + 1) % comm.size()).put(team, 0, outbox);
+      ok = barrier.sync(team) && inbox.at(next).get(team, 0, outbox) && barrier.sync(team) &&
+           outbox.at(comm.rank()).get(team, 0, inbox);
     } else {
       if (p.choice == 5) inbox.at(next).put(team, 0, outbox, comm.counter(u)), ok = comm.counter(u).wait(team);
       else inbox.at(next).put(team, 0, outbox), ok = comm.flush(team);

@@ -14,10 +14,14 @@ from harness.rank import meet_on_host
 
 
 def test_a_tour_of_the_calls(world, language):
+    apart = world.hosts
+
     @world.ranks(2)
     def _(r):
         seen = Probes(r, language, "tour").run()
         ranks = [r.rank, 2, True, False, 0, 2, r.rank, 1]
+        if apart:
+            ranks[2:] = [False, False, r.rank, 1, 0, 2]
         signals = [True, -5 - (1 - r.rank), 5, 0, True, True, True, 2]
         assert seen[:18].tolist() == [*ranks, 8, 2, *signals]
 

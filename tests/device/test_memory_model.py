@@ -60,6 +60,16 @@ def test_rule(world, language, rule, tmp_path):
             assert probes.seen.read()[: 2 * units].tolist() == [launches * rounds, 0] * units
 
 
+@pytest.mark.only("cuda", "double")
+def test_a_barrier_brings_the_puts_of_a_third_rank(world):
+    rounds = 100 if world.real_gpu and not takes_turns(world) else 4
+
+    @world.ranks(3, **({"layout": [0, 1, 2]} if world.hosts else {}))
+    def _(r):
+        seen = Probes(r, "c++", "hammer", count=20_001).run(choice=7, rounds=rounds, grid=2)
+        assert seen[:4].tolist() == [rounds, 0] * 2
+
+
 @pytest.mark.parametrize("atomics", [True, False])
 def test_every_add_counts(world, language, atomics):
     blocks, threads, rounds = (4, 32, 2) if world.real_gpu else (2, 2, 3)

@@ -123,8 +123,9 @@ def test_the_cute_calls_compile(tmp_path):
     check_assembly((tmp_path / "device.ptx").read_text())
 
 
-def test_a_block_of_assembly_shares_no_name_with_its_caller():
-    block = _inline.block("Block", "wait")
+@pytest.mark.parametrize("spans_hosts", [False, True])
+def test_a_block_of_assembly_shares_no_name_with_its_caller(spans_hosts):
+    block = _inline.block("Block", "wait", spans_hosts)
     assert set(re.findall(r"%[a-z]+", block)) == {"%tid", "%ntid", "%globaltimer"}
     assert set(re.findall(r"\$\w*", block)) == {f"${operand}" for operand in range(9)}
 

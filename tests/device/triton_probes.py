@@ -38,7 +38,10 @@ def hammer(comm, outboxes, inboxes, words, signals, seen, choice, rounds, n):
             )
             ok = sw.wait(ready, 3)
         elif choice == 2:
-            fill(sw.peer(inbox, following), turn * 64 + me, n)
+            if sw.is_mapped(comm, following):
+                fill(sw.peer(inbox, following), turn * 64 + me, n)
+            else:
+                sw.put(inbox, following, 0, outbox)
             sw.add(sw.word(words, 2 * u), following)
             ok = sw.wait_until(sw.word(words, 2 * u), turn + 1)
         elif choice == 3:
@@ -126,6 +129,13 @@ def stray(comm, outbox, inbox, words, signals, seen, choice, rounds, n):
 
 
 @triton.jit
+def fetch(comm, outbox, inbox, words, signals, seen, choice, rounds, n):
+    """What `tour` lacks of the calls that reach other hosts."""
+    sw.put(inbox, choice, 0, outbox, signals)
+    sw.get(outbox, choice, 0, inbox)
+
+
+@triton.jit
 def slip(comm, window, signals, which: tl.constexpr):
     """Mistakes that only Python's annotations tell of."""
     if which == 0:
@@ -175,10 +185,14 @@ def main():
         triton.knobs.runtime.interpret = True
         window, signals = sw.handle(comm.window(8, "int32")), sw.handle(comm.signals(2))
         arguments = sw.handle(comm.device_comm()), *[window] * 3, signals, window.local, 0, 1, 4
-    for kernel in (hammer, tour):
-        compiled = kernel.warmup(*arguments, grid=(1,))
-        assert compiled.asm["cubin"]
+    far = [each._replace(reach=2**33) for each in (arguments[0], window.handle, signals)]
+    across = far[0], *[window._replace(handle=far[1])] * 3, far[2], *arguments[5:]
+    sizes = []
+    for kernel, given in [(hammer, arguments), (tour, arguments), (tour, across), (fetch, across)]:
+        compiled = kernel.warmup(*given, grid=(1,))
+        sizes.append(len(compiled.asm["cubin"]))
         print(compiled.asm["ptx"])
+    assert sizes[2] > 1.5 * sizes[1], "only a kernel for several hosts has the code for them"
     for which, message in enumerate(SLIPS):
         said = refusal(arguments[0], window, signals, which, num_ctas=1 if which else 2)
         assert message in said, (which, said)

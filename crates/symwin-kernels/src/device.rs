@@ -8,6 +8,7 @@ use crate::abi::Layout;
 
 pub const HANDLE_VERSION: u8 = 1;
 pub const HANDLE_ATOMICS: u8 = 1;
+pub const HANDLE_UNEVEN: u8 = 2;
 pub const SIGNAL_BYTES: usize = 128;
 pub const CURSOR: usize = 8;
 /// What a barrier keeps for each peer.
@@ -22,6 +23,8 @@ pub const BAD_RANGE: u64 = 6;
 pub const BAD_WORD: u64 = 7;
 pub const BAD_BARRIER: u64 = 8;
 pub const BAD_CONTEXT: u64 = 9;
+pub const LATE_PROXY: u64 = 10;
+pub const BAD_RAIL: u64 = 11;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,7 +62,9 @@ pub struct Watch {
     pub lock_stride: AtomicU64,
     pub stall: Report,
     pub fault: Report,
-    pub reserved: [AtomicU64; 21],
+    pub padding: u64,
+    pub proxy: [AtomicU64; 2],
+    pub reserved: [AtomicU64; 18],
 }
 
 #[repr(C)]
@@ -116,6 +121,9 @@ pub(crate) fn source() -> String {
         ("detail::kBadWord", BAD_WORD as usize),
         ("detail::kBadBarrier", BAD_BARRIER as usize),
         ("detail::kBadContext", BAD_CONTEXT as usize),
+        ("detail::kLateProxy", LATE_PROXY as usize),
+        ("detail::kBadRail", BAD_RAIL as usize),
+        ("SYMWIN_HANDLE_UNEVEN", HANDLE_UNEVEN as usize),
         ("sizeof(symwin_handle)", size_of::<Handle>()),
         ("sizeof(detail::Watch)", size_of::<Watch>()),
         ("sizeof(detail::Watch::Peer)", size_of::<Peer>()),
@@ -124,5 +132,6 @@ pub(crate) fn source() -> String {
     // NVRTC has no offsetof, so the other compilers check this one.
     let alarm = crate::abi::assert_equal(&[("__builtin_offsetof(Scratch, fault)", ALARM_OFFSET)]);
     let checks = crate::abi::assert_equal(&equal);
-    format!("#include \"one_sided.cu\"\n{checks}#ifndef __CUDACC_RTC__\n{alarm}#endif\n")
+    let program = "#define SYMWIN_ONE_HOST\n#include \"one_sided.cu\"\n";
+    format!("{program}{checks}#ifndef __CUDACC_RTC__\n{alarm}#endif\n")
 }

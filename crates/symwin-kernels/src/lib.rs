@@ -5,6 +5,7 @@
 pub mod abi;
 pub mod device;
 pub mod experts;
+pub mod proxy;
 pub mod rows;
 
 macro_rules! files {
@@ -16,6 +17,7 @@ macro_rules! files {
 /// The public headers: the name under which each is included, and its text.
 pub const HEADERS: &[(&str, &str)] = files!("include":
     "symwin.h",
+    "symwin/add.cuh",
     "symwin/arch.cuh",
     "symwin/arch/cuda.cuh",
     "symwin/arch/cuda_cluster.cuh",
@@ -36,6 +38,7 @@ pub const HEADERS: &[(&str, &str)] = files!("include":
     "symwin/device.cuh",
     "symwin/float.cuh",
     "symwin/handle.h",
+    "symwin/proxy.cuh",
     "symwin/reduce.cuh",
     "symwin/signal.cuh",
     "symwin/team.cuh",
@@ -64,6 +67,7 @@ const SOURCES: &[(&str, &str)] = files!("kernels":
     "move.cu",
     "one_sided.cu",
     "packet.cuh",
+    "proxy.cu",
     "reduce.cu",
     "reduce_norm.cu",
     "rows.cu",
@@ -88,6 +92,8 @@ pub enum Program {
     Transfer,
     /// Puts, gets and signals from the host.
     OneSided,
+    /// The same on several hosts.
+    Proxy,
     /// All-reduce, residual add and RMSNorm in one.
     ReduceNorm {
         /// A type of `symwin/types.cuh`.
@@ -118,8 +124,8 @@ pub enum Program {
 
 impl Program {
     /// The programs that have no parameters.
-    pub const FIXED: [Self; 5] =
-        [Self::Barrier, Self::Move, Self::UnevenMove, Self::Transfer, Self::OneSided];
+    pub const FIXED: [Self; 6] =
+        [Self::Barrier, Self::Move, Self::UnevenMove, Self::Transfer, Self::OneSided, Self::Proxy];
 
     /// Programs that have every kernel between them, for checks that must cover all.
     pub fn samples() -> impl Iterator<Item = Self> {
@@ -140,6 +146,7 @@ impl Program {
             Self::Rows { .. } => rows::KERNELS,
             Self::Experts { .. } => experts::KERNELS,
             Self::OneSided => device::KERNELS,
+            Self::Proxy => proxy::KERNELS,
             Self::Move => &["move_one_shot", "move_bulk"],
             Self::UnevenMove => &["move_uneven"],
             Self::Transfer => &["transfer_2", "transfer_16", "transfer_128"],
@@ -155,6 +162,7 @@ impl Program {
             Self::Experts { element } => experts::source(element),
             Self::Rows { element } => rows::source(element),
             Self::OneSided => device::source(),
+            Self::Proxy => proxy::source(),
             Self::Move => "#include \"move.cu\"\n".into(),
             Self::UnevenMove => "#define SW_UNEVEN\n#include \"move.cu\"\n".into(),
             Self::Transfer => "#include \"transfer.cu\"\n".into(),

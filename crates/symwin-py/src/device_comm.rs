@@ -35,11 +35,12 @@ impl DeviceComm {
     }
 }
 
-/// The PTX of `inline.cu` for a team and a call.
+/// The PTX of `inline.cu` for a team and a call, with or without the code for other hosts.
 #[pyfunction]
-fn inline_ptx(py: Python<'_>, team: &str, call: &str) -> PyResult<String> {
+fn inline_ptx(py: Python<'_>, team: &str, call: &str, spans_hosts: bool) -> PyResult<String> {
+    let reach = if spans_hosts { "" } else { "#define SYMWIN_ONE_HOST\n" };
     let source =
-        format!("#define SW_TEAM {team}\n#define SW_CALL {call}\n#include \"inline.cu\"\n");
+        format!("{reach}#define SW_TEAM {team}\n#define SW_CALL {call}\n#include \"inline.cu\"\n");
     detached(py, || {
         if Driver::get().is_ok_and(|driver| driver.vendor == Vendor::Hip) {
             let text = "symwin's calls for Triton and CuTe DSL are PTX, which needs an NVIDIA GPU; \
@@ -78,6 +79,25 @@ fn interpret_barrier(
 }
 
 #[pyfunction]
+fn interpret_access(
+    py: Python<'_>,
+    watch: usize,
+    call: (usize, bool),
+    places: [(u64, u64); 2],
+    own: (usize, usize),
+    amount: u64,
+) -> PyResult<bool> {
+    // SAFETY: see above.
+    detached(py, || Ok(unsafe { interpreter::access(watch, call, places, own, amount) }))
+}
+
+#[pyfunction]
+fn interpret_settle(py: Python<'_>, watch: usize) -> PyResult<bool> {
+    // SAFETY: see above.
+    detached(py, || Ok(unsafe { interpreter::settle(watch) }))
+}
+
+#[pyfunction]
 fn interpret_fault(watch: usize, fault: u64, first: u64, second: u64) {
     // SAFETY: see above.
     unsafe { interpreter::give_up(watch, fault, [first, second]) }
@@ -89,5 +109,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(interpret_add, module)?)?;
     module.add_function(wrap_pyfunction!(interpret_wait, module)?)?;
     module.add_function(wrap_pyfunction!(interpret_barrier, module)?)?;
+    module.add_function(wrap_pyfunction!(interpret_access, module)?)?;
+    module.add_function(wrap_pyfunction!(interpret_settle, module)?)?;
     module.add_function(wrap_pyfunction!(interpret_fault, module)?)
 }

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use symwin_kernels::device::{self, BARRIER_BYTES, Handle, SIGNAL_BYTES};
 
@@ -16,7 +17,9 @@ pub(crate) struct Anchor {
     pub job: JobId,
     /// The fields that are the same in every handle.
     pub handle: Handle,
-    _watch: Arc<dyn Any + Send + Sync>,
+    /// Whether a GPU may have commands for other hosts: a kernel has a handle, or the host has put.
+    pub may_put: AtomicBool,
+    pub watch: Arc<dyn Any + Send + Sync>,
 }
 
 impl Anchor {
@@ -32,7 +35,13 @@ impl Anchor {
             flags: if atomics { device::HANDLE_ATOMICS } else { 0 },
             ..Handle::default()
         };
-        Self { job: job.id, handle, _watch: owner }
+        Self { job: job.id, handle, may_put: false.into(), watch: owner }
+    }
+
+    /// Gives `handle` to the caller's kernels.
+    pub fn hand_out(&self, handle: Handle) -> DeviceHandle {
+        self.may_put.store(true, Ordering::Relaxed);
+        DeviceHandle(handle)
     }
 
     pub fn rank(&self) -> usize {
@@ -119,6 +128,7 @@ impl Resources {
 pub struct DeviceComm {
     memory: RawWindow,
     resources: Resources,
+    flags: u8,
 }
 
 impl Comm {
@@ -133,11 +143,12 @@ impl Comm {
                 Resources::MAX
             ));
         }
-        self.check_one_host("communication inside a kernel")?;
         let signature = Signature::of(Kind::DeviceComm);
         let id = self.begin_window(signature, "the resources of kernels", wish)?;
         let bytes = barriers * self.size() * BARRIER_BYTES + counters * SIGNAL_BYTES;
-        Ok(DeviceComm { memory: self.allocate_window(signature, id, &[bytes])?, resources })
+        let is_even = self.engine.hosts().is_none_or(|hosts| hosts.is_even());
+        let flags = if is_even { 0 } else { device::HANDLE_UNEVEN };
+        Ok(DeviceComm { memory: self.allocate_window(signature, id, &[bytes])?, resources, flags })
     }
 }
 
@@ -147,7 +158,8 @@ impl DeviceComm {
         let Resources { barriers, counters, contexts } = self.resources;
         let barrier_bytes = barriers * self.memory.anchor.size() * BARRIER_BYTES;
         let handle = self.memory.range(barrier_bytes, counters * SIGNAL_BYTES);
-        DeviceHandle(Handle { contexts: contexts as u16, ..handle })
+        let flags = handle.flags | self.flags;
+        self.memory.anchor.hand_out(Handle { contexts: contexts as u16, flags, ..handle })
     }
 }
 
@@ -162,8 +174,15 @@ impl fmt::Debug for DeviceComm {
 #[cold]
 pub(crate) fn refuse(job: &Job, fault: u64, [first, second]: [u64; 2]) -> Error {
     job.give_up(match fault {
+        device::BAD_PEER if first < job.whole_size() as u64 => invalid!(
+            "a kernel named the peer {first}, which is on another host, and was compiled for one host"
+        ),
         device::BAD_PEER => {
-            invalid!("a kernel named the peer {}, and there are {} ranks", first as i32, job.size)
+            let size = job.whole_size();
+            invalid!("a kernel named the peer {}, and there are {size} ranks", first as i32)
+        }
+        device::BAD_RAIL => {
+            invalid!("a kernel asked for its rail, and the hosts differ in their number of ranks")
         }
         device::BAD_RANGE => invalid!(
             "a kernel's access ends at byte {}, and its window, signals or counters have {second}",

@@ -109,7 +109,7 @@ impl Signal {
 
     /// What a kernel takes as an `sw::Signal`. It is valid while a signal of its row lives.
     pub fn device_handle(&self) -> DeviceHandle {
-        DeviceHandle(self.handle())
+        self.row.anchor.hand_out(self.handle())
     }
 
     #[inline]

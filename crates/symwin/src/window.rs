@@ -108,7 +108,7 @@ impl Comm {
         let window = window.and_then(|(mut window, own)| {
             window.tenancy = match &mut self.engine {
                 Engine::Hosts(engine) => Some(engine.expose(id, own)?),
-                Engine::GpuHosts(engine) => Some(engine.expose(id, own)?),
+                Engine::GpuHosts(engine) => Some(engine.expose(id, own)),
                 _ => None,
             };
             Ok(window)
@@ -177,7 +177,7 @@ impl RawWindow {
 
     /// What a kernel takes as an `sw::Window`. It is valid while this window lives.
     pub fn device_handle(&self) -> DeviceHandle {
-        DeviceHandle(self.range(0, self.local().bytes()))
+        self.anchor.hand_out(self.range(0, self.local().bytes()))
     }
 
     /// The handle of `bytes` bytes from byte `offset` on.

@@ -53,17 +53,25 @@ def _call(team: Team, name: str, *operands: "_Handle | Integer | None") -> Int64
             words += _inline.NO_HANDLE
         else:
             words += operand.words if isinstance(operand, _Handle) else [operand]
-    return _ptx.run(_inline.block(team, name), *map(Int64, words), result=Int64)
+    spans_hosts = any(isinstance(each, _Handle) and each._spans_hosts for each in operands)
+    return _ptx.run(_inline.block(team, name, spans_hosts), *map(Int64, words), result=Int64)
 
 
 class _Handle:
     """The words of a `symwin_handle`, which a kernel gets as seven parameters.
 
-    With no words it is a stand-in, for `cute.compile` without a communicator.
+    With no words it is a stand-in, for `cute.compile` without a communicator. A kernel that is
+    compiled for real handles of one host has no code for others.
     """
+
+    _spans_hosts = True
 
     def __init__(self, words: Iterable[Integer] = _inline.NO_HANDLE, owner: object = None) -> None:
         self.words, self._owner = [Int64(word) for word in words], owner
+
+    def _of(self, source: "_Handle") -> Self:
+        self._spans_hosts = source._spans_hosts
+        return self
 
     def _with(self, words: Iterable[Any]) -> Self:
         other = copy.copy(self)
@@ -118,7 +126,7 @@ class Signal(Word):
     """A row of signals. Its own methods concern the first."""
 
     def __getitem__(self, index: Integer) -> "Signal":
-        return Signal(self._narrow(index, 1, SIGNAL_BYTES))
+        return Signal(self._narrow(index, 1, SIGNAL_BYTES))._of(self)
 
     def wait(self, team: Team, n: Integer = 1) -> Boolean:
         """Waits for `n` more arrivals than earlier waits have consumed."""
@@ -175,7 +183,7 @@ class Window(_Handle):
     def word(self, offset: Integer) -> Word:
         """The aligned 8 bytes from element `offset` on, as a signal with no cursor."""
         place = Int64(offset) * self._width
-        return Word(self._range(place, 8, _call(THREAD, "word", self, place)))
+        return Word(self._range(place, 8, _call(THREAD, "word", self, place)))._of(self)
 
 
 @dataclass(frozen=True)
@@ -280,7 +288,7 @@ class Comm(_Handle):
 
     def counter(self, index: Integer) -> Signal:
         """A signal of this rank that counts its puts whose source may be written again."""
-        return Signal(self.words)[index]
+        return Signal(self.words)._of(self)[index]
 
     def flush(self, team: Team, context: Integer = 0) -> Boolean:
         """Waits until the sources of the team's puts may be written again."""
@@ -306,6 +314,8 @@ def handle(owner: Any) -> _Handle:
     words = _inline.words(owner)
     if owner.device == "cpu":
         raise symwin.InvalidArgument(f"{owner!r} is on the CPU, and CuTe DSL runs on a GPU")
-    if isinstance(owner, symwin.Window):
-        return Window(_DTYPES[owner.dtype], words, owner)
-    return Comm(words, owner) if isinstance(owner, symwin.DeviceComm) else Signal(words, owner)
+    kind = Comm if isinstance(owner, symwin.DeviceComm) else Signal
+    is_window = isinstance(owner, symwin.Window)
+    made = Window(_DTYPES[owner.dtype], words, owner) if is_window else kind(words, owner)
+    made._spans_hosts = _inline.spans_hosts(words)
+    return made

@@ -38,7 +38,7 @@ def _flatten(name: str, operands: Any) -> Iterator[Any]:  # noqa: ANN401
         elif operand is None and place > 0:
             yield from _inline.NO_HANDLE
         elif is_tuple and len(operand) == len(Handle._fields):
-            yield from map(_value, operand)
+            yield from map(_value, tuple(operand)[:-1])
         else:
             raise TypeError(
                 f"{name} takes a signal, a counter or a communicator where it was given something "
@@ -58,7 +58,8 @@ def _compile(_release: str, name: Any, *operands: Any, _semantic: Any = None) ->
         name = _inline.put(signals, bits)
     if any(word.shape for word in words):
         raise TypeError("symwin's calls take scalars, and one was given a block of values")
-    block, constraints = _inline.block("Block", name), _inline.constraints(len(words))
+    spans_hosts = _semantic.to_tensor(operands[0][-1]).dtype != tl.int32
+    block, constraints = _inline.block("Block", name, spans_hosts), _inline.constraints(len(words))
     return tl.inline_asm_elementwise(
         block, constraints, words, tl.int64, is_pure=False, pack=1, _semantic=_semantic
     )
@@ -87,9 +88,8 @@ def _bytes(window: Window, elements: tl.tensor) -> tl.tensor:
 def _narrow(h: Handle, first: tl.tensor, count: tl.tensor, width: tl.tensor) -> Handle:
     offset = tl.cast(h.offset, tl.int64) + tl.cast(first, tl.int64) * width
     tail = _call(_RELEASE, "narrow", h, first, count, width)
-    return Handle(
-        h.base, h.stride, offset, tl.cast(count, tl.int64) * width, h.watch, h.ranks, tail
-    )
+    nbytes = tl.cast(count, tl.int64) * width
+    return Handle(h.base, h.stride, offset, nbytes, h.watch, h.ranks, tail, h.reach)
 
 
 @triton.jit
@@ -222,7 +222,9 @@ def word(window: Window, offset: tl.tensor) -> Handle:
     """The aligned 8 bytes from element `offset` on, as a signal with no cursor."""
     h, place = window.handle, _bytes(window, offset)
     start, tail = tl.cast(h.offset, tl.int64) + place, _call(_RELEASE, "word", h, place)
-    return Handle(h.base, h.stride, start, tl.full((), 8, tl.int64), h.watch, h.ranks, tail)
+    return Handle(
+        h.base, h.stride, start, tl.full((), 8, tl.int64), h.watch, h.ranks, tail, h.reach
+    )
 
 
 @triton.jit

@@ -19,6 +19,8 @@ class Handle(NamedTuple):
     watch: Any
     ranks: Any
     tail: Any
+    # Only its type counts, which Triton compiles for: 32 bits on one host, and else 64.
+    reach: Any
 
 
 class Window(NamedTuple):
@@ -42,7 +44,8 @@ def handle(owner: symwin.Window) -> Window: ...
 def handle(owner: symwin.Signals | symwin.Signal | symwin.DeviceComm) -> Handle: ...
 def handle(owner: Any) -> Window | Handle:
     """The argument that stands for `owner` in a kernel. Make it once: it keeps `owner` alive."""
-    words = _Owned(*_inline.words(owner))
+    plain = _inline.words(owner)
+    words = _Owned._make((*plain, 2**33 if _inline.spans_hosts(plain) else 0))
     words.owner = owner
     if (owner.device == "cpu") != triton.knobs.runtime.interpret:
         raise symwin.InvalidArgument(

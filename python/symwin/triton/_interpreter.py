@@ -12,6 +12,9 @@ _CURSOR = 8 * _WORD
 _MASK = 2**64 - 1
 # The faults of symwin/watch.cuh that are a kernel's own.
 _BAD_PEER, _BAD_RANGE, _BAD_WORD, _BAD_BARRIER, _BAD_CONTEXT = range(5, 10)
+_BAD_RAIL = 11
+_UNEVEN = 2 << 8
+_NOWHERE = (0, 0)
 
 
 class _Refused(Exception):
@@ -48,17 +51,38 @@ class _Handle(NamedTuple):
         _, size, first, mapped = map(self.field, range(4))
         if which in (WORLD, HOST):
             return range(size) if which == WORLD else range(first, first + mapped)
+        self.check(not self.tail & _UNEVEN, _BAD_RAIL, 0)
         return range(self.rank - first, size, mapped)
+
+    def is_far(self, rank: int) -> bool:
+        return rank in self.members(WORLD) and rank not in self.members(HOST)
+
+    def place(self, offset: int, nbytes: int) -> tuple[int, int]:
+        """A range as other hosts know it."""
+        self.at(self.rank, offset, nbytes)
+        return self.tail >> 32, self.offset + offset
+
+    def move(self, rank: int, offset: int, address: int, nbytes: int, gets: bool = False) -> int:
+        """Puts this rank's bytes at `address` to `rank`, or gets them from it."""
+        if self.is_far(rank):
+            places = self.place(offset, nbytes), _NOWHERE
+            return _native.interpret_access(self.watch, (rank, gets), places, (address, nbytes), 0)
+        ends = self.at(rank, offset, nbytes), address
+        ctypes.memmove(ends[gets], ends[not gets], nbytes)
+        return True
 
     def at(self, rank: int, offset: int, nbytes: int) -> int:
         """The address of a range on `rank`."""
         self.check(rank in self.members(HOST), _BAD_PEER, rank)
         self.check(offset + nbytes <= self.bytes, _BAD_RANGE, offset + nbytes, self.bytes)
-        listed = ctypes.c_uint64.from_address(self.base + _WORD * rank)
-        part = self.base + rank * self.stride if self.stride else listed.value
+        listed = ctypes.c_uint64.from_address(self.base + _WORD * rank & _MASK)
+        part = self.base + rank * self.stride & _MASK if self.stride else listed.value
         return part + self.offset + offset
 
     def add(self, rank: int, amount: int, offset: int = 0) -> int:
+        if self.is_far(rank):
+            places = _NOWHERE, self.place(offset, _WORD)
+            return _native.interpret_access(self.watch, (rank, False), places, (0, 0), amount)
         return _native.interpret_add(self.watch, self.at(rank, offset, _WORD), amount)
 
     def whole(self) -> int:
@@ -94,10 +118,10 @@ def _put(h: _Handle, peer: int, _context: int, offset: int, *rest: int) -> int:
     signal, amount, counter, data = _Handle(*rest[:7]), rest[7], _Handle(*rest[8:15]), rest[15:]
     if len(data) == len(_Handle._fields):
         source = _Handle(*data)
-        ctypes.memmove(h.at(peer, offset, source.bytes), source.whole(), source.bytes)
+        h.move(peer, offset, source.whole(), source.bytes)
     else:
-        bits, width = data
-        ctypes.memmove(h.at(peer, offset, width), bits.to_bytes(_WORD, "little"), width)
+        bits, width = ctypes.c_uint64(data[0]), data[1]
+        h.move(peer, offset, ctypes.addressof(bits), width)
     if signal.is_valid:
         signal.add(peer, amount)
     return counter.add(h.rank, 1)
@@ -105,8 +129,7 @@ def _put(h: _Handle, peer: int, _context: int, offset: int, *rest: int) -> int:
 
 def _get(h: _Handle, peer: int, _context: int, offset: int, *rest: int) -> int:
     target = _Handle(*rest)
-    ctypes.memmove(target.whole(), h.at(peer, offset, target.bytes), target.bytes)
-    return True
+    return h.move(peer, offset, target.whole(), target.bytes, gets=True)
 
 
 def _wait_until(h: _Handle, value: int) -> int:
@@ -127,6 +150,8 @@ def _barrier(h: _Handle, index: int, which: int) -> tuple[_Handle, list[int]]:
 
 def _barrier_arrive(h: _Handle, index: int, which: int) -> int:
     counts, peers = _barrier(h, index, which)
+    # A third rank may look for this one's puts, so they land before anybody is told.
+    _native.interpret_settle(h.watch)
     for peer in peers:
         counts.add(h.rank, 1, (2 * peer + 1) * _WORD)
         counts.add(peer, 1, 2 * h.rank * _WORD)

@@ -11,7 +11,8 @@
 //
 // The first argument of a call is the team that makes it: a Thread, a Warp or a Block. All ordering
 // has system scope. Every wait ends at the communicator's timeout. Peers and offsets are checked in
-// every build. The host makes the handles: see symwin.h, or `handle` in Python.
+// every build. The host makes the handles: see symwin.h, or `handle` in Python. A peer on another
+// host takes the same calls, through symwin/proxy.cuh.
 #pragma once
 
 #include <symwin/window.cuh>
@@ -46,17 +47,14 @@ struct Barrier {
   template <class Team>
   SW_FN void arrive(Team team) const {
     team.sync();
-    for_peers(team, [&](u32 peer) {
-      u64* own = &counts(handle.rank)[peer].second;
-      u64 arrivals = arch::load_relaxed(own) + 1;
-      arch::store_release(&counts(peer)[handle.rank].first, arrivals);
-      arch::store_relaxed(own, arrivals);
-    });
+    if (detail::spans_hosts(handle)) return arrive_across(team);
+    for_peers(team, [&](u32 peer) { tell(peer); });
   }
 
   // Follows each arrive() of the same team. False means that the communicator has failed.
   template <class Team>
   [[nodiscard]] SW_FN bool wait(Team team) const {
+    if (detail::spans_hosts(handle)) return wait_across(team);
     detail::Fault fault = detail::kNoFault;
     if (!for_peers(team, [&](u32 peer) { await(peer, fault); })) fault = detail::kStopped;
     if (team.all(!fault)) return detail::is_valid(handle);
@@ -72,14 +70,65 @@ struct Barrier {
   SW_FN Pair* counts(u32 rank) const { return (Pair*)detail::address(handle, rank); }
 
   // Visits this member's share of the peers, until one does not exist.
-  template <class Team, class Visit>
+  template <bool kMayBeFar = false, class Team, class Visit>
   SW_FN bool for_peers(Team team, Visit visit) const {
     SW_NO_UNROLL for (u32 i = team.index(); i < ranks.size(); i += team.size()) {
       if (ranks[i] == handle.rank) continue;
-      if (!detail::check_peer(handle, ranks[i])) return false;
+      if (!(kMayBeFar && detail::is_far(handle, ranks[i])) && !detail::check_peer(handle, ranks[i])) return false;
       visit(ranks[i]);
     }
     return true;
+  }
+
+  SW_FN void tell(u32 peer) const {
+    u64* own = &counts(handle.rank)[peer].second;
+    u64 arrivals = arch::load_relaxed(own) + 1;
+    arch::store_release(&counts(peer)[handle.rank].first, arrivals);
+    arch::store_relaxed(own, arrivals);
+  }
+
+  // A third rank may look for this one's puts, so they land before anybody is told.
+  template <class Team>
+  SW_FN void arrive_across(Team team) const {
+    detail::Proxy proxy = detail::proxy_of(handle);
+    bool is_settled = detail::settle(team, proxy);
+    for_peers<true>(team, [&](u32 peer) {
+      if (is_settled && detail::is_mapped(handle, peer)) return tell(peer);
+      u64* own = &counts(handle.rank)[peer].second;
+      arch::store_relaxed(own, arch::load_relaxed(own) + 1);
+      detail::Command arrival = detail::addition(detail::kArrive, peer, handle, 1);
+      arrival.signal_offset += handle.rank * sizeof(Pair);
+      if (is_settled) detail::send(proxy, arrival);
+    });
+  }
+
+  template <class Team>
+  SW_FN bool wait_across(Team team) const {
+    auto is_missing = [&](u32 peer) {
+      const Pair& own = counts(handle.rank)[peer];
+      return !detail::has_reached(arch::load_acquire(&own.first), arch::load_relaxed(&own.second));
+    };
+    auto mark = [&] {
+      for_peers<true>(team, [&](u32 peer) {
+        arch::store_relaxed(&detail::watch_of(handle).peer(peer).awaited, is_missing(peer));
+      });
+    };
+    // One of the peers that this member still waits for, or else its own rank.
+    u32 awaited;
+    bool exist;
+    auto step = [&] {
+      awaited = handle.rank;
+      exist = for_peers<true>(team, [&](u32 peer) { if (is_missing(peer)) awaited = peer; });
+      return team.all(awaited == handle.rank);
+    };
+    detail::Vigil vigil;
+    auto warn = [&] { mark(), detail::write(detail::watch_of(handle).stall, detail::kLateBarrier, index, 0); };
+    auto review = [&] {
+      return awaited == handle.rank ? detail::kNoFault : vigil.review(handle, awaited, detail::kLateBarrier, warn);
+    };
+    detail::Fault fault = detail::await_serving(team, detail::proxy_of(handle), detail::kLateBarrier, step, review);
+    if (fault || vigil.warned) mark();
+    return team.all(exist && !fault) || (fault && detail::give_up(handle, fault, index));
   }
 
   // After a fault it only looks, to learn who else is missing.
@@ -108,7 +157,10 @@ struct Comm {
   // All ranks; those on this host; and those that have this rank's place on theirs.
   SW_FN Ranks world() const { return {0, 1, size(), rank()}; }
   SW_FN Ranks host() const { return {handle.first_mapped, 1, handle.mapped, rank()}; }
-  SW_FN Ranks rail() const { return {host().index(), handle.mapped, size() / handle.mapped, rank()}; }
+  SW_FN Ranks rail() const {
+    if (handle.flags & SYMWIN_HANDLE_UNEVEN) return detail::give_up(handle, detail::kBadRail), Ranks{rank(), 1, 1, rank()};
+    return {host().index(), handle.mapped, size() / handle.mapped, rank()};
+  }
 
   SW_FN Context context(u32 index) const {
     if (index < handle.contexts) return {index};

@@ -6,6 +6,8 @@
 #define SYMWIN_HANDLE_VERSION 1
 /* Every pair of mapped ranks has native atomics. */
 #define SYMWIN_HANDLE_ATOMICS 1
+/* On a communicator's handle: its hosts differ in their number of ranks, so it has no rails. */
+#define SYMWIN_HANDLE_UNEVEN 2
 
 typedef struct symwin_handle {
   /* The part of rank r begins at base + r * stride. With no stride, base is a table of addresses. */

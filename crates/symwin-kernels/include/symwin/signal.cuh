@@ -1,7 +1,7 @@
 // Signals: 64-bit counters that peers add to. One that is seen means that the data is there.
 #pragma once
 
-#include <symwin/watch.cuh>
+#include <symwin/proxy.cuh>
 
 namespace sw {
 
@@ -16,33 +16,6 @@ constexpr u64 kSignalBytes = 128;
 // A signal's cursor is this many words after its count.
 constexpr u32 kCursor = 8;
 
-// Adds with loads and stores alone, under a lock of the peer's. A rank's first word admits one of
-// its threads, and the others hold each rank's claim. The lowest rank that claims wins (Burns).
-SW_FN void add_under_lock(const symwin_handle& handle, u32 peer, u64* word, u64 amount) {
-  u64 locks = arch::load_relaxed(&watch_of(handle).locks), stride = arch::load_relaxed(&watch_of(handle).lock_stride);
-  u64 *turn = (u64*)(locks + handle.rank * stride), *claims = (u64*)(locks + peer * stride) + 1;
-  bool has_turn = false, claiming = true;
-  // The lock is taken and released within one poll, since the lanes of a warp may move as one.
-  auto try_to_add = [&] {
-    has_turn = has_turn || arch::claim(turn, 1) == 0;
-    if (!has_turn) return false;
-    arch::store_ordered(&claims[handle.rank], claiming);
-    bool alone = claiming;
-    claiming = true;
-    SW_NO_UNROLL for (u32 other = handle.first_mapped; is_mapped(handle, other); ++other) {
-      if (other != handle.rank && arch::load_ordered(&claims[other])) alone = false, claiming &= other > handle.rank;
-    }
-    if (!alone) return false;
-    arch::store_release(word, arch::load_acquire(word) + amount);
-    arch::store_release(&claims[handle.rank], 0);
-    arch::store_release(turn, 0);
-    return true;
-  };
-  auto warn = [&] { write(watch_of(handle).stall, kLateLock, peer, 0); };
-  Fault fault = await(handle, handle.rank, kLateLock, [&] { return arch::rejoin(try_to_add()); }, warn);
-  if (fault) give_up(handle, fault, peer);
-}
-
 // One thread's part in a wait.
 SW_FN bool await_count(const symwin_handle& handle, const u64* word, u64 target) {
   u64 seen;
@@ -50,6 +23,19 @@ SW_FN bool await_count(const symwin_handle& handle, const u64* word, u64 target)
       handle, handle.rank, kLateSignal, [&] { return has_reached(seen = arch::load_acquire(word), target); },
       [&] { write(watch_of(handle).stall, kLateSignal, target, seen); });
   return !fault || give_up(handle, fault, target, seen);
+}
+
+// The same on several hosts, for a whole team. Only its first member knows the target.
+template <class Team>
+SW_FN bool await_count_serving(Team team, const symwin_handle& handle, const u64* word, u64 target) {
+  bool leads = team.index() == 0;
+  u64 seen = 0;
+  Vigil vigil;
+  auto step = [&] { return team.all(!leads || has_reached(seen = arch::load_acquire(word), target)); };
+  auto warn = [&] { write(watch_of(handle).stall, kLateSignal, target, seen); };
+  auto review = [&] { return leads ? vigil.review(handle, handle.rank, kLateSignal, warn) : kNoFault; };
+  Fault fault = await_serving(team, proxy_of(handle), kLateSignal, step, review);
+  return !fault || (leads && give_up(handle, fault, target, seen));
 }
 
 }  // namespace detail
@@ -66,25 +52,22 @@ struct Word {
   // Adds `amount` to the count of `peer`. Whoever sees that also sees what the team wrote before,
   // and its earlier puts to that peer on this context.
   template <class Team>
-  SW_FN void add(Team team, u32 peer, u64 amount = 1, Context = {}) const {
-    if (!detail::is_valid(handle)) return;
-    team.sync();
-    if (team.index() != 0 || !detail::check_peer(handle, peer) || !exists()) return;
-    u64* word = (u64*)detail::address(handle, peer);
-    if (handle.flags & SYMWIN_HANDLE_ATOMICS) arch::add_release(word, amount);
-    else detail::add_under_lock(handle, peer, word, amount);
-  }
+  SW_FN void add(Team team, u32 peer, u64 amount = 1, Context = {}) const { add_to<true>(team, peer, amount); }
 
   // For a put: adds `amount` in place of one.
   SW_FN Addition by(u64 amount) const;
 
   // One thread's look at this rank's count, which acquires.
-  SW_FN u64 read() const { return exists() ? arch::load_acquire(own()) : 0; }
+  SW_FN u64 read() const {
+    if (detail::spans_hosts(handle)) detail::serve(Thread(), detail::proxy_of(handle));
+    return exists() ? arch::load_acquire(own()) : 0;
+  }
 
   // Waits until this rank's count has reached `value`, modulo 2^64. False means that the
   // communicator has failed, as at its timeout. The host gets the error; the kernel should end.
   template <class Team>
   [[nodiscard]] SW_FN bool wait_until(Team team, u64 value) const {
+    if (detail::spans_hosts(handle)) return exists() && detail::await_count_serving(team, handle, own(), value);
     return team.all(team.index() != 0 || (exists() && detail::await_count(handle, own(), value)));
   }
 
@@ -93,10 +76,25 @@ struct Word {
   SW_FN void reset(Team team) const { clear(team, 0); }
 
  protected:
+  template <class T>
+  friend struct Remote;
+
   SW_FN bool exists(u64 bytes = sizeof(u64)) const {
     return detail::is_valid(handle) && detail::check_range(handle, 0, 1, bytes);
   }
   SW_FN u64* own() const { return (u64*)detail::address(handle, handle.rank); }
+
+  template <bool kMayBeFar, class Team>
+  SW_FN void add_to(Team team, u32 peer, u64 amount) const {
+    if (!detail::is_valid(handle)) return;
+    team.sync();
+    if (team.index() != 0) return;
+    if (kMayBeFar && detail::is_far(handle, peer)) {
+      if (exists()) detail::send(detail::proxy_of(handle), detail::addition(detail::kPut, peer, handle, amount));
+    } else if (detail::check_peer(handle, peer) && exists()) {
+      detail::add(handle, peer, (u64*)detail::address(handle, peer), amount);
+    }
+  }
 
   template <class Team>
   SW_FN void clear(Team team, u32 other_word) const {
@@ -126,6 +124,10 @@ struct Signal : Word {
   template <class Team>
   [[nodiscard]] SW_FN bool wait(Team team, u64 arrivals = 1) const {
     auto consume = [&] { return arch::fetch_add_relaxed(own() + detail::kCursor, arrivals) + arrivals; };
+    if (detail::spans_hosts(handle)) {
+      return exists(detail::kSignalBytes) &&
+             detail::await_count_serving(team, handle, own(), team.index() == 0 ? consume() : 0);
+    }
     return team.all(team.index() != 0 ||
                     (exists(detail::kSignalBytes) && detail::await_count(handle, own(), consume())));
   }

@@ -21,6 +21,8 @@ enum Fault : u64 {
   kBadWord,        // its offset in bytes
   kBadBarrier,     // its index, the number of barriers
   kBadContext,     // its index, the number of contexts
+  kLateProxy,      // the host knows which ranks held it up
+  kBadRail,
 };
 
 struct Report {
@@ -37,7 +39,10 @@ struct Watch {
   // Where some pair of GPUs lacks atomics: the locks of rank r are at locks + r * lock_stride.
   u64 locks, lock_stride;
   Report stall, fault;
-  u64 reserved[21];
+  u64 padding;
+  // On several hosts, the addresses of the rings and the desk of symwin/proxy.cuh.
+  Pair proxy;
+  u64 reserved[18];
 
   // One of these follows for each rank.
   struct Peer {
@@ -66,26 +71,40 @@ SW_FN bool give_up(const symwin_handle& handle, Fault fault, u64 first = 0, u64 
   return false;
 }
 
-// Polls until `arrived()`, and calls `warn()` once if that takes long. Gives kNoFault, kStopped or
-// `late`. `peer` is who it is up to, or this rank if that is not known. A peer may do its part and
-// then leave, so one more poll follows the decision to stop.
-template <class Arrived, class Warn>
-SW_FN Fault await(const symwin_handle& handle, u32 peer, Fault late, Arrived arrived, Warn warn) {
-  Fault verdict = kNoFault;
+// The state of one long wait.
+struct Vigil {
   u64 since = 0;
   bool warned = false;
-  SW_NO_UNROLL for (u32 polls = 1; !arrived(); ++polls) {
-    if (verdict) return verdict;
-    arch::relax();
-    if (polls % arch::kPollsPerCheck) continue;
+
+  // Gives kNoFault while the wait may go on, else kStopped or `late`, and calls `warn()` once if it
+  // takes long. `peer` is who it is up to, or this rank if that is not known. The proxy looks after
+  // its own peers. The wait may last `timeouts` times the limit.
+  template <class Warn>
+  SW_FN Fault review(const symwin_handle& handle, u32 peer, Fault late, Warn warn, u32 timeouts = 1) {
     Watch& watch = watch_of(handle);
     since = since ? since : arch::clock_ns();
     u64 waited = arch::clock_ns() - since, patience = arch::load_acquire(&watch.patience_ns);
     const Pair* alarm = (const Pair*)arch::load_acquire(&watch.alarm);
     Pair ringing = alarm ? arch::load_relaxed(alarm) : Pair{};
-    bool stopped = !patience || ringing.first || ringing.second || arch::load_acquire(&watch.peer(peer).gone);
-    verdict = stopped ? kStopped : waited >= patience ? late : kNoFault;
+    bool stopped = !patience || ringing.first || ringing.second ||
+                   (late != kLateProxy && arch::load_acquire(&watch.peer(peer).gone));
+    Fault verdict = stopped ? kStopped : waited / timeouts >= patience ? late : kNoFault;
     if (!warned && waited >= arch::load_relaxed(&watch.warning_ns)) warned = true, warn();
+    return verdict;
+  }
+};
+
+// Polls until `arrived()`, or until a review ends the wait. A peer may do its part and then leave,
+// so one more poll follows the decision to stop.
+template <class Arrived, class Warn>
+SW_FN Fault await(const symwin_handle& handle, u32 peer, Fault late, Arrived arrived, Warn warn) {
+  Fault verdict = kNoFault;
+  Vigil vigil;
+  SW_NO_UNROLL for (u32 polls = 1; !arrived(); ++polls) {
+    if (verdict) return verdict;
+    arch::relax();
+    if (polls % arch::kPollsPerCheck) continue;
+    verdict = vigil.review(handle, peer, late, warn);
   }
   return kNoFault;
 }
@@ -95,6 +114,22 @@ SW_FN bool has_reached(u64 count, u64 target) { return i64(count - target) >= 0;
 
 SW_FN bool is_mapped(const symwin_handle& handle, u32 peer) { return peer - handle.first_mapped < handle.mapped; }
 
+// A kernel that is compiled with SYMWIN_ONE_HOST has no code for other hosts, and reaches none.
+#ifdef SYMWIN_ONE_HOST
+constexpr bool kOneHost = true;
+#else
+constexpr bool kOneHost = false;
+#endif
+
+// Whether some ranks are on other hosts, and whether `peer` is one of them.
+SW_FN bool spans_hosts(const symwin_handle& handle) {
+  return !kOneHost && __builtin_expect(handle.mapped != handle.size, 0) && is_valid(handle);
+}
+SW_FN bool is_far(const symwin_handle& handle, u32 peer) {
+  return !kOneHost && __builtin_expect(!is_mapped(handle, peer), 0) && peer < handle.size && is_valid(handle);
+}
+
+// For a peer that is not far.
 SW_FN bool check_peer(const symwin_handle& handle, u32 peer) {
   return (is_valid(handle) && is_mapped(handle, peer)) || give_up(handle, kBadPeer, peer);
 }

@@ -6,6 +6,7 @@ use symwin_hal::gpu::Current;
 use symwin_kernels::Program;
 use symwin_kernels::abi::{BULK_THREADS, PACK_BYTES};
 use symwin_kernels::device::{OneSided, Operation};
+use symwin_kernels::proxy::{Kernel, SLOT_BYTES};
 
 use super::{Engine, parameters};
 use crate::Result;
@@ -15,6 +16,8 @@ use crate::signature::Kind;
 
 /// The packs that each thread has in flight. A put that one block can hold so needs one launch.
 const DEPTH: usize = 8;
+/// The most blocks of a put or get for another host. A get has a slot under way for each.
+const FAR_BLOCKS: usize = 16;
 
 impl Engine {
     pub fn anchor(&self) -> &Arc<Anchor> {
@@ -41,31 +44,48 @@ impl Engine {
             ..OneSided::default()
         };
         let Some(Range { window, offset_bytes, buffer }) = &access.range else {
-            return self.one_sided(current, access.operation, (1, self.topology.lanes), &call);
+            // On several hosts, whoever waits also copies what comes from the others.
+            let threads =
+                if self.spans_hosts() { self.serving_threads() } else { self.topology.lanes };
+            return self.one_sided(current, access.operation as usize, (1, threads), &call);
         };
         call.window = window.range(*offset_bytes, buffer.bytes());
         (call.data, call.layout) = (buffer.address as u64, parameters::layout(buffer));
         call.misfit = parameters::misfit(buffer, 0).into();
         let (packs, lanes) = (buffer.bytes().div_ceil(PACK_BYTES).max(1), self.topology.lanes);
         let threads = packs.next_multiple_of(lanes).min(self.topology.threads).min(BULK_THREADS);
-        let blocks = packs.div_ceil(DEPTH * threads).min(self.copy_blocks);
+        let (kernel, blocks, threads) = if self.anchor().mapped().contains(&access.peer) {
+            let blocks = packs.div_ceil(DEPTH * threads).min(self.copy_blocks);
+            (access.operation as usize, blocks, threads)
+        } else {
+            let kernel =
+                if access.operation == Operation::Put { Kernel::PutFar } else { Kernel::GetFar };
+            let blocks = buffer.bytes().div_ceil(SLOT_BYTES).clamp(1, FAR_BLOCKS);
+            (kernel as usize, blocks.min(self.topology.blocks), self.serving_threads())
+        };
         if blocks == 1 || access.signal.is_none() {
-            return self.one_sided(current, access.operation, (blocks, threads), &call);
+            return self.one_sided(current, kernel, (blocks, threads), &call);
         }
         let put = OneSided { signal: Default::default(), ..call };
-        self.one_sided(current, Operation::Put, (blocks, threads), &put)?;
-        self.one_sided(current, Operation::Add, (1, lanes), &call)
+        self.one_sided(current, kernel, (blocks, threads), &put)?;
+        self.one_sided(current, Operation::Add as usize, (1, lanes), &call)
+    }
+
+    #[inline]
+    fn spans_hosts(&self) -> bool {
+        self.job().world.is_some()
     }
 
     fn one_sided(
         &mut self,
         current: &Current,
-        operation: Operation,
+        kernel: usize,
         shape: (usize, usize),
         call: &OneSided,
     ) -> Result<()> {
-        let kernel = self.kernel(current, (Program::OneSided, operation as usize), None)?;
-        // SAFETY: every kernel of the program takes this parameter. The view vouches for the
+        let program = if self.spans_hosts() { Program::Proxy } else { Program::OneSided };
+        let kernel = self.kernel(current, (program, kernel), None)?;
+        // SAFETY: every kernel of a put, get or signal takes this parameter. The view vouches for the
         // caller's buffer, and windows are only freed after queued work has run.
         unsafe { self.launch(current, kernel, shape, call, None) }
     }

@@ -107,9 +107,9 @@ pub(crate) fn start(
         windows,
     };
     let engine = match gpu {
-        Some(local) => {
-            Engine::GpuHosts(super::gpu::Engine { job: job.clone(), local, host: engine }.into())
-        }
+        Some(local) => Engine::GpuHosts(
+            super::gpu::Engine { job: job.clone(), local, host: engine, reach: None }.into(),
+        ),
         None => Engine::Hosts(engine.into()),
     };
     Ok((engine, job, bootstrap))

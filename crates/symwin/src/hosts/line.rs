@@ -12,8 +12,6 @@ use super::control::{GRACE, World};
 use crate::job::{Job, Subject, TICK, WARN_AFTER};
 use crate::{Error, Result, lock};
 
-const SUBJECT: Subject = Subject::Apart("a put, get or signal");
-
 pub(crate) struct Line {
     pub job: Arc<Job>,
     pub world: Arc<World>,
@@ -56,28 +54,20 @@ impl Line {
 
     /// Fails the communicator for want of `peer`.
     pub fn lose(&self, peer: usize) -> Error {
-        self.job.fail(SUBJECT.lost_ranks(&self.job, vec![peer]))
+        self.job.fail(Subject::ACCESS.lost_ranks(&self.job, vec![peer]))
     }
 
     /// Waits for a transfer with `peer`, and gives `None` if that has left.
     pub fn wait<T>(&self, peer: usize, work: impl Future<Output = Result<T>>) -> Result<Option<T>> {
-        let (job, since, mut warned) = (&*self.job, Instant::now(), false);
-        let mut work = pin!(async { Ok(work.await) });
+        let (mut vigil, mut work) = (Vigil::new(Subject::ACCESS), pin!(async { Ok(work.await) }));
         loop {
-            match work.as_mut().wait_timeout(job.limits.timeout().min(TICK)) {
+            match work.as_mut().wait_timeout(self.job.limits.timeout().min(TICK)) {
                 Ok(Ok(value)) => return Ok(Some(value)),
                 Ok(Err(error)) => return self.explain(peer, error).map(|()| None),
-                Err(_) => job.check()?,
-            }
-            let waited = since.elapsed();
-            if self.world.gone().contains(&peer) {
-                return if self.has_left(peer) { Ok(None) } else { Err(self.lose(peer)) };
-            } else if waited >= job.limits.timeout() {
-                return Err(job.fail(SUBJECT.timeout_for(Some(job), vec![peer], waited)));
-            } else if job.limits.interrupted() {
-                return Err(job.fail(SUBJECT.interrupted()));
-            } else if waited >= WARN_AFTER && !std::mem::replace(&mut warned, true) {
-                SUBJECT.warn_of(Some(job), vec![peer], waited);
+                Err(_) if self.world.gone().contains(&peer) && self.has_left(peer) => {
+                    return Ok(None);
+                }
+                Err(_) => vigil.review(&self.job, &self.world, vec![peer])?,
             }
         }
     }
@@ -96,5 +86,35 @@ impl Line {
         }
         self.job.check()?;
         if self.has_left(peer) { Ok(()) } else { Err(self.lose(peer)) }
+    }
+}
+
+/// The state of one wait for ranks that may be on other hosts.
+pub(crate) struct Vigil {
+    subject: Subject,
+    since: Instant,
+    warned: bool,
+}
+
+impl Vigil {
+    pub fn new(subject: Subject) -> Self {
+        Self { subject, since: Instant::now(), warned: false }
+    }
+
+    /// Fails if the wait for `missing` must end.
+    pub fn review(&mut self, job: &Job, world: &World, missing: Vec<usize>) -> Result<()> {
+        job.check()?;
+        let (subject, waited, mut lost) = (self.subject, self.since.elapsed(), world.gone());
+        lost.retain(|rank| missing.contains(rank));
+        if !lost.is_empty() {
+            return Err(job.fail(subject.lost_ranks(job, lost)));
+        } else if waited >= job.limits.timeout() {
+            return Err(job.fail(subject.timeout_for(Some(job), missing, job.limits.timeout())));
+        } else if job.limits.interrupted() {
+            return Err(job.fail(subject.interrupted()));
+        } else if waited >= WARN_AFTER && !std::mem::replace(&mut self.warned, true) {
+            subject.warn_of(Some(job), missing, waited);
+        }
+        Ok(())
     }
 }

@@ -33,7 +33,7 @@ pub(crate) struct Order {
     pub window: u64,
     pub offset: u64,
     /// Of the reply, or `NO_REPLY`. Then the message's own bytes are put.
-    bytes: u64,
+    pub bytes: u64,
     pub signals: u64,
     pub signal_offset: u64,
     pub amount: u64,
@@ -180,6 +180,7 @@ impl Engine {
                 }
             };
             let orders = Arc::new(Orders { line: self.line(), unsettled: Mutex::default() });
+            crate::cpu::interpreter::attach(self.local.anchor(), &orders);
             self.windows.orders = Some((orders, self.network.worker.on_am(ORDER, serve)?));
         }
         Ok(self.windows.parts.insert(id, part, self.size()))
@@ -221,6 +222,16 @@ impl Engine {
         let Some((orders, _)) = &self.windows.orders else { return Ok(()) };
         self.windows.dropped.extend(self.windows.parts.take_dropped());
         orders.settle()
+    }
+
+    /// The same for a GPU, whose own puts have been carried out.
+    pub(super) fn finish_with_dropped_windows(&mut self) {
+        self.windows.dropped.extend(self.windows.parts.take_dropped());
+    }
+
+    /// Whether every host has as many ranks as any other.
+    pub fn is_even(&self) -> bool {
+        self.groups.iter().all(|group| group.len() == self.near().len())
     }
 
     /// Collective, as a part of call `number`. Frees the parts of the windows that all have dropped.

@@ -62,6 +62,9 @@ impl Display for Subject {
 }
 
 impl Subject {
+    /// A wait of one for another host.
+    pub const ACCESS: Self = Self::Apart("a put, get or signal");
+
     /// The ranks that hold up a wait for `missing`, and the words for it: "after 2 s of waiting for
     /// rank 1", with what each of them last did where that is known.
     fn stalled(

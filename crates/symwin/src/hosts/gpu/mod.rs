@@ -4,6 +4,7 @@
 //! that of the CPU ranks of several hosts, for what the hosts tell each other.
 
 mod one_sided;
+mod proxy;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,7 +15,6 @@ use crate::engine::{Message, Request};
 use crate::job::{Job, Patience};
 use crate::memory::Symmetric;
 use crate::plan::Topology;
-use crate::signature::Kind;
 use crate::{Error, Result, Stream, View, gpu};
 
 pub(crate) struct Engine {
@@ -23,6 +23,7 @@ pub(crate) struct Engine {
     pub local: Box<gpu::Engine>,
     /// The network, the relay, and exchanges between the hosts. It never sees a GPU's memory.
     pub host: super::Engine,
+    pub reach: Option<one_sided::Reach>,
 }
 
 /// Methods that are those of the group's engine.
@@ -45,7 +46,6 @@ impl Engine {
     of_the_group! {
         fn check(&) -> Result<()>;
         fn anchor(&) -> &Arc<Anchor>;
-        fn prepare_one_sided(&mut, kind: Kind) -> Result<()>;
         fn set_stream(&mut, stream: Option<Stream>) -> ();
         fn refuse_capture(&, call: &str) -> Result<()>;
         fn fork(&mut) -> Result<()>;
@@ -73,9 +73,10 @@ impl Engine {
         if !request.input.is_empty() || !request.output.is_empty() || request.counts.is_some() {
             return Err(Error::Unsupported("GPUs on several hosts move no data yet".into()));
         }
-        self.settle_puts()?;
-        self.local.await_collectives()?;
-        self.host.run(request)
+        self.with_puts(request.signature.kind, |engine| {
+            engine.local.await_collectives()?;
+            engine.host.run(request)
+        })
     }
 
     pub fn post(&mut self, message: Message) -> Result<u64> {
@@ -97,6 +98,7 @@ impl Engine {
 
     pub fn close(self) {
         self.local.close();
+        self.reach.into_iter().for_each(one_sided::Reach::close);
         self.host.close();
     }
 }
