@@ -221,7 +221,7 @@ def decode(comm: symwin.Comm, sms: int) -> list[list[str]]:
         inputs = Inputs.draw(experts, tokens, comm.device)
         trips = [peer(inputs), *ours(comm, inputs, "expert_major")]
         trips += [
-            ours(comm, inputs, "expert_major", fp8=True)[0],
+            ours(comm, inputs, "expert_major", fp8=True, results=True)[0],
             ours(comm, inputs, "rank_major")[0],
         ]
         theirs, *times = interleave([make_timer(trip, True, 20) for trip in trips], True)

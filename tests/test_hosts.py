@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 
 import symwin
-from harness.experts import small
 from harness.namespaces import NETWORKS, ip, two_hosts
 from harness.reference import DTYPES, OPS, assert_same_bits, reduce, sample
 from harness.workers import Workers
@@ -85,9 +84,8 @@ def test_a_put_reaches_another_host_and_a_pointer_does_not(cluster):
         r.comm.barrier()
         assert (np.from_dlpack(window.local) == values + 1 - r.rank).all()
         assert (window.get(1 - r.rank, values.copy()) == values + r.rank).all()
-        for call in (lambda: window.peer(1 - r.rank), lambda: small(r)):
-            with pytest.raises(symwin.Unsupported, match="host"):
-                call()
+        with pytest.raises(symwin.Unsupported, match="host"):
+            window.peer(1 - r.rank)
 
 
 @pytest.mark.parametrize("victim", [0, 2])

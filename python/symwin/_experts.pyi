@@ -12,6 +12,7 @@ class _Settings(TypedDict, total=False):
     capacity: int | None
     fp8: bool
     round_scales: bool
+    results: bool
     in_flight: int
     masking: bool
     allocator: Callable[[tuple[int, ...], str], object] | None
@@ -66,7 +67,7 @@ class ExpertBatch:
     @property
     def tokens(self) -> Any: ...
     @property
-    def results(self) -> BatchArray: ...
+    def results(self) -> BatchArray | None: ...
     @property
     def counts(self) -> BatchArray: ...
     @property

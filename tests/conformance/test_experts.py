@@ -13,7 +13,6 @@ from harness.experts import FP8, LAYOUTS, Round, small
 from harness.rank import meet_on_host
 from harness.reference import assert_same_bits
 
-pytestmark = pytest.mark.one_host
 SEEDS = int(os.environ.get("SYMWIN_TEST_SEEDS", "4"))
 
 
@@ -28,6 +27,7 @@ def random_settings(rng, layout, size, large, dtypes):
         "dtype": dtype,
         "fp8": fp8,
         "round_scales": bool(fp8 and rng.integers(2)),
+        "results": bool(rng.integers(2)),
         "alignment": int(rng.choice([1, 3, 8])) if layout == "grouped" else 1,
     }
     if layout == "expert_major":
@@ -40,9 +40,9 @@ def random_settings(rng, layout, size, large, dtypes):
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 8])
 def test_random_shapes_and_routings(world, size):
     # Each dtype is a compilation, which is slow for the double.
-    dtypes = ["bfloat16", "float32"] + ["float16", "float64"] * (
-        world.device == "cpu" or world.real_gpu or SEEDS > 4
-    )
+    dtypes = ["bfloat16", "float32", "float16", "float64"]
+    if world.device != "cpu" and not world.real_gpu and SEEDS <= 4:
+        dtypes = dtypes[: 1 if world.hosts else 2]
     large = world.real_gpu
 
     @world.ranks(size)
@@ -162,6 +162,27 @@ def test_fp8_of_the_caller_passes_through_and_odd_values_quantize_alike(world):
         assert r.part(batch.scales).read().tolist() == [[7 / 448, np.inf, np.float32(1e-4) / 448]]
 
 
+@pytest.mark.parametrize("layout", ["expert_major", "grouped"])
+def test_fp8_takes_no_memory_for_results_unless_asked_and_combines_alike(world, layout):
+    dtype = "bfloat16" if world.hosts else "float32"
+
+    @world.ranks(3)
+    def _(r):
+        for results, hidden in [(False, 1), (False, 37), (False, 128), (True, 128)]:
+            moe = small(r, layout, hidden=hidden, dtype=dtype, fp8=True, results=results)
+            case = Round(moe.settings, 3, hidden)
+            routing = moe.route(r.array(case.ids[r.rank]))
+            batch = case.dispatch(r, moe)
+            case.check_batch(r, batch)
+            assert (batch.results is not None) == results
+            if not results:
+                with pytest.raises(symwin.InvalidArgument, match="needs the option results"):
+                    case.combine(r, moe, batch, send_only=True)
+            assert_same_bits(case.combine(r, moe, batch, True).read(), case.sums(r.rank))
+            x, _ = moe.dispatch_backward(routing, r.array(case.results(r.rank)))
+            assert_same_bits(r.part(x).read(), case.sums(r.rank, weighted=False))
+
+
 @pytest.mark.parametrize("layout", ["grouped", "rank_major"])
 def test_strided_and_unaligned_arrays(world, layout):
     def awkward(r, values, kind):
@@ -201,7 +222,7 @@ def test_strided_and_unaligned_arrays(world, layout):
 def test_a_routing_is_reused_and_updated_and_serves_the_backward_pass(world, layout):
     @world.ranks(3)
     def _(r):
-        moe, routing = small(r, layout, dtype="float32"), None
+        moe, routing = small(r, layout), None
         for seed in range(2):
             case = Round(moe.settings, 3, seed)
             ids = r.array(case.ids[r.rank])
@@ -225,7 +246,7 @@ def test_a_routing_is_reused_and_updated_and_serves_the_backward_pass(world, lay
             weights = r.part(weights).read()
             for (token, k), expert in np.ndenumerate(case.ids[r.rank]):
                 home = expert // case.share
-                row = expert >= 0 and case.places[home][0][case.bin_of(expert), r.rank, token]
+                row = expert >= 0 and case.place(home)[0][case.bin_of(expert), r.rank, token]
                 assert weights[token, k] == (expert >= 0) * (
                     row * each + k % each + 1000 * home + 1
                 )
@@ -301,7 +322,7 @@ def test_an_allocator_makes_the_outputs_at_their_exact_size(world):
         case.check_batch(r, batch, batch.tokens)
         out = moe.combine(batch, r.array(case.results(r.rank)))
         assert_same_bits(out.read(), case.sums(r.rank))
-        assert asked == [(case.places[r.rank][2][-1], 40), case.x[r.rank].shape]
+        assert asked == [(case.place(r.rank)[2][-1], 40), case.x[r.rank].shape]
 
 
 @pytest.mark.only("cuda", "double")
@@ -310,7 +331,7 @@ def test_a_graph_replays_with_new_routings_and_eager_calls_between(world, layout
     @world.ranks(2)
     def _(r):
         capacity = {"capacity": 36} if layout in ("grouped", "flat") else {}
-        moe, rng = small(r, layout, dtype="float32", **capacity), np.random.default_rng(0)
+        moe, rng = small(r, layout, **capacity), np.random.default_rng(0)
         cases = [
             Round(moe.settings, 2, i, ids=list(rng.integers(-1, 6, (2, 6, 3)))) for i in range(12)
         ]

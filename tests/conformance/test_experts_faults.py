@@ -12,8 +12,15 @@ from harness.experts import Round, small
 from harness.rank import meet_on_host
 from harness.reference import assert_same_bits
 
-pytestmark = pytest.mark.one_host
 IDS = [[[0, 3, 4]] * 4, [[1, 2, 5]] * 4]
+
+
+def wait_for(condition):
+    """For news that takes another way than the communicator's calls."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def fault(r, kind, call):
@@ -36,6 +43,7 @@ def fault(r, kind, call):
         ({"alignment": 8}, "only the grouped layout"),
         ({"capacity": 8}, "follows from max_tokens"),
         ({"layout": "flat", "masking": True}, "masking needs a capacity"),
+        ({"fp8": True, "masking": True}, "needs the option results"),
         ({"round_scales": True}, "needs fp8"),
         ({"allocator": 3}, "must be a function"),
         ({"num_experts": 1 << 20, "max_tokens": 1 << 20}, "the limit is 2147483647"),
@@ -70,6 +78,7 @@ def test_bad_arguments_are_refused_and_harm_nothing(world):
         refused("made with fp8", moe.dispatch, x, ids, scales=weights)
         refused("output must be 24 rows", moe.dispatch, x, ids, out=x)
         refused("output must be 24 rows", moe.dispatch, x, ids, out=x, send_only=True)
+        refused("overlaps the tokens", moe.dispatch, y[0, :4], ids, out=y)
         refused("made by other experts", moe.dispatch, x, other.route(ids))
         refused("dispatched by other experts", moe.combine, foreign, y)
 
@@ -89,12 +98,13 @@ def test_bad_arguments_are_refused_and_harm_nothing(world):
         case.check_batch(r, newer)
 
 
-def test_a_rank_with_too_many_tokens_leaves_no_rank_waiting(world):
+def test_a_rank_with_too_many_tokens_leaves_no_rank_waiting(world, tmp_path):
     @world.ranks(2, timeout=600.0)
     def _(r):
         moe, count = small(r, max_tokens=4), 5 - r.rank
         x, ids = r.array(np.zeros((count, 40), "bfloat16")), r.array(np.zeros((count, 3), np.int32))
         kind = symwin.PeerLost if r.rank else symwin.InvalidArgument
+        meet_on_host(tmp_path, r)
         error = fault(r, kind, lambda: moe.dispatch(x, ids))
         assert error.ranks == [0] if r.rank else "5 tokens, and max_tokens is 4" in str(error)
         r.comm.__exit__(kind, None, None)
@@ -103,7 +113,7 @@ def test_a_rank_with_too_many_tokens_leaves_no_rank_waiting(world):
 @pytest.mark.parametrize(
     ("layout", "bad"), [("expert_major", 6), ("flat", -2), ("rank_major", 1 << 32)]
 )
-def test_an_id_out_of_range_is_named_with_its_token(world, layout, bad):
+def test_an_id_out_of_range_is_named_with_its_token(world, layout, bad, tmp_path):
     @world.ranks(2)
     def _(r):
         moe = small(r, layout)
@@ -113,6 +123,7 @@ def test_an_id_out_of_range_is_named_with_its_token(world, layout, bad):
             ids[2:, 1] = bad
         x, ids = r.array(case.x[r.rank]), r.array(ids)
         text = f"token 2 names expert {bad}, and there are 6 experts"
+        meet_on_host(tmp_path, r)
         if r.rank == 0 or r.stream:
             kind = symwin.PeerLost if r.rank else symwin.InvalidArgument
             assert text in str(fault(r, kind, lambda: moe.dispatch(x, ids)))
@@ -174,19 +185,22 @@ def test_ranks_in_different_calls_get_a_mismatch(world, stray):
 def test_a_late_rank_is_named_or_awaited(world, send_only, tmp_path):
     @world.ranks(2)
     def _(r):
-        moe = small(r, dtype="float32")
+        moe = small(r)
         case = Round(moe.settings, 2, 0, ids=IDS)
-        time.sleep(0.3 * r.rank)
+        time.sleep(0.1 * r.rank)
         case.play(r, moe, send_only=send_only)
-        r.comm.timeout, outputs = 0.2, []
-        x, ids, out = r.array(case.x[0]), r.array(case.ids[0]), r.array(case.x[0])
+        x, ids, out, outputs = r.array(case.x[0]), r.array(case.ids[0]), r.array(case.x[0]), []
+        meet_on_host(tmp_path, r, "played")
 
         def trip():
+            # A GPU's calls must all be queued before the first of them fails.
+            r.comm.timeout = 30.0 if r.stream else 0.2
             batch = moe.dispatch(x, ids, send_only=send_only)
             moe.complete(batch, stream=r.stream)
             outputs.extend([r.part(batch.tokens), r.part(batch.weights)])
             outputs.append(moe.combine(batch, batch.tokens, out=out))
             outputs.append(r.part(batch.counts))
+            r.comm.timeout = 0.2
 
         if r.rank == 0:
             error = fault(r, symwin.Timeout, trip)
@@ -196,6 +210,25 @@ def test_a_late_rank_is_named_or_awaited(world, send_only, tmp_path):
             assert not outputs[3].read().any()
         meet_on_host(tmp_path, r)
         fault(r, symwin.Timeout, trip)
+
+
+@pytest.mark.only("cuda", "double")
+def test_a_failed_combine_in_parts_poisons_every_column_and_no_more(world, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        moe = small(r, fp8=True)
+        case = Round(moe.settings, 2, 0, ids=IDS)
+        batch, y = case.dispatch(r, moe), r.array(case.results(r.rank))
+        out, untouched = r.guarded(np.zeros(4 * 40, case.dtype))
+        r.sync()
+        meet_on_host(tmp_path, r, "dispatched")
+        if r.rank == 0:
+            moe.combine(batch, y, out=out)
+            r.comm.timeout = 0.1
+            assert fault(r, symwin.Timeout, r.sync).ranks == [1]
+            assert (out.read().view(np.uint8) == 0xFF).all() and untouched()
+        meet_on_host(tmp_path, r)
+        fault(r, symwin.Timeout, r.barrier)
 
 
 @pytest.mark.only("cuda", "double")
@@ -220,6 +253,9 @@ def test_what_a_graph_cannot_do_is_refused(world):
 
 @pytest.mark.parametrize("layout", ["expert_major", "flat"])
 def test_masking_skips_a_late_rank_which_can_come_back(world, layout, tmp_path):
+    # Across hosts, what a rank has sent may still be on its way.
+    patience = 2.0 if world.hosts else 0.2
+
     @world.ranks(3)
     def _(r):
         capacity = {"capacity": 54} if layout == "flat" else {}
@@ -232,9 +268,15 @@ def test_masking_skips_a_late_rank_which_can_come_back(world, layout, tmp_path):
         r.sync()
         if r.rank == 1:
             meet_on_host(tmp_path, r)
+            wait_for(lambda: moe.masked() == list(absent))
         try:
-            r.comm.timeout = 1.5
-            batch = cases[0].dispatch(r, moe)
+            # The short timeout only begins when the ranks that are on time have heard each other.
+            batch = cases[0].dispatch(r, moe, send_only=True)
+            r.sync()
+            if r.rank != 1:
+                meet_on_host(tmp_path, r, "sent", 2)
+            r.comm.timeout = patience
+            moe.complete(batch, stream=r.stream)
             r.sync()
             r.comm.timeout = 30.0
             cases[0].check_batch(r, batch)
@@ -268,9 +310,31 @@ def test_a_rank_that_is_masked_between_dispatch_and_combine_adds_nothing(world):
         assert moe.masked() == [1 - r.rank]
 
 
+def test_a_rank_that_is_masked_learns_it_before_the_next_signal(world, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        moe = small(r, masking=True, in_flight=2)
+        Round(moe.settings, 2, 0, ids=IDS).play(r, moe)
+        r.barrier()
+        r.sync()
+        case = Round(moe.settings, 2, 1, ids=[[[3, 4, 5]] * 2] * 2, absent=[1 - r.rank])
+        if r.rank == 0:
+            moe.mask([1])
+            batches = [case.dispatch(r, moe, send_only=True) for _ in range(2)]
+            r.sync()
+        meet_on_host(tmp_path, r)
+        if r.rank == 1:
+            batches = [case.dispatch(r, moe) for _ in range(2)]
+        r.barrier()
+        for batch in batches:
+            moe.complete(batch, stream=r.stream)
+            case.check_batch(r, batch)
+        assert moe.masked() == [1 - r.rank]
+
+
 @pytest.mark.only("processes")
 @pytest.mark.parametrize("masking", [False, True])
-def test_a_dead_rank_is_named_or_masked_long_before_the_timeout(world, masking):
+def test_a_dead_rank_is_named_or_masked_long_before_the_timeout(world, masking, tmp_path):
     if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
         pytest.skip("killing a client can wedge the MPS server")
 
@@ -280,6 +344,7 @@ def test_a_dead_rank_is_named_or_masked_long_before_the_timeout(world, masking):
         Round(moe.settings, 3, 0).play(r, moe)
         r.barrier()
         r.sync()
+        meet_on_host(tmp_path, r)
         if r.rank == 0:
             os.kill(os.getpid(), signal.SIGKILL)
         case = Round(moe.settings, 3, 1, absent=[0])

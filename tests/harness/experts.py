@@ -1,5 +1,8 @@
 """The plain reference of dispatch and combine, and one checked round trip."""
 
+import collections
+import functools
+
 import ml_dtypes
 import numpy as np
 
@@ -56,7 +59,7 @@ class Round:
         self.wire = [(x, None) for x in self.x]
         if settings["fp8"]:
             self.wire = [quantize(x, settings["round_scales"]) for x in self.x]
-        self.places = [self.place(rank) for rank in range(size)]
+        self.place = functools.cache(self.place)
 
     def bin_of(self, expert):
         return expert if self.by_expert else expert // self.share
@@ -64,65 +67,65 @@ class Round:
     def local(self, rank):
         return range(self.settings["num_experts"])[rank * self.share : (rank + 1) * self.share]
 
-    def senders(self, bin_):
-        """The sources and tokens that a bin gets, in the order of their rows."""
-        return [
-            (source, int(token))
-            for source, ids in enumerate(self.ids)
-            for token in np.flatnonzero(((ids >= 0) & (self.bin_of(ids) == bin_)).any(1))
-            if source not in self.absent
-        ]
+    def choices(self, rank):
+        """Each (expert, source, token) that is for a rank, once and in order."""
+        local = self.local(rank)
+        return sorted(
+            {
+                (int(ids[token, k]), source, int(token))
+                for source, ids in enumerate(self.ids)
+                if source not in self.absent
+                for token, k in np.argwhere((ids >= local.start) & (ids < local.stop))
+            }
+        )
 
     def place(self, rank):
         """The row of each (bin, source, token) on a rank, and the batch's counts and offsets."""
         most, alignment = self.settings["max_tokens"], self.settings["alignment"]
-        zones = [
-            [(e, *sender) for sender in self.senders(e)] for e in self.local(rank) if self.by_expert
-        ]
-        if not self.by_expert:
-            senders = self.senders(rank)
-            zones = [
-                [(rank, s, t) for s, t in senders if s == source] for source in range(self.size)
-            ]
+        zones = {zone: [] for zone in (self.local(rank) if self.by_expert else range(self.size))}
+        for key in sorted({(self.bin_of(e), *sender) for e, *sender in self.choices(rank)}):
+            zones[key[0] if self.by_expert else key[1]].append(key)
+        zones = list(zones.values())
         fixed = {"expert_major": self.size * most, "rank_major": most}.get(self.layout)
         offsets = np.cumsum([0] + [fixed or -(-len(z) // alignment) * alignment for z in zones])
         rows = {
             key: start + i
-            for start, z in zip(offsets, zones, strict=False)
+            for start, z in zip(offsets.tolist(), zones, strict=False)
             for i, key in enumerate(z)
         }
         shape = (len(zones), fixed) if fixed else (self.settings["capacity"] or offsets[-1],)
         return rows, [len(zone) for zone in zones], offsets, shape
 
-    def result(self, bin_, source, token):
-        """What the experts of a bin make of a token."""
-        return (self.x[source][token].astype(self.wide) * (0.37 + bin_ % 7)).astype(self.dtype)
+    def arrivals(self, rank, arrays):
+        """For each row that has a token on a rank, that token's row of its source's array."""
+        firsts = np.cumsum([0, *map(len, self.ids)]).tolist()
+        return np.concatenate(arrays)[[firsts[s] + token for _, s, token in self.place(rank)[0]]]
+
+    def result(self, bins, x):
+        """What the experts of a bin for each row make of it."""
+        factors = (0.37 + np.asarray(bins, int) % 7).astype(self.wide)
+        return (x.astype(self.wide) * factors[:, None]).astype(self.dtype)
 
     def results(self, rank):
-        rows, _, _, shape = self.places[rank]
+        rows, _, _, shape = self.place(rank)
         y = np.full((np.prod(shape), self.settings["hidden"]), np.nan, self.dtype)
-        for key, row in rows.items():
-            y[row] = self.result(*key)
+        y[list(rows.values())] = self.result([key[0] for key in rows], self.arrivals(rank, self.x))
         return y.reshape(*shape, y.shape[1])
 
     def sums(self, rank, weighted=True, skipped=()):
-        out = np.zeros(self.x[rank].shape, self.wide)
-        weighs = weighted and self.by_expert
-        for (token, k), expert in np.ndenumerate(self.ids[rank]):
-            bins = [self.bin_of(e) if e >= 0 else -1 for e in self.ids[rank][token, :k]]
-            repeats = self.bin_of(expert) in bins
-            if (
-                expert >= 0
-                and expert // self.share not in (*self.absent, *skipped)
-                and (weighs or not repeats)
-            ):
-                term = self.result(self.bin_of(int(expert)), rank, token).astype(self.wide)
-                out[token] += self.weights[rank][token, k] * term if weighs else term
+        x, ids, weighs = self.x[rank], self.ids[rank], weighted and self.by_expert
+        out, bins = np.zeros(x.shape, self.wide), self.bin_of(ids)
+        present = (ids >= 0) & ~np.isin(ids // self.share, [*self.absent, *skipped])
+        for k in range(ids.shape[1]):
+            repeats = (bins[:, :k] == bins[:, k, None]).any(1)
+            adds = present[:, k] & (weighs | ~repeats)
+            terms = self.result(bins[adds, k], x[adds]).astype(self.wide)
+            out[adds] += self.weights[rank][adds, k, None] * terms if weighs else terms
         return out.astype(self.dtype)
 
     def check_batch(self, r, batch, tokens=None):
-        rows, counts, offsets, shape = self.places[r.rank]
-        local, top_k = self.local(r.rank), self.settings["top_k"]
+        rows, counts, offsets, shape = self.place(r.rank)
+        local, top_k, used = self.local(r.rank), self.settings["top_k"], list(rows.values())
 
         def by_row(array, *length):
             values = (r.part(array) if hasattr(array, "__dlpack__") else array).read()
@@ -130,35 +133,29 @@ class Round:
             return values.reshape(np.prod(shape), *length)
 
         assert r.part(batch.counts).read().tolist() == counts
-        tallies = [
-            sum(((i == e).any(1)).sum() for s, i in enumerate(self.ids) if s not in self.absent)
-            for e in local
-        ]
-        assert r.part(batch.expert_counts).read().tolist() == tallies
+        tallies = collections.Counter(expert for expert, _, _ in self.choices(r.rank))
+        assert r.part(batch.expert_counts).read().tolist() == [tallies[e] for e in local]
         if len(shape) == 1:
             assert r.part(batch.offsets).read().tolist() == offsets.tolist()
         tokens = by_row(tokens or batch.tokens, self.settings["hidden"])
+        assert_same_bits(tokens[used], self.arrivals(r.rank, [wire[0] for wire in self.wire]))
         scales = batch.scales and by_row(batch.scales, -(-self.settings["hidden"] // 128))
+        if batch.scales:
+            assert_same_bits(scales[used], self.arrivals(r.rank, [wire[1] for wire in self.wire]))
         weights = by_row(batch.weights, *[top_k][self.by_expert :])
-        expected_ids, expected_weights = np.full((len(weights), top_k), -1), np.zeros_like(weights)
-        for (bin_, source, token), row in rows.items():
-            assert_same_bits(tokens[row], self.wire[source][0][token], f"row {row}")
-            if batch.scales:
-                assert_same_bits(scales[row], self.wire[source][1][token])
-            ids, given = self.ids[source][token], self.weights[source][token]
-            if self.by_expert:
-                assert weights[row] == sum(given[ids == bin_])
-            else:
-                here = (ids >= local.start) & (ids < local.stop)
-                expected_ids[row, here], expected_weights[row, here] = (
-                    ids[here] - local.start,
-                    given[here],
-                )
-        if not self.by_expert:
+        ids, given = self.arrivals(r.rank, self.ids), self.arrivals(r.rank, self.weights)
+        if self.by_expert:
+            chosen = ids == np.array([key[0] for key in rows], int)[:, None]
+            np.testing.assert_array_equal(weights[used], sum(np.where(chosen, given, 0).T))
+        else:
+            here = (ids >= local.start) & (ids < local.stop)
+            expected_ids, expected_weights = np.full(weights.shape, -1), np.zeros_like(weights)
+            expected_ids[used] = np.where(here, ids - local.start, -1)
+            expected_weights[used] = np.where(here, given, 0)
             np.testing.assert_array_equal(by_row(batch.ids, top_k), expected_ids)
             assert_same_bits(weights, expected_weights)
         if self.layout == "grouped":
-            padding = np.setdiff1d(np.arange(offsets[-1]), list(rows.values())).astype(int)
+            padding = np.setdiff1d(np.arange(offsets[-1]), used).astype(int)
             for array in (tokens, weights, *[scales][not batch.scales :]):
                 assert not array[padding].view(np.uint8).any()
 
@@ -168,14 +165,14 @@ class Round:
 
     def combine(self, r, moe, batch, in_place=False, **options):
         y = self.results(r.rank)
-        y = r.part(batch.results).write(y) if in_place else r.array(y)
+        y = r.part(batch.results).write(y) if in_place and batch.results else r.array(y)
         return moe.combine(batch, y, out=r.array(np.ones_like(self.x[r.rank])), **options)
 
     def play(self, r, moe, in_place=False, send_only=False):
         batch = self.dispatch(r, moe, send_only=send_only)
         moe.complete(batch, stream=r.stream)
         self.check_batch(r, batch)
-        out = self.combine(r, moe, batch, in_place, send_only=send_only)
+        out = self.combine(r, moe, batch, in_place, send_only=send_only and bool(batch.results))
         moe.complete(batch, stream=r.stream)
         assert_same_bits(out.read(), self.sums(r.rank))
 

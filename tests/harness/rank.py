@@ -11,10 +11,12 @@ from harness import cuda
 GUARD = 256
 
 
-def meet_on_host(folder, r):
-    """Lets ranks line up without their communicator."""
+def meet_on_host(folder, r, name="", count=None):
+    """Lets ranks, or `count` of them, line up without their communicator: once for each name."""
+    folder = folder / f"meeting {name}"
+    folder.mkdir(exist_ok=True)
     (folder / str(r.rank)).touch()
-    while len(os.listdir(folder)) < r.size:
+    while len(os.listdir(folder)) < (count or r.size):
         time.sleep(0.005)
 
 

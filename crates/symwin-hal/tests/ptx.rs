@@ -50,6 +50,7 @@ fn programs_without_parameters() {
 #[test]
 fn experts() {
     check(Program::Experts { element: "bf16" }, "sm_90a");
+    check(Program::FarExperts { element: "bf16" }, "sm_90a");
 }
 
 #[test]
@@ -57,6 +58,7 @@ fn experts() {
 fn experts_of_the_other_dtypes_and_architectures() {
     for (element, architecture) in [("f16", "sm_80"), ("f32", "sm_100a"), ("f64", "sm_80")] {
         check(Program::Experts { element }, architecture);
+        check(Program::FarExperts { element }, architecture);
     }
 }
 

@@ -87,7 +87,7 @@ SW_FN void combine(const Slot& slot) {
 }  // namespace
 
 // Makes a routing for later dispatches. It involves no other rank.
-SW_KERNEL(experts_route, kThreads, ExpertsLaunch, job) {
+SW_KERNEL(experts_route, kThreads, Parameter, job) {
   Slot slot(job, false);
   Call call(job.launch);
   u32* tallies = (u32*)(job.routing + job.max_tokens * job.top_k);
@@ -96,7 +96,18 @@ SW_KERNEL(experts_route, kThreads, ExpertsLaunch, job) {
   call.finish(Block());
 }
 
-SW_KERNEL(experts_dispatch, kThreads, ExpertsLaunch, job) { dispatch(Slot(job, false)); }
-SW_KERNEL(experts_dispatch_lean, kThreads, ExpertsLaunch, job) { dispatch(Slot(job, true)); }
-SW_KERNEL(experts_combine, kThreads, ExpertsLaunch, job) { combine(Slot(job, false)); }
-SW_KERNEL(experts_combine_lean, kThreads, ExpertsLaunch, job) { combine(Slot(job, true)); }
+SW_KERNEL(experts_dispatch, kThreads, Parameter, job) { dispatch(Slot(job, false)); }
+SW_KERNEL(experts_combine, kThreads, Parameter, job) { combine(Slot(job, false)); }
+
+#ifdef SW_FAR
+SW_KERNEL(experts_send_far, kThreads, Parameter, job) {
+  Slot slot(job, false);
+  Steps steps(slot, nullptr);
+  Call call(job.launch);
+  if (call.settle(Block())) steps.send_far<T>();
+  call.finish(Block());
+}
+#else
+SW_KERNEL(experts_dispatch_lean, kThreads, Parameter, job) { dispatch(Slot(job, true)); }
+SW_KERNEL(experts_combine_lean, kThreads, Parameter, job) { combine(Slot(job, true)); }
+#endif

@@ -61,8 +61,11 @@ class Combine {
   SW_FN void poison() const {
     Pack ones{~0u, ~0u, ~0u, ~0u};
     SW_NO_UNROLL for (u32 token = warp(); token < job_.tokens; token += warps()) {
-      SW_NO_UNROLL for (u32 column = lane(); column < packs_; column += arch::kLanes) {
-        output(token).store(column, ones);
+      // Only fp8 is combined in parts, so a token has an element for each byte of a dispatched row.
+      Line whole = Line::of(job_.scales, token, job_.wire_bytes, job_.wire_bytes * sizeof(T));
+      Line line = slot_.has(kAgain) ? whole : output(token);
+      SW_NO_UNROLL for (u32 column = lane(); column * sizeof(Pack) < line.bytes; column += arch::kLanes) {
+        line.store(column, ones);
       }
       SW_NO_UNROLL for (u32 k = lane(); k < job_.top_k && slot_.has(kWeightGradients); k += arch::kLanes) {
         write(job_.ids, token, k, job_.top_k, bit_cast<rows::Piece<Weight>>(ones).at[0]);
@@ -73,11 +76,15 @@ class Combine {
  private:
   static constexpr u32 kWidth = sizeof(Pack) / sizeof(T);
 
-  SW_FN char* result(u32 rank, u32 row) const { return slot_.at<char>(rank, map_.results) + u64(row) * bytes_; }
   SW_FN Line output(u32 token) const { return Line::of(job_.output, token, job_.hidden, bytes_); }
 
+  SW_FN char* result(u32 rank, u32 row) const {
+    return (slot_.is_far(rank) ? slot_.far().returns : slot_.at<char>(rank, map_.results)) + u64(row) * bytes_;
+  }
+
   SW_FN Weight* row_weight(u32 rank, u32 row, u32 k) const {
-    return slot_.at<Weight>(rank, map_.row_weights) + (slot_.by_expert() ? row : u64(row) * job_.top_k + k);
+    char* all = slot_.is_far(rank) ? slot_.far().returned_weights : slot_.at<char>(rank, map_.row_weights);
+    return (Weight*)all + (slot_.by_expert() ? row : u64(row) * job_.top_k + k);
   }
 
   // A lane has Packs of each of Terms terms in flight.

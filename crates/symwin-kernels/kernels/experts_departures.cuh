@@ -39,11 +39,13 @@ SW_FN void sweep_departures(const Slot& slot, const Steps& steps, DeparturesMemo
       Weight weight = slot.at<Weight>(slot.me, job.map.weights)[token * job.top_k + k];
       u32 rank = u32(entry.id) / job.share, base = 0, row = kNoRow;
       if (u32(entry.id) < job.experts && !steps.is_masked(rank)) {
-        base = slot.at<u32>(slot.me, job.map.bases)[slot.by_expert() ? entry.id : rank];
+        u32* bases = slot.is_far(rank) ? slot.port<u32>(job.map.bases) : slot.at<u32>(slot.me, job.map.bases);
+        base = bases[slot.by_expert() ? entry.id : rank];
         row = (base & ~kPush) + (entry.position & ~kRepeat);
       }
       // What a peer wrote is checked before it forms an address.
-      if (row >= (rank == slot.me ? job.capacity : job.room)) row = kNoRow;
+      u32 rows = slot.is_far(rank) ? slot.far().return_rows : rank == slot.me ? job.capacity : job.room;
+      if (row >= rows) row = kNoRow;
       bool repeats = entry.position & kRepeat, pushed = base & kPush;
       memory.rows[i] = locate(Departure{token, k, rank, row, repeats, pushed, share.first_segment(piece) == 0});
       memory.weights[i] = weight;

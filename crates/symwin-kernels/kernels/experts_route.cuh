@@ -139,7 +139,7 @@ class Router {
     if (block.index() == 0 && arch::block_index() != 0) arch::check_in(job_.partials);
     if (arch::block_index() != 0) return;
     if (block.index() == 0) {
-      call.wait(slot_.me, [&] { return arch::load_acquire(job_.partials) == job_.routers - 1; });
+      call.wait(slot_.seat(slot_.me), [&] { return arch::load_acquire(job_.partials) == job_.routers - 1; });
       arch::store_relaxed(job_.partials, 0);
     }
     if (!call.settle(block)) return;

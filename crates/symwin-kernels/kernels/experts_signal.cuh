@@ -10,7 +10,7 @@
 #pragma once
 
 #include "call.cuh"
-#include "experts_rows.cuh"
+#include "experts_far.cuh"
 
 namespace sw::experts {
 
@@ -31,13 +31,16 @@ class Steps {
     if (progress_.stage % 4 != kIdle) {
       masked_ = reclaim(*this, call);
       progress_.step += progress_.step % 2;
-      if (masked_ >> slot_.me & 1) call.wait(slot_.me, [] { return false; });
+      if (masked_ >> slot_.me & 1) call.wait(slot_.seat(slot_.me), [] { return false; });
     }
     last_step_ = call.ok() ? progress_.step + 3 : 0;
     ++progress_.step;
   }
 
-  SW_FN void begin_combine(Call& call) { expect(call, kDispatched), ++progress_.step; }
+  SW_FN void begin_combine(Call& call) {
+    expect(call, slot_.has(kAgain) ? kIdle : kDispatched);
+    progress_.step += 1 + slot_.has(kAgain);
+  }
 
   // The host cannot know what graphs have done to the slot.
   SW_FN void expect(Call& call, Phase phase) const {
@@ -59,6 +62,17 @@ class Steps {
     }
   }
 
+  // Follows a send in a launch of its own, and passes it on to the other hosts.
+  template <class T>
+  SW_FN void send_far() const {
+    progress_.step % 2 ? export_tokens<T>(slot_) : export_results<T>(slot_);
+    Block().sync();
+    Control& own = slot_.control(slot_.me);
+    if (is_last(own.staged, arch::block_count()) && arch::thread_index() == 0) {
+      export_signal(slot_, progress_.step, arch::load_relaxed(&own.signals[progress_.step % 2][slot_.me]));
+    }
+  }
+
   // After a fault, lets the peers that may be pushing into this rank finish.
   SW_FN void await_pushes() const {
     if (!slot_.has(kTakesPushes) || !last_step_) return;
@@ -76,15 +90,16 @@ class Steps {
   SW_FN bool await(Call& call, bool compares = true) {
     if (slot_.has(kMasks)) {
       masked_ = decide(*this, call);
-      if (masked_ >> slot_.me & 1) call.wait(slot_.me, [] { return false; });
+      if (masked_ >> slot_.me & 1) call.wait(slot_.seat(slot_.me), [] { return false; });
     }
     Block block;
     SW_NO_UNROLL for (u32 peer = thread_from_last(); peer < slot_.ranks; peer += block.size()) {
       u64 word = 0;
-      if (!is_masked(peer) && call.wait(peer, [&] { return has_arrived(peer, word); }) && compares) {
+      u32 seat = slot_.seat(peer);
+      if (!is_masked(peer) && call.wait(seat, [&] { return has_arrived(peer, word); }) && compares) {
         // A rank that has masked this one since the verdict may be anywhere. was_expelled() will tell.
         if (has_expelled(peer)) word = 0;
-        else call.expect(peer, (job_.launch.signature & ~kNote) | (word >> 32 & kNote), job_.launch.signature);
+        else call.expect(seat, (job_.launch.signature & ~kNote) | (word >> 32 & kNote), job_.launch.signature);
       }
       lengths_[peer] = least(u32(word), job_.max_tokens);
     }
@@ -125,21 +140,25 @@ class Steps {
     if (arch::block_index() != 0 && !wrote) return;
     u64 word = progress_.step << 48 | note << 32 | job_.tokens;
     SW_NO_UNROLL for (u32 peer = arch::thread_index(); peer < slot_.ranks; peer += arch::thread_count()) {
+      if (slot_.is_far(peer)) continue;
+      if (kFar && peer == slot_.me && note == kEmptyStep) export_signal(slot_, progress_.step, word);
       u64* at = &slot_.control(peer).signals[progress_.step % 2][slot_.me];
       wrote ? arch::store_release(at, word) : arch::store_started(at, word);
     }
   }
 
-  // After an empty step a peer may be two steps ahead.
   SW_FN bool has_arrived(u32 peer, u64& word, u64 step) const {
+    if (slot_.is_far(peer) && arch::block_index() == 0) import_signal(slot_, peer, step);
     word = arch::load_acquire(&slot_.control(slot_.me).signals[step % 2][peer]);
-    return i64(word - (step << 48)) >= 0;
+    return has_reached(word, step);
   }
 
   SW_FN bool has_arrived(u32 peer, u64& word) const { return has_arrived(peer, word, progress_.step); }
 
   SW_FN bool has_expelled(u32 peer) const {
-    return slot_.has(kMasks) && arch::load_acquire(&slot_.roster(slot_.me).expelled[peer]);
+    if (!slot_.has(kMasks)) return false;
+    Control& roster = slot_.is_far(peer) ? *slot_.port<Control>(slot_.far().to_roster) : slot_.roster(slot_.me);
+    return arch::load_acquire(&roster.expelled[peer]);
   }
 
   // Waits until `peer` has signalled, or is late, gone or done with this rank.
@@ -150,10 +169,10 @@ class Steps {
     for (u32 polls = 1; !has_arrived(peer, word); ++polls) {
       arch::relax();
       if (polls % arch::kPollsPerCheck) continue;
-      if (arch::load_relaxed(&status.stop)) return call.wait(peer, [] { return false; });
+      if (arch::load_relaxed(&status.stop)) return call.wait(slot_.seat(peer), [] { return false; });
       if (was_gone || has_expelled(peer)) return false;
       if (arch::clock_ns() - since >= arch::load_relaxed(&status.timeout_ns)) return false;
-      was_gone = arch::load_acquire(&status.gone) >> peer & 1;
+      was_gone = arch::load_acquire(&status.gone) >> slot_.seat(peer) & 1;
     }
     return !has_expelled(peer);
   }
@@ -176,7 +195,7 @@ class Steps {
       u64 since = arch::clock_ns();
       SW_NO_UNROLL for (u32 peer = block.index(); peer < slot_.ranks; peer += block.size()) {
         u64 word;
-        if (peer == slot_.me) call.wait(peer, [&] { return has_arrived(peer, word); });
+        if (peer == slot_.me) call.wait(slot_.seat(peer), [&] { return has_arrived(peer, word); });
         lengths_[peer] = peer != slot_.me && (is_masked(peer) || !call.ok() || !comes(call, peer, since));
       }
       if (call.settle(block) && block.index() == 0) {
@@ -195,7 +214,7 @@ class Steps {
     auto decided = [&] { return arch::load_acquire(&own.verdict) >= progress_.step; };
     if (block.index() == 0) {
       while (!decided() && !call.has_failed()) arch::relax();
-      call.wait(slot_.me, decided);
+      call.wait(slot_.seat(slot_.me), decided);
     }
     return call.settle(block) ? arch::load_relaxed(&roster.masked) : ~0ull;
   }

@@ -38,6 +38,8 @@ enum Option : u32 {
   // A dispatch takes three steps, so that senders can write into the ranks that set kTakesPushes.
   kPushSteps = 1024,
   kTakesPushes = 2048,
+  // A combine of some columns, after one of others and a barrier.
+  kAgain = 4096,
 };
 
 // The low bits of a call's signature are its *note*, which also travels in its signals.
@@ -139,9 +141,44 @@ struct ExpertsLaunch {
   Entry* routing;
   // A count of the routers that are done, and then the tallies of each.
   u64* partials;
-  // In the backward pass `weights` are the rows' gradients, and `ids` gets the tokens'.
+  // In the backward pass `weights` are the rows' gradients, and `ids` gets the tokens'. With kAgain,
+  // `scales` is the output with all its columns, which a fault poisons.
   rows::Matrix input, output, ids, weights, scales;
 };
+
+// What stands in for the ranks on other hosts. It is all in the host's memory, where a thread sends
+// and receives it: see experts_far.cuh.
+struct Far {
+  // For a rank of this host its slot, and for any other the *mirror* of the start of its slot.
+  char* parts[kMaxRanks];
+  // The *port* is laid out like the start of this rank's slot, and has what goes to or comes from
+  // other hosts.
+  char* port;
+  // From the port and the mirrors to those of the first slot.
+  u64 to_roster;
+  // Results for other hosts, and the gradients of their weights. An array at `berths` in each
+  // mirror has the first row for each bin.
+  char *staged, *staged_weights;
+  u64 berths;
+  // The same from other hosts. The port has the bases.
+  char *returns, *returned_weights;
+  u32 staged_rows, return_rows;
+  // This host has launch.size of the communicator's ranks, from this one on.
+  u32 first;
+};
+
+struct FarLaunch : ExpertsLaunch {
+  Far far;
+};
+
+// Several hosts have a program of their own, so that one host pays nothing for them.
+#ifdef SW_FAR
+constexpr bool kFar = true;
+using Parameter = FarLaunch;
+#else
+constexpr bool kFar = false;
+using Parameter = ExpertsLaunch;
+#endif
 
 // A short call spends most of its time fetching instructions. So dispatch and combine each have a
 // *lean* kernel too, in which the choices that decoding does not need are settled at compile time:
@@ -154,7 +191,13 @@ class Slot {
   const bool lean;
 
   SW_FN Slot(const ExpertsLaunch& job, bool lean)
-      : job(job), me(job.launch.rank), ranks(job.launch.size), lean(lean) {}
+      : job(job), me(job.launch.rank + (kFar ? far().first : 0)),
+        ranks(kFar ? job.ranks.value : job.launch.size), lean(lean) {}
+
+  SW_FN const Far& far() const { return static_cast<const FarLaunch&>(job).far; }
+  SW_FN bool is_far(u32 rank) const { return kFar && rank - far().first >= job.launch.size; }
+  // The number by which a wait knows a rank: those of this host come first.
+  SW_FN u32 seat(u32 rank) const { return kFar ? (rank + ranks - far().first) % job.ranks : rank; }
 
   SW_FN bool has(Option option) const {
     constexpr u32 kOpen = kWideIds | kQuantizes | kRoundsScales;
@@ -167,9 +210,17 @@ class Slot {
   SW_FN bool by_expert() const { return job.layout <= kGrouped; }
 
   template <class T>
-  SW_FN T* at(u32 rank, u64 offset) const { return (T*)(job.slot.base + rank * job.slot.stride + offset); }
+  SW_FN T* at(u32 rank, u64 offset) const {
+    return (T*)((kFar ? far().parts[rank] : job.slot.base + rank * job.slot.stride) + offset);
+  }
   SW_FN Control& control(u32 rank) const { return *at<Control>(rank, 0); }
-  SW_FN Control& roster(u32 rank) const { return *(Control*)(job.roster.base + rank * job.roster.stride); }
+  SW_FN Control& roster(u32 rank) const {
+    if (is_far(rank)) return *(Control*)(u64(far().parts[rank]) + far().to_roster);
+    return *(Control*)(job.roster.base + (rank - (kFar ? far().first : 0)) * job.roster.stride);
+  }
+
+  template <class T>
+  SW_FN T* port(u64 offset = 0) const { return (T*)(u64(far().port) + offset); }
 
   // Rows of the outbox are whole packs.
   SW_FN u32 wire_packs() const { return (job.wire_bytes + sizeof(Pack) - 1) / sizeof(Pack); }

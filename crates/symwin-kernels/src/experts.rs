@@ -26,6 +26,7 @@ pub const OWN_IN_PLACE: u32 = 256;
 pub const ALIGNED: u32 = 512;
 pub const PUSH_STEPS: u32 = 1024;
 pub const TAKES_PUSHES: u32 = 2048;
+pub const AGAIN: u32 = 4096;
 
 pub const BAD_ID: u64 = 0;
 pub const OVER_CAPACITY: u64 = 1;
@@ -120,13 +121,54 @@ pub struct ExpertsLaunch {
     pub scales: Matrix,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Far {
+    pub parts: [usize; MAX_RANKS],
+    pub port: usize,
+    pub to_roster: usize,
+    pub staged: usize,
+    pub staged_weights: usize,
+    pub berths: usize,
+    pub returns: usize,
+    pub returned_weights: usize,
+    pub staged_rows: u32,
+    pub return_rows: u32,
+    pub first: u32,
+}
+
+impl Default for Far {
+    fn default() -> Self {
+        // SAFETY: it is all integers.
+        unsafe { std::mem::zeroed() }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct FarLaunch {
+    pub job: ExpertsLaunch,
+    pub far: Far,
+}
+
+/// The places of the kernels in their programs.
+pub const ROUTE: usize = 0;
+pub const DISPATCH: usize = 1;
+pub const COMBINE: usize = 2;
+/// On one host, from a kernel to its lean form.
+pub const LEAN: usize = 2;
+/// On several hosts.
+pub const SEND_FAR: usize = 3;
+
 pub(crate) const KERNELS: &[&str] = &[
     "experts_route",
     "experts_dispatch",
-    "experts_dispatch_lean",
     "experts_combine",
+    "experts_dispatch_lean",
     "experts_combine_lean",
 ];
+pub(crate) const FAR_KERNELS: &[&str] =
+    &["experts_route", "experts_dispatch", "experts_combine", "experts_send_far"];
 
 pub(crate) fn source(element: &str) -> String {
     let equal = [
@@ -149,10 +191,12 @@ pub(crate) fn source(element: &str) -> String {
         ("kAligned", ALIGNED.into()),
         ("kPushSteps", PUSH_STEPS.into()),
         ("kTakesPushes", TAKES_PUSHES.into()),
+        ("kAgain", AGAIN.into()),
         ("kBadId", BAD_ID),
         ("kOverCapacity", OVER_CAPACITY),
         ("sizeof(Control)", size_of::<Control>() as u64),
         ("sizeof(ExpertsLaunch)", size_of::<ExpertsLaunch>() as u64),
+        ("sizeof(FarLaunch)", size_of::<FarLaunch>() as u64),
     ];
     let checks = crate::abi::assert_equal(&equal);
     format!(

@@ -56,6 +56,7 @@ const SOURCES: &[(&str, &str)] = files!("kernels":
     "experts_combine.cuh",
     "experts_departures.cuh",
     "experts_dispatch.cuh",
+    "experts_far.cuh",
     "experts_route.cuh",
     "experts_rows.cuh",
     "experts_signal.cuh",
@@ -106,6 +107,11 @@ pub enum Program {
         /// A type of `symwin/types.cuh`.
         element: &'static str,
     },
+    /// The same on several hosts.
+    FarExperts {
+        /// A type of `symwin/types.cuh`.
+        element: &'static str,
+    },
     /// Softmax and RMSNorm.
     Rows {
         /// A type of `symwin/types.cuh`.
@@ -135,6 +141,7 @@ impl Program {
             Self::ReduceNorm { element: "bf16", ranks: 2 },
             Self::Rows { element: "f16" },
             Self::Experts { element: "bf16" },
+            Self::FarExperts { element: "f32" },
         ])
     }
 
@@ -145,6 +152,7 @@ impl Program {
             Self::ReduceNorm { .. } => rows::NORM_KERNELS,
             Self::Rows { .. } => rows::KERNELS,
             Self::Experts { .. } => experts::KERNELS,
+            Self::FarExperts { .. } => experts::FAR_KERNELS,
             Self::OneSided => device::KERNELS,
             Self::Proxy => proxy::KERNELS,
             Self::Move => &["move_one_shot", "move_bulk"],
@@ -160,6 +168,7 @@ impl Program {
             Self::Barrier => "#include \"barrier.cu\"\n".into(),
             Self::ReduceNorm { element, ranks } => rows::norm_source(element, ranks),
             Self::Experts { element } => experts::source(element),
+            Self::FarExperts { element } => format!("#define SW_FAR\n{}", experts::source(element)),
             Self::Rows { element } => rows::source(element),
             Self::OneSided => device::source(),
             Self::Proxy => proxy::source(),

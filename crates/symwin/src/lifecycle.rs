@@ -200,7 +200,7 @@ impl Comm {
     pub fn network_stats(&self) -> NetworkStats {
         let Some(engine) = self.engine.hosts() else { return NetworkStats::default() };
         let (sent_bytes, connections) = engine.traffic();
-        NetworkStats { sent_bytes, connections }
+        NetworkStats { sent_bytes: sent_bytes + engine.ferried_bytes(), connections }
     }
 
     /// The memory that this rank holds.

@@ -1,7 +1,7 @@
 //! `symwin bench experts`: a dispatch and its combine, routing included, with experts that change
 //! nothing.
 
-use symwin::moe::{Batch, Layout, Settings, Tokens};
+use symwin::moe::{Batch, BatchArray, Layout, Settings, Tokens};
 use symwin::{Array, Comm, Device, Element, Error, F8E4M3, Result, View, bf16};
 
 use super::Memory;
@@ -54,6 +54,7 @@ pub fn run(mut comm: Comm, arguments: &super::Arguments) -> Result<()> {
             let mut settings =
                 Settings::new(shape.experts, shape.hidden, shape.top_k, tokens.max(DECODING));
             (settings.layout, settings.fp8, settings.round_scales) = (layout, fp8, fp8);
+            settings.results = true;
             let case = Case::new(settings, tokens, &comm)?;
             let (bytes, times) = (case.bytes(), case.time(&mut comm, &clock, &arguments.memory)?);
             rows.extend(arguments.memory.iter().zip(times).map(|(&memory, seconds)| Row {
@@ -179,7 +180,7 @@ impl Case {
             if self.settings.fp8 {
                 dequantize(comm, &batch)?;
             }
-            let (results, mut out) = (batch.results(), comm.array::<bf16>(expected.len())?);
+            let (results, mut out) = (results_of(&batch), comm.array::<bf16>(expected.len())?);
             let mut plain =
                 comm.array::<bf16>(if memory == Memory::Plain { results.view().len() } else { 0 })?;
             let y = match memory {
@@ -206,6 +207,10 @@ impl Case {
     }
 }
 
+fn results_of(batch: &Batch) -> BatchArray {
+    batch.results().expect("the settings ask for them")
+}
+
 fn upload<T: Element>(comm: &mut Comm, values: &[T]) -> Result<Array<T>> {
     let mut array = comm.array(values.len())?;
     comm.copy(values, &mut array).map(|()| array)
@@ -219,7 +224,7 @@ fn download<T: Element + Default>(comm: &mut Comm, view: View<'_>) -> Result<Vec
 
 /// Does the experts' part for an expert-major batch of fp8, on the host.
 fn dequantize(comm: &mut Comm, batch: &Batch) -> Result<()> {
-    let (tokens, mut results) = (batch.tokens(), batch.results());
+    let (tokens, mut results) = (batch.tokens(), results_of(batch));
     let (Some(scales), &[_, room, hidden]) = (batch.scales(), tokens.shape()) else {
         return Ok(());
     };

@@ -210,31 +210,26 @@ impl Drop for AddressRange {
     }
 }
 
-/// Zeroed host memory that kernels can reach. The pages are ours and not the driver's, so a thread
-/// can still read them while the driver shuts down at exit.
-pub struct Pinned {
+/// Host memory of someone else's, which kernels can reach until this is dropped.
+pub struct Registration {
     gpu: &'static Gpu,
-    pages: Mapping,
+    host: usize,
 }
 
-impl Pinned {
-    /// Pins `bytes`.
-    pub fn new(current: &Current, bytes: usize) -> Result<Self> {
+impl Registration {
+    /// Pins the `bytes` at `host`.
+    ///
+    /// # Safety
+    /// They are whole pages, and stay mapped until this is dropped.
+    pub unsafe fn new(current: &Current, host: *mut u8, bytes: usize) -> Result<Self> {
         const DEVICE_MAP: u32 = 2;
-        let bytes = bytes.next_multiple_of(crate::host::memory::page_bytes());
-        let pages = Mapping::private(bytes)?;
-        pages.populate(0, bytes)?;
-        // SAFETY: the pages are mapped until after they are unregistered.
-        unsafe {
-            call!(current.gpu.driver, cuMemHostRegister_v2(pages.base(), bytes, DEVICE_MAP))
-        }?;
-        Ok(Self { gpu: current.gpu, pages })
+        // SAFETY: the caller vouches for the pages.
+        unsafe { call!(current.gpu.driver, cuMemHostRegister_v2(host, bytes, DEVICE_MAP)) }?;
+        Ok(Self { gpu: current.gpu, host: host.expose_provenance() })
     }
 
-    /// The host's address of it.
-    #[inline]
-    pub fn host(&self) -> *mut u8 {
-        self.pages.base()
+    fn host(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.host)
     }
 
     /// The GPU's address of it.
@@ -244,9 +239,40 @@ impl Pinned {
     }
 }
 
-impl Drop for Pinned {
+impl Drop for Registration {
     fn drop(&mut self) {
         // SAFETY: these are the pages that were registered.
         self.gpu.release(|driver| unsafe { call!(driver, cuMemHostUnregister(self.host())) });
+    }
+}
+
+/// Zeroed host memory that kernels can reach. The pages are ours and not the driver's, so a thread
+/// can still read them while the driver shuts down at exit.
+pub struct Pinned {
+    /// First, so that it ends before the pages are unmapped.
+    registration: Registration,
+    pages: Mapping,
+}
+
+impl Pinned {
+    /// Pins `bytes`.
+    pub fn new(current: &Current, bytes: usize) -> Result<Self> {
+        let bytes = bytes.next_multiple_of(crate::host::memory::page_bytes());
+        let pages = Mapping::private(bytes)?;
+        pages.populate(0, bytes)?;
+        // SAFETY: the pages are mapped until after they are unregistered.
+        let registration = unsafe { Registration::new(current, pages.base(), bytes) }?;
+        Ok(Self { registration, pages })
+    }
+
+    /// The host's address of it.
+    #[inline]
+    pub fn host(&self) -> *mut u8 {
+        self.pages.base()
+    }
+
+    /// The GPU's address of it.
+    pub fn address(&self, current: &Current) -> Result<u64> {
+        self.registration.address(current)
     }
 }

@@ -16,7 +16,7 @@ mod vendor;
 pub use cluster::{Geometry, Limits};
 pub use device::{Current, Gpu, Properties};
 pub use driver::{Driver, IpcHandle};
-pub use memory::{AddressRange, Allocation, Physical, Pinned};
+pub use memory::{AddressRange, Allocation, Physical, Pinned, Registration};
 pub use module::Kernel;
 pub use peer::{Extent, Link, Unshareable};
 pub use stream::{Event, Graph, OwnedStream, Stream};

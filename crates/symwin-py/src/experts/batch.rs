@@ -49,10 +49,11 @@ impl ExpertBatch {
     }
 
     /// Where experts may write, so that combine copies nothing. It shares the memory of `tokens`,
-    /// unless those are fp8 or the caller's.
+    /// unless those are fp8 or the caller's. With fp8, `expert_major` and `grouped` only have it
+    /// with the option `results`.
     #[getter]
-    fn results(&self) -> BatchArray {
-        self.batch.results().into()
+    fn results(&self) -> Option<BatchArray> {
+        self.batch.results().map(Into::into)
     }
 
     /// The tokens for each local expert, or in `rank_major` and `flat`, from each rank.

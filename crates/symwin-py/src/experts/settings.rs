@@ -33,6 +33,7 @@ pub fn read(options: Option<&Bound<'_, PyDict>>) -> PyResult<(Settings, Option<P
             "capacity" => settings.capacity = Some(number()?),
             "fp8" => settings.fp8 = value.extract()?,
             "round_scales" => settings.round_scales = value.extract()?,
+            "results" => settings.results = value.extract()?,
             "in_flight" => settings.in_flight = number()?,
             "masking" => settings.masking = value.extract()?,
             "allocator" if value.is_callable() => allocator = Some(value.unbind()),
@@ -55,6 +56,7 @@ pub fn write<'py>(py: Python<'py>, settings: &Settings) -> PyResult<Bound<'py, P
     options.set_item("capacity", settings.capacity)?;
     options.set_item("fp8", settings.fp8)?;
     options.set_item("round_scales", settings.round_scales)?;
+    options.set_item("results", settings.results)?;
     options.set_item("in_flight", settings.in_flight)?;
     options.set_item("masking", settings.masking)?;
     Ok(options)

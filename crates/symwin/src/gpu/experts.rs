@@ -1,22 +1,55 @@
 //! Launching the kernels of routing, dispatch and combine.
 
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+use symwin_hal::gpu::Registration;
 use symwin_kernels::Program;
 use symwin_kernels::abi::{self, APART, Launch, PACK_BYTES};
-use symwin_kernels::experts::{self as kernels, COPY_PACKS, Divisor, ExpertsLaunch, SUM_PACKS};
+use symwin_kernels::experts::{
+    self as kernels, COPY_PACKS, Divisor, ExpertsLaunch, Far, FarLaunch, SUM_PACKS,
+};
 use symwin_kernels::rows::{Access, Matrix};
 
 use super::Engine;
 use super::rows::matrix;
+use super::traffic::Deferred;
+use crate::layout::Dim;
 use crate::memory::Symmetric;
 use crate::moe::{Exchange, Note, Plan};
 use crate::signature::{Kind, Signature};
-use crate::{DType, Result, View};
+use crate::{DType, Result, View, invalid};
 
 /// The bytes of tokens for each thread from which a dispatch pays two more steps to save a copy.
 const PUSH_BYTES: usize = 256;
 
 fn program(plan: &Plan) -> Program {
-    Program::Experts { element: plan.settings.dtype.device_name() }
+    let element = plan.settings.dtype.device_name();
+    match plan.near.len() == plan.size {
+        true => Program::Experts { element },
+        false => Program::FarExperts { element },
+    }
+}
+
+/// Some columns of a view whose rows have `length`.
+fn narrow<'a>(view: &View<'a>, length: usize, columns: &Range<usize>) -> Result<View<'a>> {
+    if columns.len() == length || view.is_empty() {
+        return Ok(view.clone());
+    }
+    let whole = [Dim { length: view.len(), stride: view.dtype().size() as isize }];
+    let dims = if view.layout.is_contiguous() { &whole[..] } else { &view.layout.dims };
+    let Some((last, outer)) = dims.split_last().filter(|(last, _)| last.length % length == 0)
+    else {
+        return Err(invalid!("a combine in parts needs rows that lie along one dimension"));
+    };
+    let rows = Dim { length: last.length / length, stride: last.stride * length as isize };
+    let inner = [rows, Dim { length: columns.len(), ..*last }];
+    let (shape, strides): (Vec<_>, Vec<_>) =
+        outer.iter().chain(&inner).map(|dim| (dim.length, dim.stride)).unzip();
+    let data = view.as_ptr().wrapping_offset(last.stride * columns.start as isize);
+    // SAFETY: its elements are some of those of `view`.
+    unsafe { View::from_raw_strided(data, &shape, &strides, view.dtype(), view.device()) }
 }
 
 /// An array as rows of `length`. One that is absent has no address.
@@ -35,18 +68,41 @@ impl Engine {
         self.kernel(&self.gpu.enter_beside_captures()?, (program(plan), 0), None).map(drop)
     }
 
+    /// Lets kernels reach the first `bytes` of host memory. Gives their address, and what keeps
+    /// them and `companion` until it is dropped and the queued work has run.
+    pub fn pin(
+        &self,
+        memory: &Arc<Symmetric>,
+        bytes: usize,
+        companion: impl Any + Send + Sync,
+    ) -> Result<(usize, Box<dyn Any + Send + Sync>)> {
+        let current = &self.gpu.enter_beside_captures()?;
+        let host = std::ptr::with_exposed_provenance_mut(memory.base);
+        // SAFETY: the parts of host memory are whole pages, and the tuple unmaps them last.
+        let registration = unsafe { Registration::new(current, host, bytes) }?;
+        let address = registration.address(current)? as usize;
+        Ok((address, Box::new(Deferred::new(self.gpu, (companion, registration, memory.clone())))))
+    }
+
     /// Queues the making of a routing at `routing`.
     pub fn route(&mut self, plan: &Plan, ids: &View<'_>, routing: usize) -> Result<()> {
         let signature = Note { apart: true, ..Note::default() }.signature(Kind::Dispatch);
         let mut job = self.describe(plan, signature, ids.len() / plan.settings.top_k, Some(ids));
         (job.routing, job.partials) = (routing as u64, (routing + plan.partials_offset()) as u64);
-        self.queue_experts(plan, (0, job.routers as usize), &job, None)
+        let far = (plan.near.len() < plan.size).then(Far::default);
+        self.queue_experts(plan, (kernels::ROUTE, job.routers as usize), (&job, far.as_ref()), None)
     }
 
     pub fn exchange(&mut self, call: &Exchange<'_>) -> Result<()> {
         let Exchange { plan, note, arrays, .. } = call;
         let (settings, signature) = (&plan.settings, call.signature());
-        let (input, combines) = (arrays.input.as_ref(), call.kind == Kind::Combine);
+        let combines = call.kind == Kind::Combine;
+        let columns = if combines { call.columns() } else { 0..settings.hidden };
+        let [input, output] = [&arrays.input, &arrays.output].map(|view| {
+            view.as_ref().map(|view| narrow(view, settings.hidden, &columns)).transpose()
+        });
+        let (input, output, hidden) = (input?, output?, columns.len());
+        let (input, row_bytes) = (input.as_ref(), hidden * settings.dtype.size());
         let symmetric = |memory: &Symmetric| abi::Symmetric {
             base: memory.base as u64,
             stride: memory.stride as u64,
@@ -60,22 +116,27 @@ impl Engine {
             serial: call.serial,
             map: call.chart.map,
             routing: call.routing.unwrap_or(0) as u64,
-            partials: (call.slot.part(plan.rank) + call.chart.map.partials) as u64,
-            input: rows_of(input, settings.hidden),
-            output: rows_of(arrays.output.as_ref(), settings.hidden),
+            partials: (plan.own(call.slot) + call.chart.map.partials) as u64,
+            hidden: hidden as u32,
+            input: rows_of(input, hidden),
+            output: rows_of(output.as_ref(), hidden),
             weights: rows_of(arrays.weights.as_ref(), weights),
-            scales: rows_of(arrays.scales.as_ref(), plan.groups()),
+            scales: match note.part {
+                0 => rows_of(arrays.scales.as_ref(), plan.groups()),
+                _ => rows_of(arrays.output.as_ref(), settings.hidden),
+            },
             ..self.describe(plan, signature, call.tokens, arrays.ids.as_ref())
         };
 
         let (blocks, lanes) = (self.experts_blocks(plan), self.topology.lanes);
         let segments = |bytes: usize, each| Divisor::new(bytes.div_ceil(PACK_BYTES * lanes * each));
-        let copied_bytes = if combines { plan.row_bytes() } else { plan.wire_bytes() };
+        let copied_bytes = if combines { row_bytes } else { plan.wire_bytes() };
         job.segments = segments(copied_bytes, COPY_PACKS);
 
         // Ranks must agree on this, so it follows from nothing but the settings and the signature.
         let threads = blocks * self.experts_threads();
-        let pushes = !(combines || settings.fp8 || note.apart || note.backward)
+        let pushes = !(combines || settings.fp8 || note.backward)
+            && note.is_in_step()
             && settings.layout.is_compact()
             && settings.max_tokens * plan.row_bytes() >= threads * PUSH_BYTES;
         let reads_own =
@@ -91,7 +152,7 @@ impl Engine {
                 busy => blocks.min(1 + busy).max(routers),
             }
         } as u32;
-        let aligned = plan.row_bytes().is_multiple_of(PACK_BYTES)
+        let aligned = row_bytes.is_multiple_of(PACK_BYTES)
             && [&job.input, &job.output].iter().all(|rows| rows.access == Access::Packs);
         job.options |= when(call.sends(), kernels::SENDS)
             | when(call.receives(), kernels::RECEIVES)
@@ -100,18 +161,27 @@ impl Engine {
             | when(settings.fp8 && arrays.scales.is_none(), kernels::QUANTIZES)
             | when(reads_own, kernels::OWN_IN_PLACE)
             | when(aligned, kernels::ALIGNED)
+            | when(note.part > 0, kernels::AGAIN)
             | when(pushes, kernels::PUSH_STEPS)
             | when(pushes && call.is_slot(arrays.output.as_ref()), kernels::TAKES_PUSHES);
         let lean = aligned
-            && !(note.apart || note.backward || settings.layout.is_compact())
+            && note.is_in_step()
+            && !(note.backward || settings.layout.is_compact())
             && [&job.ids, &job.weights, &job.scales]
                 .iter()
                 .all(|rows| rows.access != Access::Bytes)
             && if combines { call.is_slot(input) } else { routers == 1 && call.routing.is_none() };
-        job.sum_segments = segments(plan.row_bytes(), if lean { 1 } else { SUM_PACKS });
-        let kernel = 1 + 2 * usize::from(combines) + usize::from(lean);
-        let numbered = (!note.apart).then_some((call.number, signature));
-        self.queue_experts(plan, (kernel, blocks), &job, numbered)
+        job.sum_segments = segments(row_bytes, if lean { 1 } else { SUM_PACKS });
+        let kernel = if combines { kernels::COMBINE } else { kernels::DISPATCH };
+        let kernel = kernel + if lean { kernels::LEAN } else { 0 };
+        let numbered = note.is_in_step().then_some((call.number, signature));
+        let job = (&job, call.crossing.map(|crossing| &crossing.far));
+        self.queue_experts(plan, (kernel, blocks), job, numbered)?;
+        if let Some(crossing) = call.crossing.filter(|_| call.sends()) {
+            self.queue_experts(plan, (kernels::SEND_FAR, blocks), job, None)?;
+            crossing.wake();
+        }
+        Ok(())
     }
 
     /// Every launch on a slot has the same blocks, on every rank.
@@ -133,7 +203,7 @@ impl Engine {
         ids: Option<&View<'_>>,
     ) -> ExpertsLaunch {
         let (settings, blocks) = (&plan.settings, self.experts_blocks(plan));
-        let flags = when(Note::of(call).apart, APART);
+        let flags = when(!Note::of(call).is_in_step(), APART);
         // A second router pays once a thread would have more than two choices.
         let wanted = (tokens * settings.top_k).div_ceil(2 * self.experts_threads());
         let routers = wanted.clamp(1, plan.most_routers().min(blocks));
@@ -166,15 +236,26 @@ impl Engine {
         &mut self,
         plan: &Plan,
         (kernel, blocks): (usize, usize),
-        job: &ExpertsLaunch,
+        (job, far): (&ExpertsLaunch, Option<&Far>),
         call: Option<(u64, Signature)>,
     ) -> Result<()> {
         let current = &self.gpu.enter()?;
         self.flush(current)?;
         let kernel = self.kernel(current, (program(plan), kernel), None)?;
         let threads = self.experts_threads();
-        // SAFETY: every kernel of the program takes an `ExpertsLaunch`. The views vouch for the
-        // caller's arrays, and slots and routings are only freed after queued work has run.
-        unsafe { self.launch(current, kernel, (blocks, threads), job, call) }
+        // SAFETY: every kernel of the program takes this parameter. The views vouch for the caller's
+        // arrays, and slots, harbours and routings are only freed after queued work has run.
+        unsafe {
+            match far {
+                Some(&far) => self.launch(
+                    current,
+                    kernel,
+                    (blocks, threads),
+                    &FarLaunch { job: *job, far },
+                    call,
+                ),
+                None => self.launch(current, kernel, (blocks, threads), job, call),
+            }
+        }
     }
 }

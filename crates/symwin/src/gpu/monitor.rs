@@ -146,8 +146,9 @@ impl Watched {
     fn exchange_news(&self, warned: &mut Option<u64>) {
         let status = self.status();
         self.refresh_timeout();
-        status.gone.store(self.job.gone().0, Release);
-        crate::moe::warn_of_masked(self.job.rank, Ranks(status.masked.swap(0, Relaxed)));
+        status.gone.store(self.job.gone_anywhere().0, Release);
+        let masked = Ranks(status.masked.swap(0, Relaxed));
+        crate::moe::warn_of_masked(self.job.name(self.job.rank), masked);
         let failed = self.collect_fault().and_then(|()| self.job.check()).is_err();
         self.watch.exchange_news(&self.job, failed);
         if failed {
@@ -175,8 +176,8 @@ pub(super) fn relayed_fault(job: &Job, subject: Subject, missing: Ranks, has_gon
     while !has_gone && job.check().is_ok() && since.elapsed() < RELAY_TIME {
         std::thread::sleep(Duration::from_millis(1));
     }
-    let gone = job.gone();
-    let lost = [Ranks(gone.0 & missing.0), gone].into_iter().find(|ranks| !ranks.is_empty());
+    let awaited = Ranks(job.gone_anywhere().0 & missing.0);
+    let lost = [awaited, job.gone()].into_iter().find(|ranks| !ranks.is_empty());
     job.fail(match lost {
         Some(lost) => subject.lost(Some(job), lost),
         None => Error::Aborted(format!("{subject} failed on a peer, which did not say why")),

@@ -104,6 +104,7 @@ pub(crate) fn start(
         scratch,
         messages,
         tickets,
+        ferried: Arc::default(),
         windows,
     };
     let engine = match gpu {

@@ -6,6 +6,7 @@
 
 mod collectives;
 pub(crate) mod control;
+mod experts;
 pub(crate) mod gpu;
 mod join;
 mod line;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 
 use self::control::Relay;
 pub(crate) use self::control::World;
+pub(crate) use self::experts::Crossing;
 pub(crate) use self::join::start;
 pub(crate) use self::line::Vigil;
 use self::network::Network;
@@ -53,6 +55,7 @@ pub(crate) struct Engine {
     scratch: Vec<u8>,
     messages: BTreeMap<u64, messages::Posted>,
     tickets: u64,
+    ferried: experts::Sent,
     windows: one_sided::Service,
 }
 

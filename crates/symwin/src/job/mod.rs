@@ -197,8 +197,18 @@ impl Job {
         self.first + rank
     }
 
+    /// The same for a set, which may have the [seats](Self::seat) of ranks on other hosts too.
     pub fn named(&self, ranks: Ranks) -> Vec<usize> {
-        ranks.iter().map(|rank| self.name(rank)).collect()
+        let mut named: Vec<_> =
+            ranks.iter().map(|seat| self.name(seat) % self.whole_size()).collect();
+        named.sort_unstable();
+        named
+    }
+
+    /// The number by which a wait knows a rank of the communicator. For one of this job it is its
+    /// number there, and the others follow in a ring.
+    pub fn seat(&self, rank: usize) -> usize {
+        (rank + self.whole_size() - self.first) % self.whole_size()
     }
 
     /// The number of ranks in the communicator.
@@ -239,6 +249,14 @@ impl Job {
     /// The ranks that will make no more calls: they have died, or dropped the communicator.
     pub fn gone(&self) -> Ranks {
         Ranks(self.dead().0 | self.board.left().0 | self.shunned.load(Ordering::Relaxed))
+    }
+
+    /// The same, with the seats of such ranks on other hosts, as far as a set has room for them.
+    pub fn gone_anywhere(&self) -> Ranks {
+        let seats = self.world.iter().flat_map(|world| world.gone()).map(|rank| self.seat(rank));
+        let far: Ranks =
+            seats.filter(|seat| (self.size..crate::MAX_RANKS).contains(seat)).collect();
+        Ranks(self.gone().0 | far.0)
     }
 
     /// The ranks whose loss ends a signal wait, which cannot know whom it waits for: those that died

@@ -209,10 +209,9 @@ impl Job {
     /// signatures.
     #[cold]
     pub fn dispute(&self, sender: usize, sent: u64, expected: u64) -> Error {
-        if let Some(mismatch) = crate::moe::dispute([(sender, sent), (self.rank, expected)]) {
-            return self.fail(mismatch);
-        }
-        self.fail(dispute((self.name(sender), sent), (self.name(self.rank), expected)))
+        let calls =
+            [(self.name(sender) % self.whole_size(), sent), (self.name(self.rank), expected)];
+        self.fail(crate::moe::dispute(calls).unwrap_or_else(|| dispute(calls[0], calls[1])))
     }
 
     /// The fault for call `number`, to which the ranks brought these packed signatures.
@@ -273,7 +272,7 @@ impl<'a> Patience<'a> {
         if let Some(job) = self.job {
             // A rank may have left because another died, and then that one must be named too.
             let looks = due || !job.board.left().is_empty();
-            let (fault, gone) = (job.check(), if looks { job.gone() } else { Ranks(0) });
+            let (fault, gone) = (job.check(), if looks { job.gone_anywhere() } else { Ranks(0) });
             if fault.is_err() || !gone.is_empty() {
                 let lost = Ranks(gone.0 & still_missing().0);
                 fault?;

@@ -47,10 +47,13 @@ impl Batch {
     }
 
     /// `[rows, hidden]`: where experts may write, so that combine copies nothing. It is the memory
-    /// of [`tokens`](Self::tokens), unless those are fp8.
-    pub fn results(&self) -> BatchArray {
-        let settings = &self.plan().settings;
-        self.by_row(self.lease.chart.map.results, Some(settings.hidden), settings.dtype)
+    /// of [`tokens`](Self::tokens), unless those are fp8: see
+    /// [`Settings::results`](super::Settings::results).
+    pub fn results(&self) -> Option<BatchArray> {
+        let (settings, offset) = (&self.plan().settings, self.lease.chart.map.results);
+        self.plan()
+            .has_results()
+            .then(|| self.by_row(offset, Some(settings.hidden), settings.dtype))
     }
 
     /// The tokens for each local expert, or where rows are for each token and rank, from each rank.
@@ -127,7 +130,7 @@ impl BatchArray {
     /// [`Comm::copy`](crate::Comm::copy).
     pub fn view(&self) -> View<'_> {
         let Lease { plan, memory, device, .. } = &*self.lease;
-        let data = std::ptr::with_exposed_provenance(memory.part(plan.rank) + self.offset);
+        let data = std::ptr::with_exposed_provenance(plan.own(memory) + self.offset);
         // SAFETY: the slot is mapped while `self` lives, and on a GPU until queued work has run.
         unsafe { View::from_raw_parts(data, self.shape.iter().product(), self.dtype, *device) }
     }

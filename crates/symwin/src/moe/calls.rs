@@ -2,10 +2,10 @@
 
 use super::exchange::{Arrays, Exchange, Halves, Note};
 use super::{Batch, Experts, Phase, Routing};
-use crate::engine::Engine;
+use crate::engine::{Engine, Request};
 use crate::rows::check_apart;
 use crate::signature::Kind;
-use crate::{Comm, Result, View, ViewMut};
+use crate::{Comm, Result, View, ViewMut, invalid};
 
 #[derive(Clone, Debug)]
 pub(super) enum Choices<'a> {
@@ -47,8 +47,8 @@ impl<'a> Tokens<'a> {
     }
 }
 
-/// One launch on a batch.
-struct Step<'a> {
+/// One call on a batch.
+struct Launch<'a> {
     kind: Kind,
     halves: Halves,
     note: Note,
@@ -56,7 +56,7 @@ struct Step<'a> {
     arrays: Arrays<'a>,
 }
 
-impl<'a> Step<'a> {
+impl<'a> Launch<'a> {
     fn new(kind: Kind, halves: Halves, arrays: Arrays<'a>) -> Self {
         Self { kind, halves, note: Note::default(), routing: None, arrays }
     }
@@ -95,7 +95,7 @@ impl Experts {
         let (out, own) = (out.map(|out| out.0), batch.tokens());
         out.iter().try_for_each(|out| self.check_received(out, batch.rows))?;
         let arrays = Arrays { output: out.or(Some(own.view())), ..Arrays::default() };
-        self.run(comm, batch, Step::new(Kind::Dispatch, Halves::Receive, arrays))
+        self.run(comm, batch, Launch::new(Kind::Dispatch, Halves::Receive, arrays))
     }
 
     /// Collective. Brings the rows of `y`, which is shaped like the batch's tokens, home to their
@@ -115,7 +115,7 @@ impl Experts {
         self.check_combined(&out, batch.tokens)?;
         check_apart(("output", &out), ("results", &y))?;
         let arrays = Arrays { input: Some(y), output: Some(out), ..Arrays::default() };
-        self.run(comm, batch, Step::new(Kind::Combine, Halves::Both, arrays))
+        self.run(comm, batch, Launch::new(Kind::Combine, Halves::Both, arrays))
     }
 
     /// Collective. The first half of [`combine`](Self::combine), which waits for no rank.
@@ -127,8 +127,14 @@ impl Experts {
     ) -> Result<()> {
         let y = y.into();
         self.check_results(comm, batch, &y)?;
+        if !self.plan.has_results() {
+            let layout = self.plan.settings.layout;
+            return Err(invalid!(
+                "a combine that only sends needs the option results, with fp8 in {layout}"
+            ));
+        }
         let arrays = Arrays { input: Some(y), ..Arrays::default() };
-        self.run(comm, batch, Step::new(Kind::Combine, Halves::Send, arrays))
+        self.run(comm, batch, Launch::new(Kind::Combine, Halves::Send, arrays))
     }
 
     /// Waits for every rank's first half, and adds up into `out`. That ends the batch.
@@ -143,7 +149,7 @@ impl Experts {
         self.check_batch(batch, Phase::CombineSent)?;
         self.check_combined(&out, batch.tokens)?;
         let arrays = Arrays { output: Some(out), ..Arrays::default() };
-        self.run(comm, batch, Step::new(Kind::Combine, Halves::Receive, arrays))
+        self.run(comm, batch, Launch::new(Kind::Combine, Halves::Receive, arrays))
     }
 
     /// Collective. The backward pass of a dispatch with `routing`. It takes the gradient of a
@@ -184,8 +190,8 @@ impl Experts {
             self.check_clear_of(batch.slot, "gradient", given)?;
         }
         let note = Note { backward: true, weight_gradients: ids.is_some(), ..Note::default() };
-        let step = |kind, arrays| Step { note, ..Step::new(kind, Halves::Both, arrays) };
-        let there = Step { routing: Some(routing), ..step(Kind::Dispatch, Arrays::default()) };
+        let step = |kind, arrays| Launch { note, ..Launch::new(kind, Halves::Both, arrays) };
+        let there = Launch { routing: Some(routing), ..step(Kind::Dispatch, Arrays::default()) };
         self.run(comm, &batch, there)?;
         let arrays =
             Arrays { input: Some(gradient), output: Some(out), ids, weights, scales: None };
@@ -212,13 +218,17 @@ impl Experts {
             Choices::Routing(routing) => (None, Some(routing)),
         };
         let rows = self.rows(routing)?;
-        out.iter().try_for_each(|out| self.check_received(out, rows))?;
+        if let Some(out) = &out {
+            self.check_received(out, rows)?;
+            // A dispatch that pushes zeroes the zones' padding before it reads its tokens.
+            check_apart(("output", out), ("tokens", &x))?;
+        }
         let batch = self.begin(comm, tokens, rows, routing.map_or(0, |known| known.most_rows))?;
         self.check_clear_of(batch.slot, "input", &x)?;
         let own = batch.tokens();
         let output = out.or(Some(own.view()));
         let arrays = Arrays { input: Some(x), output, ids, weights, scales };
-        self.run(comm, &batch, Step { routing, ..Step::new(Kind::Dispatch, halves, arrays) })?;
+        self.run(comm, &batch, Launch { routing, ..Launch::new(Kind::Dispatch, halves, arrays) })?;
         Ok(batch)
     }
 
@@ -248,38 +258,42 @@ impl Experts {
         self.check_batch(batch, Phase::Dispatched)?;
         let settings = &self.plan.settings;
         self.check_array("results", y, (batch.rows, settings.hidden), settings.dtype)?;
-        match y.is(&batch.results().view()) {
+        match batch.results().is_some_and(|results| y.is(&results.view())) {
             true => Ok(()),
             false => self.check_clear_of(batch.slot, "input", y),
         }
     }
 
-    /// Runs or queues a step whose arguments have been checked.
-    fn run(&mut self, comm: &mut Comm, batch: &Batch, step: Step<'_>) -> Result<()> {
-        let Step { kind, halves, note, routing, arrays } = step;
+    /// Runs or queues a call whose arguments have been checked.
+    fn run(&mut self, comm: &mut Comm, batch: &Batch, launch: Launch<'_>) -> Result<()> {
+        let Launch { kind, halves, note, routing, arrays } = launch;
+        let crossing = self.slots[batch.slot].crossing.as_ref();
         let apart = halves != Halves::Both || self.plan.settings.masking;
-        let exchange = &Exchange {
+        let far = crossing.is_some();
+        let mut exchange = Exchange {
             plan: &self.plan,
             kind,
-            note: Note { experts: self.number, slot: batch.slot, apart, ..note },
+            note: Note { experts: self.number, slot: batch.slot, apart, far, ..note },
             halves,
-            number: comm.calls.wrapping_add((!apart).into()),
+            number: 0,
             slot: &batch.lease.memory,
             chart: &batch.lease.chart,
             roster: &self.slots[0].memory,
+            crossing,
             serial: batch.serial,
             tokens: batch.tokens,
             rows: batch.rows,
             routing: routing.map(|routing| routing.memory.base),
             arrays,
         };
-        match &mut comm.engine {
-            Engine::Cpu(engine) => engine.exchange(exchange),
-            Engine::Gpu(engine) => engine.exchange(exchange),
-            _ => unreachable!("experts are refused on several hosts"),
+        perform(comm, &mut exchange)?;
+        exchange.note.part += 1;
+        while kind == Kind::Combine && !exchange.columns().is_empty() {
+            // The peers must have read one part before the next takes its place.
+            compare(comm, &exchange)?;
+            perform(comm, &mut exchange)?;
+            exchange.note.part += 1;
         }
-        .map_err(|error| comm.note(error))?;
-        comm.calls = exchange.number;
         let phase = match (kind, halves) {
             (Kind::Dispatch, Halves::Send) => Some(Phase::DispatchSent),
             (Kind::Dispatch, _) => Some(Phase::Dispatched),
@@ -289,4 +303,35 @@ impl Experts {
         self.hold(batch, phase);
         Ok(())
     }
+}
+
+/// Runs or queues a collective that has nothing but the call's signature.
+fn compare(comm: &mut Comm, call: &Exchange<'_>) -> Result<()> {
+    let number = comm.calls.wrapping_add(1);
+    Request::bare(number, call.signature(), |request| comm.engine.run(request))
+        .map_err(|error| comm.note(error))?;
+    comm.calls = number;
+    Ok(())
+}
+
+/// Across hosts a call always runs in halves. If it is a collective, the ranks compare it between
+/// them, while its rows are on their way.
+fn perform(comm: &mut Comm, call: &mut Exchange<'_>) -> Result<()> {
+    if call.note.far && call.halves == Halves::Both {
+        perform(comm, &mut call.half(Halves::Send))?;
+        if !call.note.apart {
+            compare(comm, call)?;
+        }
+        return perform(comm, &mut call.half(Halves::Receive));
+    }
+    call.number = comm.calls.wrapping_add(call.note.is_in_step().into());
+    match &mut comm.engine {
+        Engine::Cpu(engine) => engine.exchange(call),
+        Engine::Gpu(engine) => engine.exchange(call),
+        Engine::Hosts(engine) => engine.beside_messages().exchange(call),
+        Engine::GpuHosts(engine) => engine.local.exchange(call),
+    }
+    .map_err(|error| comm.note(error))?;
+    comm.calls = call.number;
+    Ok(())
 }

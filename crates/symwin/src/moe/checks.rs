@@ -91,7 +91,7 @@ impl Experts {
 
     pub(super) fn check_clear_of(&self, slot: usize, role: &str, view: &View<'_>) -> Result<()> {
         let memory = &self.slots[slot].memory;
-        let data = std::ptr::with_exposed_provenance(memory.part(self.plan.rank));
+        let data = std::ptr::with_exposed_provenance(self.plan.own(memory));
         // SAFETY: only its extent is used.
         let whole = unsafe { View::from_raw_parts(data, memory.stride, DType::U8, self.device) };
         check_apart((role, view), ("memory of a batch", &whole))

@@ -1,11 +1,13 @@
 //! A checked dispatch or combine as an engine gets it, and the errors that engines find in one.
 
 use std::fmt;
+use std::ops::Range;
 
 use symwin_kernels::experts::{BAD_ID, EMPTY_STEP, NOTE, OVER_CAPACITY};
 
 use super::plan::{Chart, Plan};
 use crate::blame::{Ranks, unanimous};
+use crate::hosts::Crossing;
 use crate::job::Subject;
 use crate::memory::Symmetric;
 use crate::signature::{Kind, Signature};
@@ -29,20 +31,65 @@ pub(crate) struct Note {
     pub apart: bool,
     pub backward: bool,
     pub weight_gradients: bool,
+    /// It crosses hosts, so even if it is a collective, its halves are not.
+    pub far: bool,
+    /// Which columns a combine has, from 0 to 3.
+    pub part: usize,
 }
 
 impl Note {
     pub fn of(Signature { count, .. }: Signature) -> Self {
         let bit = |index: u32| count >> index & 1 == 1;
         let (experts, slot) = ((count >> NOTE.count_ones()) as u32, bit(3).into());
-        Self { experts, slot, apart: bit(0), backward: bit(1), weight_gradients: bit(2) }
+        let (apart, backward, weight_gradients, far) = (bit(0), bit(1), bit(2), bit(4));
+        Self { experts, slot, apart, backward, weight_gradients, far, part: count >> 5 & 3 }
     }
 
     pub fn signature(self, kind: Kind) -> Signature {
-        let bits = [self.apart, self.backward, self.weight_gradients, self.slot == 1];
+        let bits = [self.apart, self.backward, self.weight_gradients, self.slot == 1, self.far];
         let note: usize = bits.iter().enumerate().map(|(i, &bit)| usize::from(bit) << i).sum();
-        let count = (self.experts as usize) << NOTE.count_ones() | note;
+        let count = (self.experts as usize) << NOTE.count_ones() | self.part << 5 | note;
         Signature { count, ..Signature::of(kind) }
+    }
+
+    /// Whether an engine runs it as a collective of its own ranks.
+    pub fn is_in_step(self) -> bool {
+        !(self.apart || self.far)
+    }
+}
+
+/// A signal: 16 bits of the step's number, 16 for the note, and the sender's tokens.
+#[derive(Clone, Copy)]
+pub(crate) struct Step(pub u64);
+
+impl Step {
+    pub fn parity(self) -> usize {
+        (self.0 >> 48) as usize % 2
+    }
+
+    pub fn is_after(self, other: Self) -> bool {
+        ((self.0 >> 48).wrapping_sub(other.0 >> 48) as i16) > 0
+    }
+
+    pub fn is_dispatch(self) -> bool {
+        self.parity() == 1
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 >> 32 & EMPTY_STEP != 0
+    }
+
+    pub fn note(self) -> Note {
+        let count = (self.0 >> 32 & NOTE) as usize;
+        Note::of(Signature { count, ..Signature::of(Kind::Dispatch) })
+    }
+
+    pub fn tokens(self) -> usize {
+        self.0 as u32 as usize
+    }
+
+    pub fn with_tokens(self, tokens: usize) -> Self {
+        Self(self.0 >> 32 << 32 | tokens as u64)
     }
 }
 
@@ -56,6 +103,7 @@ impl fmt::Display for Note {
             (self.apart, "send_only or masking"),
             (self.backward, "backward"),
             (self.weight_gradients, "with weights"),
+            (self.part > 0, "a later part"),
         ];
         flags.iter().filter(|(set, _)| *set).try_for_each(|(_, name)| write!(f, ", {name}"))
     }
@@ -83,6 +131,8 @@ pub(crate) struct Exchange<'a> {
     pub chart: &'a Chart,
     /// The first slot, which says who is masked.
     pub roster: &'a Symmetric,
+    /// On several hosts, the slot's way to the others.
+    pub crossing: Option<&'a Crossing>,
     pub serial: u64,
     /// This rank's tokens, and the rows of its batch.
     pub tokens: usize,
@@ -97,6 +147,18 @@ impl Exchange<'_> {
         self.note.signature(self.kind)
     }
 
+    /// One half of it, with the arrays that that half has.
+    pub fn half(&self, halves: Halves) -> Self {
+        let Arrays { input, output, ids, weights, scales } = self.arrays.clone();
+        let arrays = match (halves, self.kind) {
+            (Halves::Send, Kind::Dispatch) => Arrays { input, ids, weights, scales, output: None },
+            (Halves::Send, _) => Arrays { input, weights, ..Arrays::default() },
+            (_, Kind::Dispatch) => Arrays { output, ..Arrays::default() },
+            _ => Arrays { output, ids, ..Arrays::default() },
+        };
+        Self { halves, arrays, ..*self }
+    }
+
     pub fn sends(&self) -> bool {
         self.halves != Halves::Receive
     }
@@ -105,9 +167,14 @@ impl Exchange<'_> {
         self.halves != Halves::Send
     }
 
+    /// Those of the input and the output that a combine has.
+    pub fn columns(&self) -> Range<usize> {
+        self.plan.columns(self.note.part)
+    }
+
     /// Whether `rows` are the slot's own results, which peers can reach.
     pub fn is_slot(&self, rows: Option<&View<'_>>) -> bool {
-        let results = self.slot.part(self.plan.rank) + self.chart.map.results;
+        let results = self.plan.own(self.slot) + self.chart.map.results;
         rows.is_some_and(|rows| rows.address == results && rows.layout.is_contiguous())
     }
 }
@@ -115,7 +182,9 @@ impl Exchange<'_> {
 /// What a call with this number and packed signature is called while it waits.
 pub(crate) fn subject(number: u64, signature: u64) -> Subject {
     match Signature::unpack(signature) {
-        Some(call) if is_exchange(call) && Note::of(call).apart => Subject::Apart(call.name()),
+        Some(call) if is_exchange(call) && !Note::of(call).is_in_step() => {
+            Subject::Apart(call.name())
+        }
         _ => Subject::Call(number, signature),
     }
 }

@@ -6,6 +6,7 @@ use symwin_kernels::experts::Control;
 
 use super::Experts;
 use crate::blame::Ranks;
+use crate::hosts::Crossing;
 use crate::{Comm, DType, MAX_RANKS, Result, View, ViewMut, invalid};
 
 impl Experts {
@@ -14,10 +15,15 @@ impl Experts {
     pub fn masked(&self, comm: &mut Comm) -> Result<Vec<usize>> {
         self.check_comm(comm)?;
         let (mut expelled, mut masked) = ([0u64; MAX_RANKS], [0u64]);
-        comm.copy(self.words(0, offset_of!(Control, expelled), MAX_RANKS), &mut expelled)?;
-        comm.copy(self.words(0, offset_of!(Control, masked), 1), &mut masked)?;
+        let (me, crossing) = (self.plan.rank, &self.slots[0].crossing);
+        comm.copy(self.words((0, me), offset_of!(Control, expelled), MAX_RANKS), &mut expelled)?;
+        comm.copy(self.words((0, me), offset_of!(Control, masked), 1), &mut masked)?;
         comm.check()?;
-        let is_masked = |&rank: &usize| Ranks(masked[0]).contains(rank) || expelled[rank] != 0;
+        let is_masked = |&rank: &usize| {
+            Ranks(masked[0]).contains(rank)
+                || expelled[rank] != 0
+                || crossing.iter().any(|crossing| crossing.is_expelled_by(rank))
+        };
         Ok((0..self.plan.size).filter(is_masked).collect())
     }
 
@@ -32,24 +38,39 @@ impl Experts {
             return Err(invalid!("rank {} cannot mask itself", self.plan.rank));
         }
         let masked: Ranks = self.masked(comm)?.into_iter().chain(ranks.iter().copied()).collect();
-        comm.copy(&[masked.0], ViewMut(self.words(0, offset_of!(Control, masked), 1)))
+        // From now on they get this rank's signals without its tallies, so they must know at once.
+        let me = self.plan.rank;
+        for rank in masked.iter() {
+            let word = offset_of!(Control, expelled) + me * size_of::<u64>();
+            match self.slots[0].crossing.as_ref().filter(|_| !self.plan.near.contains(&rank)) {
+                Some(crossing) => crossing.expel(rank),
+                None => comm.copy(&[1u64], ViewMut(self.words((0, rank), word, 1)))?,
+            }
+        }
+        comm.copy(&[masked.0], ViewMut(self.words((0, me), offset_of!(Control, masked), 1)))
     }
 
     /// Collective, for masked ranks too. Takes every rank back, and releases the batches in flight.
     pub fn unmask(&mut self, comm: &mut Comm) -> Result<()> {
         self.check_comm(comm)?;
         comm.meet(self.signature(0))?;
+        let crossings = || self.slots.iter().filter_map(|slot| slot.crossing.as_ref());
+        if crossings().inspect(|crossing| crossing.stop()).count() > 0 {
+            // A neighbour's ferry stores signals here too.
+            comm.meet(self.signature(0))?;
+        }
         let zeros = vec![0u64; size_of::<Control>() / size_of::<u64>()];
         for slot in 0..self.slots.len() {
-            self.slots[slot].holder = None;
-            comm.copy(&zeros, ViewMut(self.words(slot, 0, zeros.len())))?;
+            comm.copy(&zeros, ViewMut(self.words((slot, self.plan.rank), 0, zeros.len())))?;
         }
+        crossings().try_for_each(Crossing::restart).map_err(|error| comm.fail(error))?;
+        self.slots.iter_mut().for_each(|slot| slot.holder = None);
         comm.meet(self.signature(0))
     }
 
-    /// Words of the `Control` that a slot begins with.
-    fn words(&self, slot: usize, offset: usize, count: usize) -> View<'_> {
-        let address = self.slots[slot].memory.part(self.plan.rank) + offset;
+    /// Words of the `Control` that a slot begins with, on a rank of this host.
+    fn words(&self, (slot, rank): (usize, usize), offset: usize, count: usize) -> View<'_> {
+        let address = self.slots[slot].memory.part(rank - self.plan.near.start) + offset;
         let data = std::ptr::with_exposed_provenance(address);
         // SAFETY: `self` keeps the slot mapped. A word that a peer sets meanwhile is zero or one.
         unsafe { View::from_raw_parts(data, count, DType::U64, self.device) }

@@ -33,14 +33,15 @@ use self::batch::Lease;
 pub use self::batch::{Batch, BatchArray};
 pub use self::calls::Tokens;
 pub(crate) use self::exchange::{
-    Exchange, Note, bad_id, dispute, over_capacity, refusal, subject, warn_of_masked,
+    Exchange, Note, Step, bad_id, dispute, over_capacity, refusal, subject, warn_of_masked,
 };
-pub(crate) use self::plan::Plan;
-use self::plan::{Chart, MAX_IN_FLIGHT};
+use self::plan::MAX_IN_FLIGHT;
+pub(crate) use self::plan::{Arrangement, Chart, Plan};
 pub use self::routing::Routing;
 pub use self::settings::{Layout, Settings};
 use crate::blame::unanimous;
 use crate::engine::Engine;
+use crate::hosts::Crossing;
 use crate::job::JobId;
 use crate::memory::Symmetric;
 use crate::signature::{Kind, Signature};
@@ -62,6 +63,7 @@ pub enum Phase {
 struct Slot {
     memory: Arc<Symmetric>,
     chart: Chart,
+    crossing: Option<Crossing>,
     /// The batch in flight.
     holder: Option<(Weak<Lease>, Phase)>,
 }
@@ -85,8 +87,7 @@ pub struct Experts {
 impl Comm {
     /// Collective. Makes what dispatch and combine need, and takes its memory.
     pub fn experts(&mut self, settings: Settings) -> Result<Experts> {
-        self.check_one_host("an exchange with experts")?;
-        let plan = Arc::new(Plan::new(settings, self.rank(), self.size())?);
+        let plan = Arc::new(Plan::new(settings, self.rank(), self.size(), self.mapped_ranks())?);
         let signature = Signature::of(Kind::Experts);
         self.meet(signature)?;
         let (names, values): (Vec<_>, Vec<_>) = plan.settings.describe().into_iter().unzip();
@@ -95,15 +96,21 @@ impl Comm {
             let values = everyone.iter().map(|values| values.get(index).map_or("", String::as_str));
             unanimous(name, values.enumerate()).map_err(|error| self.fail(error))?;
         }
-        if let Engine::Gpu(engine) = &mut self.engine {
-            let loaded = engine.load_experts(&plan);
-            self.with_peers(signature, |_, peers, patience| peers.confirm(loaded, patience))??;
+        let loaded = match &mut self.engine {
+            Engine::Gpu(engine) => Some(engine.load_experts(&plan)),
+            Engine::GpuHosts(engine) => Some(engine.local.load_experts(&plan)),
+            Engine::Cpu(_) | Engine::Hosts(_) => None,
+        };
+        if let Some(loaded) = loaded {
+            let loaded =
+                self.with_peers(signature, |_, peers, patience| peers.confirm(loaded, patience))?;
+            self.confirm_across(signature, loaded)?;
         }
         let (job, device, number) = (self.job.id, self.device, self.calls as u32);
         let mut experts =
             Experts { plan, job, device, number, slots: vec![], routings: vec![], batches: 0 };
-        for _ in 0..experts.plan.settings.in_flight {
-            let slot = experts.new_slot(self, experts.plan.fixed_rows(0).unwrap_or(0))?;
+        for index in 0..experts.plan.settings.in_flight {
+            let slot = experts.new_slot(self, index, experts.plan.fixed_rows(0).unwrap_or(0))?;
             experts.slots.push(slot);
         }
         Ok(experts)
@@ -174,7 +181,7 @@ impl Experts {
             comm.meet(self.signature(index))?;
             let room = self.plan.fixed_rows(0).unwrap_or(roomy);
             comm.agree(self.signature(index), "the rows of a batch", room.to_string())?;
-            let slot = self.new_slot(comm, room)?;
+            let slot = self.new_slot(comm, index, room)?;
             match self.slots.get_mut(index) {
                 Some(old) => *old = slot,
                 None => self.slots.push(slot),
@@ -193,14 +200,20 @@ impl Experts {
     }
 
     /// Collective, after the ranks have met.
-    fn new_slot(&self, comm: &mut Comm, room: usize) -> Result<Slot> {
-        let (chart, id) = (self.plan.chart(room), comm.windows.next_id()?);
-        let memory =
-            Arc::new(comm.with_peers(self.signature(0), |engine, peers, patience| {
-                engine.symmetric(peers, chart.bytes, patience)
-            })??);
-        comm.windows.insert(id, (memory.part(self.plan.rank), memory.stride), &memory);
-        Ok(Slot { memory, chart, holder: None })
+    fn new_slot(&self, comm: &mut Comm, index: usize, room: usize) -> Result<Slot> {
+        let (plan, signature) = (&self.plan, self.signature(0));
+        let (chart, id) = (plan.chart(room), comm.windows.next_id()?);
+        let memory = comm.with_peers(signature, |engine, peers, patience| {
+            engine.symmetric(peers, chart.bytes, patience)
+        })?;
+        let memory = Arc::new(comm.confirm_across(signature, memory)?);
+        // Only a fixed capacity masks, and its first slot is never replaced.
+        let first = self.slots.first().filter(|_| index > 0 && plan.settings.masking);
+        let roster = first.and_then(|slot| slot.crossing.as_ref());
+        let open = || Crossing::open(comm, (signature, id), (plan, &chart), &memory, roster);
+        let crossing = (plan.near.len() < plan.size).then(open).transpose()?;
+        comm.windows.insert(id, (plan.own(&memory), memory.stride), &memory);
+        Ok(Slot { memory, chart, crossing, holder: None })
     }
 }
 

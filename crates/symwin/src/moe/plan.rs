@@ -7,20 +7,42 @@ use symwin_kernels::abi::{MAX_BLOCKS, PACK_BYTES};
 use symwin_kernels::experts::{Control, Entry, Map, SCALE_GROUP};
 
 use super::{Layout, Settings};
-use crate::{DType, Result, invalid};
+use crate::memory::Symmetric;
+use crate::{DType, MAX_RANKS, Result, invalid};
 
 pub(super) const MAX_IN_FLIGHT: usize = 2;
 /// A row's number has 31 bits.
 const MAX_ROWS: usize = (1 << 31) - 1;
 /// What a GPU allocates in. Every device uses it, so the size is known before the device is.
 const GRANULE: usize = 2 << 20;
-const ARRAY_ALIGNMENT: usize = 256;
+
+/// Arrays laid out one after another.
+#[derive(Default)]
+pub(crate) struct Arrangement {
+    pub end: usize,
+}
+
+impl Arrangement {
+    /// Rounds up to where an array may begin.
+    pub fn padded(bytes: usize) -> usize {
+        bytes.next_multiple_of(256)
+    }
+
+    /// Gives the offset of a new array.
+    pub fn take(&mut self, count: usize, element: usize) -> usize {
+        let start = Self::padded(self.end);
+        self.end = start + count * element;
+        start
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub settings: Settings,
     pub rank: usize,
     pub size: usize,
+    /// The ranks whose slots this one maps.
+    pub near: Range<usize>,
     /// The experts of each rank, until they run out.
     pub share: usize,
 }
@@ -29,7 +51,7 @@ pub(crate) struct Plan {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Chart {
     pub map: Map,
-    /// The received tokens are the results too, unless they are fp8.
+    /// The received tokens have the memory of the results, unless they are fp8 beside them.
     pub tokens: usize,
     /// The rows that it has room for.
     pub room: usize,
@@ -37,7 +59,12 @@ pub(crate) struct Chart {
 }
 
 impl Plan {
-    pub fn new(settings: Settings, rank: usize, size: usize) -> Result<Self> {
+    pub fn new(settings: Settings, rank: usize, size: usize, near: Range<usize>) -> Result<Self> {
+        if size > MAX_RANKS {
+            return Err(invalid!(
+                "experts take at most {MAX_RANKS} ranks, not {size}; split the communicator"
+            ));
+        }
         let Settings { dtype, layout, alignment, capacity, fp8, masking, .. } = settings;
         for (name, value, most) in [
             ("num_experts", settings.num_experts, 1 << 20),
@@ -52,7 +79,7 @@ impl Plan {
                 return Err(invalid!("{name} is {value}, and must be from 1 to {most}"));
             }
         }
-        let plan = Self { share: settings.num_experts.div_ceil(size), settings, rank, size };
+        let plan = Self { share: settings.num_experts.div_ceil(size), settings, rank, size, near };
         let most_rows = plan.fixed_rows(0).unwrap_or(0).max(plan.worst_rows());
         Err(if ![DType::BF16, DType::F16, DType::F32, DType::F64].contains(&dtype) {
             invalid!(
@@ -69,11 +96,18 @@ impl Plan {
             invalid!("the capacity of {layout} follows from max_tokens, and cannot be set")
         } else if masking && plan.is_exact() {
             invalid!("masking needs a capacity, since an exact size needs every rank")
+        } else if masking && !plan.has_results() {
+            invalid!("masking with fp8 in {layout} needs the option results")
         } else if most_rows > MAX_ROWS {
             invalid!("a batch could have {most_rows} rows, and the limit is {MAX_ROWS}")
         } else {
             return Ok(plan);
         })
+    }
+
+    /// This rank's part of memory that the ranks of its host share.
+    pub fn own(&self, memory: &Symmetric) -> usize {
+        memory.part(self.rank - self.near.start)
     }
 
     pub fn experts_of(&self, rank: usize) -> Range<usize> {
@@ -143,6 +177,28 @@ impl Plan {
         self.settings.hidden * self.settings.dtype.size()
     }
 
+    /// Whether a batch has an array for its results. Rows for each token and expert can be many
+    /// times the tokens of all ranks, so beside fp8 they only get one on request.
+    pub fn has_results(&self) -> bool {
+        !(self.settings.fp8 && self.by_expert()) || self.settings.results
+    }
+
+    /// The columns of part number `part` of a combine, or none after the last. Without an array for
+    /// the results, they pass through that of the tokens, which holds a byte for each column.
+    pub fn columns(&self, part: usize) -> Range<usize> {
+        let (hidden, width) =
+            (self.settings.hidden, self.result_bytes() / self.settings.dtype.size());
+        hidden.min(part * width)..hidden.min((part + 1) * width)
+    }
+
+    /// The most bytes of a row that a combine moves at once.
+    pub fn result_bytes(&self) -> usize {
+        match self.has_results() {
+            true => self.row_bytes(),
+            false => self.wire_bytes().next_multiple_of(PACK_BYTES),
+        }
+    }
+
     /// The scales of a token.
     pub fn groups(&self) -> usize {
         if self.settings.fp8 { self.settings.hidden.div_ceil(SCALE_GROUP) } else { 0 }
@@ -176,12 +232,9 @@ impl Plan {
     /// A slot with room for `room` rows.
     pub fn chart(&self, room: usize) -> Chart {
         let Settings { max_tokens, top_k, layout, fp8, .. } = self.settings;
-        let (share, size, mut end) = (self.share, self.size, size_of::<Control>());
-        let mut take = |count: usize, element: usize| {
-            let start = end.next_multiple_of(ARRAY_ALIGNMENT);
-            end = start + count * element;
-            start
-        };
+        let (share, size) = (self.share, self.size);
+        let mut slot = Arrangement { end: size_of::<Control>() };
+        let mut take = |count, element| slot.take(count, element);
         let map = Map {
             entries: take(max_tokens * top_k, size_of::<Entry>()),
             weights: take(max_tokens * top_k, self.weight().size()),
@@ -197,10 +250,11 @@ impl Plan {
             row_ids: take(if self.by_expert() { 0 } else { room * top_k }, 4),
             row_weights: take(room * self.row_weights(), self.weight().size()),
             row_scales: take(room * self.groups(), 4),
-            results: take(room, self.row_bytes()),
+            results: take(room, self.result_bytes()),
         };
-        let tokens = if fp8 { take(room, self.wire_bytes()) } else { map.results };
-        Chart { map, tokens, room, bytes: end.next_multiple_of(GRANULE) }
+        let apart = fp8 && self.has_results();
+        let tokens = if apart { take(room, self.wire_bytes()) } else { map.results };
+        Chart { map, tokens, room, bytes: slot.end.next_multiple_of(GRANULE) }
     }
 }
 
@@ -209,27 +263,57 @@ mod tests {
     use super::*;
 
     #[test]
-    fn memory_is_the_output_and_less_than_twice_a_rank_major_batch() {
-        let shape = |layout, tokens| Settings { layout, ..Settings::new(256, 7168, 8, tokens) };
-        let two = Settings { in_flight: 2, fp8: true, ..shape(Layout::RankMajor, 128) };
-        assert!(two.memory_bytes(8).unwrap() <= 64 << 20);
-        for (ranks, tokens) in [1, 2, 3, 8, 64].into_iter().flat_map(|n| [(n, 128), (n, 4096)]) {
-            let (row, all) = (2 * 7168, ranks * tokens);
-            let compact = |layout, rows| Settings { capacity: Some(rows), ..shape(layout, tokens) };
-            for (settings, rows) in [
-                (shape(Layout::ExpertMajor, tokens), 256usize.div_ceil(ranks) * all),
-                (compact(Layout::Grouped, 8 * tokens), 8 * tokens),
-                (compact(Layout::Flat, all), all),
-            ] {
-                let beside = settings.memory_bytes(ranks).unwrap() - rows * row;
-                assert!(beside <= 2 * all * row + GRANULE / ranks, "{settings:?}, {ranks} ranks");
+    fn rank_major_takes_at_most_64_mib_to_decode_on_8_ranks() {
+        for fp8 in [false, true] {
+            let settings = Settings::new(256, 7168, 8, 128);
+            let settings = Settings { layout: Layout::RankMajor, in_flight: 2, fp8, ..settings };
+            assert!(settings.memory_bytes(8).unwrap() <= 64 << 20);
+        }
+    }
+
+    /// The output is the tokens as they arrive, with their scales. The rank-major size is that of
+    /// its array of tokens alone.
+    #[test]
+    fn memory_is_the_output_and_at_most_twice_the_rank_major_size() {
+        let sizes = [1, 2, 3, 8, 32, 64].into_iter().flat_map(|n| [(n, 128), (n, 4096)]);
+        let forms = [DType::BF16, DType::F32].into_iter().flat_map(|d| [(d, false), (d, true)]);
+        for ((ranks, tokens), (dtype, fp8)) in
+            sizes.flat_map(|s| forms.clone().map(move |f| (s, f)))
+        {
+            for top_k in [1, 8, 32] {
+                let (all, row) = (ranks * tokens, 7168 * dtype.size());
+                let arrived = if fp8 { 7168 + 4 * 7168 / 128 } else { row };
+                for (layout, rows) in [
+                    (Layout::ExpertMajor, 256usize.div_ceil(ranks) * all),
+                    (Layout::Grouped, top_k * tokens),
+                    (Layout::Grouped, top_k * all),
+                    (Layout::RankMajor, all),
+                    (Layout::Flat, all),
+                ] {
+                    let capacity = layout.is_compact().then_some(rows);
+                    let settings = Settings::new(256, 7168, top_k, tokens);
+                    let settings = Settings { layout, capacity, dtype, fp8, ..settings };
+                    let most = (rows * arrived + 2 * all * row).next_multiple_of(GRANULE);
+                    assert!(settings.memory_bytes(ranks).unwrap() <= most, "{settings:?}, {ranks}");
+                }
             }
         }
     }
 
     #[test]
+    fn the_parts_of_a_combine_cover_a_row_and_fit_where_its_token_was() {
+        for (hidden, dtype) in (1..100).flat_map(|n| [(n, DType::BF16), (n, DType::F32)]) {
+            let settings = Settings { fp8: true, dtype, ..Settings::new(4, hidden, 2, 4) };
+            let plan = Plan::new(settings, 0, 1, 0..1).unwrap();
+            let parts = (0..dtype.size()).map(|part| plan.columns(part));
+            assert!(parts.clone().flatten().eq(0..hidden));
+            assert!(parts.into_iter().all(|part| part.len() * dtype.size() < hidden + PACK_BYTES));
+        }
+    }
+
+    #[test]
     fn the_last_ranks_may_have_fewer_experts_or_none() {
-        let plan = Plan::new(Settings::new(5, 8, 2, 4), 0, 4).unwrap();
+        let plan = Plan::new(Settings::new(5, 8, 2, 4), 0, 4, 0..4).unwrap();
         assert_eq!([0, 1, 2, 3].map(|rank| plan.experts_of(rank)), [0..2, 2..4, 4..5, 5..5]);
     }
 }

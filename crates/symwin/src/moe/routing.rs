@@ -67,7 +67,8 @@ impl Experts {
         match &mut comm.engine {
             Engine::Cpu(engine) => engine.route(plan, &ids, routing.memory.base),
             Engine::Gpu(engine) => engine.route(plan, &ids, routing.memory.base),
-            _ => unreachable!("experts are refused on several hosts"),
+            Engine::Hosts(engine) => engine.local.route(plan, &ids, routing.memory.base),
+            Engine::GpuHosts(engine) => engine.local.route(plan, &ids, routing.memory.base),
         }
         .map_err(|error| comm.note(error))?;
         routing.tokens = tokens;

@@ -81,6 +81,10 @@ pub struct Settings {
     pub fp8: bool,
     /// The scales that dispatch makes are powers of two.
     pub round_scales: bool,
+    /// With `fp8` and rows for each token and expert, a batch also has
+    /// [`results`](super::Batch::results), which take twice the memory of its tokens or more.
+    /// Without them a combine goes in parts, so it can neither mask nor only send.
+    pub results: bool,
     /// The batches whose memory is taken at creation: 1, the default, or 2.
     pub in_flight: usize,
     /// A rank that is late by the communicator's timeout, or gone, is skipped from then on.
@@ -101,16 +105,17 @@ impl Settings {
             capacity: None,
             fp8: false,
             round_scales: false,
+            results: false,
             in_flight: 1,
             masking: false,
         }
     }
 
     /// The bytes that creation takes on each of `ranks` ranks, with the batches' arrays. Batches of
-    /// exact size take theirs later.
+    /// exact size take theirs later, and several hosts need host memory besides.
     pub fn memory_bytes(&self, ranks: usize) -> Result<usize> {
         crate::comm::check_place(0, ranks, false)?;
-        let plan = Plan::new(self.clone(), 0, ranks)?;
+        let plan = Plan::new(self.clone(), 0, ranks, 0..ranks)?;
         Ok(self.in_flight * plan.chart(plan.fixed_rows(0).unwrap_or(0)).bytes)
     }
 
@@ -128,6 +133,7 @@ impl Settings {
             ("capacity", capacity),
             ("fp8", self.fp8.to_string()),
             ("round_scales", self.round_scales.to_string()),
+            ("results", self.results.to_string()),
             ("in_flight", self.in_flight.to_string()),
             ("masking", self.masking.to_string()),
         ]

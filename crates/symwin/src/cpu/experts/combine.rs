@@ -7,12 +7,34 @@ use symwin_kernels::experts::{Entry, REPEAT};
 
 use super::super::{Engine, Packed};
 use super::arrivals::Arrivals;
-use super::{Slot, Weight, gather};
+use super::{Slot, Weight, gather, pointer};
 use crate::Result;
 
 impl Slot<'_> {
     fn result(self, rank: usize, row: usize) -> *mut u8 {
-        self.at(rank, self.map.results, row * self.plan.row_bytes())
+        let offset = row * self.result_bytes();
+        match self.far(rank) {
+            Some(far) => pointer(far.returns + offset),
+            None => self.at(rank, self.map.results, offset),
+        }
+    }
+
+    fn result_bytes(self) -> usize {
+        self.call.columns().len() * self.plan.settings.dtype.size()
+    }
+
+    /// The call's columns of a row of its input or output.
+    fn row_of(self, array: &Packed<'_>, row: usize) -> *mut u8 {
+        let first = self.call.columns().start * self.plan.settings.dtype.size();
+        array.view.as_ptr().wrapping_add(row * self.plan.row_bytes() + first)
+    }
+
+    fn gradient(self, rank: usize, row: usize, k: usize) -> Weight {
+        let index = self.weight_index(row, k);
+        match self.far(rank) {
+            Some(far) => Weight::at(pointer(far.returned_weights), index, self.plan.weight()),
+            None => self.weight(rank, self.map.row_weights, index),
+        }
     }
 
     /// The number, among a batch's weights, of that of choice `k` in a row.
@@ -25,7 +47,9 @@ impl Engine {
     pub(super) fn combine(&mut self, slot: Slot<'_>) -> Result<()> {
         let arrays = &slot.call.arrays;
         let (y, gradients) = (gather(arrays.input.as_ref())?, gather(arrays.weights.as_ref())?);
-        let output = arrays.output.clone().map(Packed::room_for).transpose()?;
+        // A later part keeps the columns of those before.
+        let prepare = if slot.call.note.part > 0 { Packed::gather } else { Packed::room_for };
+        let output = arrays.output.clone().map(prepare).transpose()?;
         let weights_output = arrays.ids.clone().map(Packed::room_for).transpose()?;
         if let Some(y) = &y {
             if !slot.call.is_slot(arrays.input.as_ref()) {
@@ -55,7 +79,7 @@ impl Engine {
         weights_output: Option<&Packed<'_>>,
     ) {
         let Slot { call, plan, map, me } = slot;
-        let (settings, bytes, masked) = (&plan.settings, plan.row_bytes(), slot.masked());
+        let (settings, columns, masked) = (&plan.settings, call.columns().len(), slot.masked());
         let (weighs, mut terms) = (plan.by_expert() && !call.note.backward, Vec::new());
         // SAFETY: the entries and the outputs are those of `call.tokens` tokens, and ids and rows
         // are checked before they form an address.
@@ -67,7 +91,8 @@ impl Engine {
                 }
                 let base: u32 =
                     slot.get(me, map.bases, if plan.by_expert() { expert } else { rank });
-                let (row, room) = (base as usize + (position & !REPEAT) as usize, call.chart.room);
+                let row = base as usize + (position & !REPEAT) as usize;
+                let room = slot.far(rank).map_or(call.chart.room, |far| far.return_rows as usize);
                 (row < if rank == me { call.rows } else { room }).then_some((rank, row))
             };
             for token in 0..call.tokens {
@@ -76,23 +101,20 @@ impl Engine {
                     let entry: Entry = slot.get(me, map.entries, index);
                     let place = locate(entry);
                     if let Some(Packed { view, .. }) = weights_output {
-                        let gradient = place.map_or(0.0, |(rank, row)| {
-                            slot.weight(rank, map.row_weights, slot.weight_index(row, k)).get()
-                        });
+                        let gradient =
+                            place.map_or(0.0, |(rank, row)| slot.gradient(rank, row, k).get());
                         Weight::at(view.as_ptr(), index, plan.weight()).set(gradient);
                     }
                     if let Some((rank, row)) =
                         place.filter(|_| weighs || entry.position & REPEAT == 0)
                     {
-                        let own =
-                            y.filter(|_| rank == me).map(|y| y.view.as_ptr().add(row * bytes));
+                        let own = y.filter(|_| rank == me).map(|y| slot.row_of(y, row));
                         let weight =
                             if weighs { slot.weight(me, map.weights, index).get() } else { 1.0 };
                         terms.push((own.unwrap_or(slot.result(rank, row)).cast_const(), weight));
                     }
                 }
-                let out = output.view.as_ptr().add(token * bytes);
-                add_up(self.isa, settings.dtype, &terms, out, settings.hidden);
+                add_up(self.isa, settings.dtype, &terms, slot.row_of(output, token), columns);
             }
         }
     }
@@ -105,13 +127,13 @@ fn stage(slot: Slot<'_>, y: &Packed<'_>, gradients: Option<&Packed<'_>>) {
     let lengths = slot.control(me).lengths[..plan.size].iter();
     let arrivals =
         Arrivals::new(slot, lengths.map(|length| length.load(Relaxed) as usize).collect());
-    let bytes = plan.row_bytes();
+    let bytes = slot.result_bytes();
     // SAFETY: `for_each` gives rows within the batch, whose shape the inputs have.
     arrivals.for_each(|source, _, choices| unsafe {
         for choice in choices {
             if !(choice.repeats || (source == me && call.receives())) {
-                let from = y.view.as_ptr().add(choice.row * bytes);
-                slot.result(me, choice.row).copy_from_nonoverlapping(from, bytes);
+                slot.result(me, choice.row)
+                    .copy_from_nonoverlapping(slot.row_of(y, choice.row), bytes);
             }
             if let Some(Packed { view, .. }) = gradients {
                 let index = slot.weight_index(choice.row, choice.k);

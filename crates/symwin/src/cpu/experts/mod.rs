@@ -5,7 +5,7 @@ mod combine;
 mod dispatch;
 mod steps;
 
-use symwin_kernels::experts::{Control, Entry, Map, REPEAT};
+use symwin_kernels::experts::{Control, Entry, Far, Map, REPEAT};
 
 use super::{Engine, Packed};
 use crate::moe::{Exchange, Plan, bad_id};
@@ -16,7 +16,7 @@ fn pointer<T>(address: usize) -> *mut T {
     std::ptr::with_exposed_provenance_mut(address)
 }
 
-/// Every rank's part of a call's slot. What it reads and writes lies where the map has put it, and
+/// Every rank's part of a call's slot, or its mirror. What it reads and writes lies where the map has put it, and
 /// the steps order each access with those of the peers.
 #[derive(Clone, Copy)]
 struct Slot<'a> {
@@ -34,7 +34,16 @@ impl<'a> Slot<'a> {
     /// Element `index` of the array at `offset`.
     fn at<T>(self, rank: usize, offset: usize, index: usize) -> *mut T {
         debug_assert!(offset + index * size_of::<T>() <= self.call.slot.stride);
-        pointer(self.call.slot.part(rank) + offset + index * size_of::<T>())
+        let part = match self.call.crossing {
+            Some(crossing) => crossing.far.parts[rank],
+            None => self.call.slot.part(rank),
+        };
+        pointer(part + offset + index * size_of::<T>())
+    }
+
+    /// What stands in for `rank`, if it is on another host.
+    fn far(self, rank: usize) -> Option<&'a Far> {
+        self.call.crossing.filter(|_| !self.plan.near.contains(&rank)).map(|crossing| &crossing.far)
     }
 
     /// # Safety
@@ -53,12 +62,16 @@ impl<'a> Slot<'a> {
 
     fn control(self, rank: usize) -> &'a Control {
         // SAFETY: a slot begins with it, and it is all atomics.
-        unsafe { &*pointer(self.call.slot.part(rank)) }
+        unsafe { &*self.at(rank, 0, 0) }
     }
 
     fn roster(self, rank: usize) -> &'a Control {
+        let address = match self.far(rank) {
+            Some(far) => far.parts[rank].wrapping_add(far.to_roster),
+            None => self.call.roster.part(rank - self.plan.near.start),
+        };
         // SAFETY: as above.
-        unsafe { &*pointer(self.call.roster.part(rank)) }
+        unsafe { &*pointer(address) }
     }
 
     /// Where `rank` keeps weight number `index` of the array at `offset`.

@@ -11,6 +11,7 @@ use super::super::wait::{Awaited, wait};
 use super::Slot;
 use crate::blame::Ranks;
 use crate::engine::Request;
+use crate::hosts::Crossing;
 use crate::moe::{subject, warn_of_masked};
 use crate::{Error, Result};
 
@@ -35,10 +36,15 @@ impl Slot<'_> {
         Ranks(self.roster(self.me).masked.load(Relaxed))
     }
 
-    /// The signal of `peer` for this step. After an empty step it may be two steps ahead.
+    /// The signal of `peer` for this step. After an empty step it may be two steps ahead. One from
+    /// another host only counts once this rank's own has left for it.
     fn signal_of(self, peer: usize) -> Option<u64> {
-        let word = self.control(self.me).signals[self.step() as usize % 2][peer].load(Acquire);
-        (word.wrapping_sub(self.step() << 48) as i64 >= 0).then_some(word)
+        let signal = |to: usize, from: usize| {
+            let word = self.control(to).signals[self.step() as usize % 2][from].load(Acquire);
+            (word.wrapping_sub(self.step() << 48) as i64 >= 0).then_some(word)
+        };
+        signal(self.me, peer)
+            .filter(|_| self.far(peer).is_none() || signal(peer, self.me).is_some())
     }
 
     fn present(self) -> impl Iterator<Item = usize> {
@@ -67,6 +73,7 @@ impl Slot<'_> {
         }
         fence(SeqCst);
         if !ranks.is_empty() {
+            self.call.crossing.into_iter().for_each(Crossing::wake);
             warn_of_masked(self.me, self.masked());
         }
     }
@@ -87,15 +94,19 @@ impl Awaited for Signals<'_> {
     }
 
     fn missing(&self) -> Ranks {
-        self.slot.missing()
+        self.slot.missing().iter().map(|rank| self.engine.job.seat(rank)).collect()
     }
 
     fn watched(&self) -> Ranks {
-        Ranks(self.missing().0 | self.engine.channel.messages.peers(None).0)
+        match self.slot.call.crossing {
+            // The ferry of any rank of this host may bring a signal.
+            Some(_) => (0..self.engine.job.size).collect(),
+            None => Ranks(self.missing().0 | self.engine.channel.messages.peers(None).0),
+        }
     }
 
     fn progress(&self) -> u64 {
-        self.engine.channel.messages.moved() + u64::from(self.missing().0.count_zeros())
+        self.engine.channel.messages.moved() + u64::from(self.slot.missing().0.count_zeros())
     }
 }
 
@@ -115,7 +126,7 @@ impl Engine {
     pub(super) fn publish(&mut self, slot: Slot<'_>) -> Result<()> {
         self.signal(slot, slot.call.signature().pack() & NOTE);
         slot.set_busy(true);
-        if slot.call.note.apart {
+        if !slot.call.note.is_in_step() {
             return Ok(());
         }
         Request::bare(slot.call.number, slot.call.signature(), |request| self.run(request))
@@ -129,7 +140,7 @@ impl Engine {
             let word = slot.signal_of(peer).unwrap_or(0);
             let theirs = own & !NOTE | word >> 32 & NOTE;
             if theirs != own && !slot.expellers().contains(peer) {
-                return Err(self.job.dispute(peer, theirs, own));
+                return Err(self.job.dispute(self.job.seat(peer), theirs, own));
             }
             lengths[peer] = (word as u32 as usize).min(slot.plan.settings.max_tokens);
         }
@@ -137,13 +148,15 @@ impl Engine {
     }
 
     fn signal(&self, slot: Slot<'_>, note: u64) {
-        let step = slot.step().wrapping_add(1);
+        // The later parts of a combine follow one another, with a barrier for the step between.
+        let step = slot.step().wrapping_add(if slot.call.note.part > 0 { 2 } else { 1 });
         slot.control(slot.me).progress[0][0].store(step, Relaxed);
         let word = step << 48 | note << 32 | slot.call.tokens as u64;
-        for peer in 0..slot.plan.size {
+        for peer in slot.plan.near.clone() {
             slot.control(peer).signals[step as usize % 2][slot.me].store(word, Release);
         }
-        self.job.board.ring(slot.me);
+        slot.call.crossing.into_iter().for_each(Crossing::wake);
+        self.job.board.ring(self.job.rank);
     }
 
     fn await_signals(&mut self, slot: Slot<'_>) -> Result<()> {
@@ -165,9 +178,10 @@ impl Engine {
             }
             // A rank may signal and then leave, so who is missing is asked last.
             let late = if since.elapsed() >= job.limits.timeout() { !0 } else { 0 };
-            let hopeless = late | job.gone().0 | slot.expellers().0;
+            let gone: Ranks = job.named(job.gone_anywhere()).into_iter().collect();
+            let hopeless = late | gone.0 | slot.expellers().0;
             slot.mask(Ranks(hopeless & slot.missing().0));
-            job.board.sleep(slot.me, signals.watched(), || slot.missing().is_empty());
+            job.board.sleep(job.rank, signals.watched(), || slot.missing().is_empty());
         }
         slot.mask(slot.expellers());
         Ok(())
