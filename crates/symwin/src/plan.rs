@@ -79,6 +79,12 @@ impl Topology {
         const K: usize = 1 << 10;
         let n = self.ranks.max(2);
         match (self.link, kind, n) {
+            // From 16 KiB on, a peer's span is best read where it lies.
+            (
+                Link::Host,
+                Kind::AllGather | Kind::Gather | Kind::Scatter | Kind::AllToAll,
+                2..=3,
+            ) => (16 * K - 1, 0),
             (Link::Host | Link::Network, ..) => ((32 * K) >> n.ilog2(), 0),
             (Link::OneGpu, Kind::AllReduce, 3..=4) => (128 * K, 512 * K),
             (Link::BetweenGpus, Kind::AllReduce, 3..=4) => (64 * K, 512 * K),

@@ -2,6 +2,7 @@
 
 pub mod backing;
 mod convert;
+mod copy;
 pub mod experts;
 mod float;
 pub mod futex;
@@ -11,5 +12,6 @@ mod reduce;
 mod reduction;
 
 pub use convert::convert;
+pub use copy::{COLD_BYTES, copy_piece};
 pub use norm::AddAndNormalize;
 pub use reduce::{Isa, Operands, Reducer, encode_scale};

@@ -138,12 +138,17 @@ impl Channel {
 
     /// A step that publishes a few words, which [`word`](Self::word) reads.
     pub fn tell(&mut self, words: &[u64]) -> Result<()> {
+        self.tell_while(words, || {})
+    }
+
+    /// The same, with `work` as in [`step_while`](Self::step_while).
+    pub fn tell_while(&mut self, words: &[u64], work: impl FnOnce()) -> Result<()> {
         // SAFETY: a slot has room for them.
         unsafe {
             self.outgoing(size_of_val(words))
                 .copy_from_nonoverlapping(words.as_ptr().cast(), size_of_val(words))
         };
-        self.step()
+        self.step_while(work)
     }
 
     /// Word `index` of the `count` that `rank` told.
@@ -184,6 +189,12 @@ impl Channel {
     /// Publishes this rank's slot, waits for all the others, and checks that they are in the same call.
     #[inline]
     pub fn step(&mut self) -> Result<()> {
+        self.step_while(|| {})
+    }
+
+    /// A step that does `work`, which needs nothing of the peers, while its news is on the way.
+    #[inline]
+    pub fn step_while(&mut self, work: impl FnOnce()) -> Result<()> {
         let job = &*self.job;
         self.slots.steps += 1;
         let own = self.slots.header(job.rank);
@@ -191,6 +202,7 @@ impl Channel {
         own.scale.store(self.scale, Relaxed);
         own.number.store(self.slots.steps, Release);
         job.board.ring(job.rank);
+        work();
         let arrivals = &mut Arrivals {
             slots: &self.slots,
             messages: &mut self.messages,

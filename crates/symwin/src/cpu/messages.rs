@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use symwin_hal::host::copy_piece;
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::channel::Header;
@@ -25,7 +26,7 @@ use crate::plan::Topology;
 
 const SLOTS: u64 = 8;
 /// A shorter message gains too little from an offer to wait for its receive.
-const OFFERED_BYTES: usize = 64 << 10;
+const OFFERED_BYTES: usize = 16 << 10;
 /// The bit of a slot's signature that marks an offer.
 const OFFER: u64 = 1 << 63;
 
@@ -273,7 +274,9 @@ impl Rings {
             }
             let bytes = self.next_chunk(pending);
             // SAFETY: the slot is free and holds a chunk, and the message's poster vouches for its buffer.
-            unsafe { pending.take(bytes).copy_to_nonoverlapping(Header::data(slot, bytes), bytes) };
+            unsafe {
+                copy_piece(pending.take(bytes), Header::data(slot, bytes), bytes, pending.bytes)
+            };
             header.signature.store(pending.signature, Relaxed);
             self.publish(&header.number, number);
             if pending.rest.is_empty() {
@@ -300,7 +303,7 @@ impl Rings {
                 let bytes = self.next_chunk(pending);
                 // SAFETY: the slot holds this chunk, and the message's poster vouches for its buffer.
                 unsafe {
-                    Header::data(slot, bytes).copy_to_nonoverlapping(pending.take(bytes), bytes)
+                    copy_piece(Header::data(slot, bytes), pending.take(bytes), bytes, pending.bytes)
                 };
             } else if sent != pending.signature | OFFER {
                 return Err(self.job.dispute(pending.peer, sent & !OFFER, pending.signature));
@@ -324,10 +327,14 @@ impl Rings {
             unsafe { Header::data(slot, size_of::<Offer>()).cast::<Offer>().read() };
         let (peer, bytes) = (pending.peer, pending.rest.len());
         if let Some((from, _mapped)) = self.windows.reach(peer, word, bytes) {
+            let (from, to) = (std::ptr::with_exposed_provenance::<u8>(from), pending.take(bytes));
             // SAFETY: `reach` checked the source against its window, and the message's poster
-            // vouches for its buffer. A rank may send itself bytes that overlap.
+            // vouches for its buffer. Both may be in one window, and overlap.
             unsafe {
-                pending.take(bytes).copy_from(std::ptr::with_exposed_provenance(from), bytes)
+                match from.addr().abs_diff(to.addr()) < bytes {
+                    true => from.copy_to(to, bytes),
+                    false => copy_piece(from, to, bytes, bytes),
+                }
             };
             check_lender(&self.job, peer, false)?;
         } else if self.remote.suits(bytes) {

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
+use symwin_hal::host::{COLD_BYTES, copy_piece};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
@@ -26,41 +27,55 @@ const ADDRESS: usize = 2;
 const LONGEST: usize = 3;
 const SPANS: usize = 4;
 
-/// Copies a rank's own span, unless it is in place.
+/// Copies a piece of a span of `whole` bytes, unless it is in place.
 ///
 /// # Safety
 /// Both are valid for `bytes`, and are the same or apart.
 #[inline]
-unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize) {
+unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, whole: usize) {
     if from != to {
         // SAFETY: the caller vouches for both.
-        unsafe { from.copy_to_nonoverlapping(to, bytes) };
+        unsafe { copy_piece(from, to, bytes, whole) };
     }
 }
 
+/// Copies the first `bytes` of what rank `me` has for itself, which is at least that long.
+#[inline]
+fn copy_own(request: &Request<'_>, [sends, receives]: &Routes, me: usize, bytes: usize) {
+    let from = request.input.as_ptr().wrapping_add(sends[me].start);
+    let to = request.output.as_ptr().wrapping_add(receives[me].start);
+    // SAFETY: the spans lie in the buffers, and are the same or apart.
+    unsafe { copy(from, to, bytes, request.signature.bytes().max(bytes)) };
+}
+
 impl Engine {
-    /// Every rank that sends publishes its whole input.
+    /// Every rank publishes what its input has for the others.
     #[inline]
     pub(super) fn move_at_once(&mut self, request: &Request<'_>) -> Result<()> {
         let (call, me, input) = (request.signature, self.job.rank, request.input.as_ptr());
         let (inputs, outputs) = Spans::pair(call, me, self.job.size, false);
-        let (published, start) = if call.kind.is_common() {
-            (inputs.part, 0)
-        } else {
-            (inputs.part * self.job.size, inputs.part * me)
-        };
+        let (part, own) = (inputs.part, inputs.of(me));
+        let (published, start) =
+            if call.kind.is_common() { (part, 0) } else { (part * self.job.size, part * me) };
+        let outgoing = self.channel.outgoing(published);
+        let to = |sender: usize| request.output.as_ptr().wrapping_add(sender * outputs.stride);
         // SAFETY: the plan keeps a one-shot within a slot, and the peers agreed on the sizes.
         unsafe {
-            input.copy_to_nonoverlapping(self.channel.outgoing(published), inputs.total);
-            self.channel.step()?;
-            for sender in outputs.peers.clone() {
-                let from =
-                    if sender == me { input } else { self.channel.incoming(sender, published) };
-                copy(
-                    from.add(start),
-                    request.output.as_ptr().add(sender * outputs.stride),
-                    outputs.part,
-                );
+            if !call.kind.is_common() {
+                input.copy_to_nonoverlapping(outgoing, own.start);
+                let rest = inputs.total - own.end;
+                input.add(own.end).copy_to_nonoverlapping(outgoing.add(own.end), rest);
+            } else if inputs.peers != (me..me + 1) {
+                input.copy_to_nonoverlapping(outgoing, inputs.total);
+            }
+            self.channel.step_while(|| {
+                if outputs.peers.contains(&me) {
+                    copy(input.add(start), to(me), part, part);
+                }
+            })?;
+            for sender in outputs.peers.clone().filter(|&sender| sender != me) {
+                let from = self.channel.incoming(sender, published);
+                from.add(start).copy_to_nonoverlapping(to(sender), part);
             }
         }
         Ok(())
@@ -70,7 +85,7 @@ impl Engine {
     /// same way from what they were told.
     pub(super) fn move_in_bulk(&mut self, request: &Request<'_>) -> Result<()> {
         let (call, me, size) = (request.signature, self.job.rank, self.job.size);
-        let routes = &self.routes(request);
+        let mut routes = self.routes(request);
         // In place, an all-to-all would overwrite what a peer has still to read.
         let hazard = call.kind == Kind::AllToAll && request.input.is(request.output);
         let place = |view| if hazard { Default::default() } else { request.windows.place(view) };
@@ -84,7 +99,14 @@ impl Engine {
         if request.counts.is_some() {
             notes.extend(routes[0].iter().flat_map(|span| [span.start as u64, span.len() as u64]));
         }
-        self.channel.tell(&notes)?;
+        // Half of a rank's own span hides this step's delay, and the other half that of the last.
+        let early = match call.kind {
+            Kind::Gather | Kind::AllToAll => routes[1][me].len() / 2,
+            _ => 0,
+        };
+        self.channel.tell_while(&notes, || copy_own(request, &routes, me, early))?;
+        routes.iter_mut().for_each(|spans| spans[me].start += early);
+        let routes = &routes;
         let word = |rank, index| self.channel.word(rank, index, notes.len());
 
         let as_call = |bytes: usize| Signature { count: bytes / call.dtype.size(), ..call }.pack();
@@ -125,10 +147,14 @@ impl Engine {
         }
 
         let longest = (0..size).map(|rank| word(rank, LONGEST)).max().unwrap_or(0) as usize;
-        // Where only one rank would read, or all the same bytes, two copies on two cores are faster.
-        let through_kernel = !matches!(call.kind, Kind::Broadcast | Kind::Gather)
-            && self.channel.messages.remote().suits(longest);
-        // Likewise a gather's senders write to the root, who would otherwise do all the copying.
+        // Two copies on two cores are faster where a sender would be idle while memory is read.
+        let through_kernel = self.channel.messages.remote().suits(longest)
+            && match call.kind {
+                Kind::Broadcast => false,
+                Kind::Gather => longest < COLD_BYTES,
+                _ => true,
+            };
+        // A gather's senders write to the root, who would otherwise do all the copying.
         let pushes = call.kind == Kind::Gather && word(call.root, TARGET) != 0;
         if pushes || all_have(SOURCE) {
             let ([local, other], [spans, other_spans], index) = match pushes {
@@ -192,10 +218,9 @@ impl Engine {
                     remote[peer] + part.start - spans[peer].start,
                 );
                 let near = local.as_ptr().wrapping_add(part.start);
+                let (from, to) = if pushes { (near, far) } else { (far, near) };
                 // SAFETY: the far span was checked against its window, and the step said that it is ready.
-                unsafe {
-                    if pushes { copy(near, far, part.len()) } else { copy(far, near, part.len()) }
-                };
+                unsafe { copy(from, to, part.len(), spans[peer].len()) };
             }
         }
         Ok(())
@@ -205,26 +230,16 @@ impl Engine {
     fn move_between_processes(
         &mut self,
         request: &Request<'_>,
-        [sends, receives]: &Routes,
+        routes: &Routes,
         sources: &[usize],
     ) -> Result<()> {
-        let (me, to) = (self.job.rank, |peer: usize| {
-            request.output.as_ptr().wrapping_add(receives[peer].start)
-        });
-        // SAFETY: the spans lie in the buffers, and this rank's own two are the same or apart.
-        unsafe {
-            copy(request.input.as_ptr().add(sends[me].start), to(me), receives[me].len());
-            for peer in self.channel.peers().filter(|&peer| !receives[peer].is_empty()) {
-                self.channel.messages.remote().read(
-                    &self.job,
-                    peer,
-                    sources[peer],
-                    to(peer),
-                    receives[peer].len(),
-                )?;
-            }
+        let (me, receives, remote) = (self.job.rank, &routes[1], self.channel.messages.remote());
+        for peer in self.channel.peers().filter(|&peer| !receives[peer].is_empty()) {
+            let to = request.output.as_ptr().wrapping_add(receives[peer].start);
+            // SAFETY: the span lies in the output.
+            unsafe { remote.read(&self.job, peer, sources[peer], to, receives[peer].len()) }?;
         }
-        self.channel.step()
+        self.channel.step_while(|| copy_own(request, routes, me, receives[me].len()))
     }
 
     /// Two copies, a piece at a time. What is common to all receivers is published once.
@@ -252,20 +267,19 @@ impl Engine {
                 let receivers = self.channel.peers().filter(|&peer| !sends[peer].is_empty());
                 for peer in receivers.take(if common { 1 } else { usize::MAX }) {
                     let part = of(&sends[peer]);
-                    input
-                        .add(part.start)
-                        .copy_to_nonoverlapping(outgoing.add(row(peer)), part.len());
+                    copy(input.add(part.start), outgoing.add(row(peer)), part.len(), longest);
                 }
                 copy(
                     input.add(of(&sends[me]).start),
                     output.add(of(&receives[me]).start),
                     of(&receives[me]).len(),
+                    longest,
                 );
                 self.channel.step()?;
                 for peer in self.channel.peers() {
                     let (part, from) =
                         (of(&receives[peer]), self.channel.incoming(peer, HOST_STEP_BYTES));
-                    from.add(row(me)).copy_to_nonoverlapping(output.add(part.start), part.len());
+                    copy(from.add(row(me)), output.add(part.start), part.len(), longest);
                 }
             }
         }

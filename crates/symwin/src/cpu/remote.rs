@@ -11,7 +11,7 @@ use crate::job::{Job, Patience};
 use crate::{Error, Result};
 
 /// Below this, two copies through shared memory beat the system call.
-const LEAST_BYTES: usize = 32 << 10;
+const LEAST_BYTES: usize = 16 << 10;
 
 /// Each rank's process id, or none.
 pub(super) struct Remote(Vec<u32>);
