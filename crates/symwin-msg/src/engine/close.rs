@@ -159,6 +159,7 @@ impl Engine {
             path.pins.append(&mut pins);
         }
         let (early, assembling) = (std::mem::take(&mut link.early), link.assembling.take());
+        link.long = None;
         let reading = !link.parting.asked_here;
         self.cancel_queued_fetches(id);
         early.into_values().for_each(|(_, payload)| self.discard_payload(payload));

@@ -1,9 +1,11 @@
 //! Putting packets in order, and acting on each.
 
 use super::letter::Letter;
+use super::link::Long;
 use super::{Engine, Topic};
+use crate::Memory;
 use crate::ucx::Payload;
-use crate::wire::{Header, Hello, Kind, Layout, Parsed, RawHeader};
+use crate::wire::{Header, Hello, Kind, Layout, Parsed, RawHeader, long};
 
 impl Engine {
     pub(super) fn arrived(&mut self, raw: &RawHeader, payload: Payload) {
@@ -40,7 +42,8 @@ impl Engine {
         let link = self.link(id).map_err(|error| error.to_string())?;
         let Header { kind, word, .. } = header;
         let in_turn = (kind == Kind::Hello) == link.peer.is_none()
-            && (kind == Kind::Part) == link.assembling.is_some();
+            && (kind == Kind::Part) == link.assembling.is_some()
+            && (kind == Kind::Piece) == link.long.is_some();
         let due = link.assembling.as_ref().and_then(Letter::next_part_len);
         let body = match (kind, payload) {
             (Kind::Single, payload) if in_turn => {
@@ -69,6 +72,19 @@ impl Engine {
                 self.file_if_whole(id);
             }
             Kind::Single | Kind::Part => return Err("a part has the wrong length".into()),
+            Kind::Long => {
+                let len = long::decode_length(&body)?;
+                limits.admit(1, len)?;
+                link.long = Some(Long::new(Header { memory: Memory::Host, ..header }, len));
+            }
+            Kind::Piece => {
+                let fits = |long: &&mut Long| body.len() <= long.len - long.bytes.len();
+                let long = link.long.as_mut().filter(fits).ok_or("a piece is too long")?;
+                long.bytes.extend_from_slice(&body);
+                if let Some(whole) = link.long.take_if(|long| long.bytes.len() == long.len) {
+                    self.file_single(id, whole.header, Payload::Here(whole.bytes));
+                }
+            }
             Kind::Bytes => self.stream_grew(id, &body),
             Kind::Credit => {
                 link.credit.read_by_peer = link.credit.read_by_peer.saturating_add(word);

@@ -64,6 +64,19 @@ pub(super) struct Stream {
     pub unpaid: u64,
 }
 
+/// A message whose pieces are still coming.
+pub(super) struct Long {
+    pub header: Header,
+    pub len: usize,
+    pub bytes: Vec<u8>,
+}
+
+impl Long {
+    pub fn new(header: Header, len: usize) -> Self {
+        Self { header, len, bytes: Vec::with_capacity(len) }
+    }
+}
+
 /// How far the exchange of `Goodbye`s has come.
 #[derive(Default)]
 pub(super) struct Parting {
@@ -92,6 +105,7 @@ pub(super) struct Link {
     pub early: FxHashMap<Sequence, (Header, Payload)>,
     /// The message whose parts are still being announced.
     pub assembling: Option<Letter>,
+    pub long: Option<Long>,
     pub fetches: Fetches,
     pub credit: Credit,
     pub stream: Stream,
@@ -129,6 +143,7 @@ impl Link {
             next_in: Sequence(0),
             early: FxHashMap::default(),
             assembling: None,
+            long: None,
             fetches: Fetches::default(),
             credit: Credit::default(),
             stream: Stream::default(),

@@ -6,6 +6,7 @@ use super::flight::{Body, Purpose};
 use super::link::cost;
 use super::{Engine, Keep};
 use crate::ucx::Delivery;
+use crate::wire::long::{self, LONG_BYTES};
 use crate::wire::{Channel, Frame, Header, Kind, Layout, PART_BYTES, Sequence};
 use crate::{Memory, Span};
 
@@ -61,6 +62,15 @@ impl Engine {
         if let ([], &[frame]) = (to.header, frames)
             && (1..=PART_BYTES).contains(&frame.len)
         {
+            if let Some(piece) = self.piece_for(id, frame) {
+                let length = Body::Owned(long::encode_length(frame.len));
+                self.post(id, header(Kind::Long), length, Delivery::Eager, purpose);
+                for offset in (0..frame.len).step_by(piece) {
+                    let piece = Body::Lent(frame.slice(offset, piece.min(frame.len - offset)));
+                    self.post(id, Header::new(Kind::Piece, 0), piece, Delivery::Eager, purpose);
+                }
+                return Ok(sent);
+            }
             let header = Header { memory: frame.memory, ..header(Kind::Single) };
             self.post(id, header, Body::Lent(frame), Delivery::Any, purpose);
             return Ok(sent);
@@ -91,6 +101,14 @@ impl Engine {
             }
         }
         Ok(sent)
+    }
+
+    /// The size of a frame's pieces, if it is best sent in some.
+    #[inline]
+    fn piece_for(&self, link: u32, frame: Span) -> Option<usize> {
+        let may = frame.memory == Memory::Host && frame.len <= LONG_BYTES;
+        let path = may.then(|| self.path_of(link)).flatten();
+        path.map(|path| path.endpoint.most_eager).filter(|&piece| piece < frame.len)
     }
 
     /// Whether a send that has just begun has nothing to wait for.

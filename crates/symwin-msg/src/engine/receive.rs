@@ -6,11 +6,11 @@
 use symwin_hal::{Error, Result};
 
 use super::letter::{Bytes, Holder, Letter, Part, Parts};
-use super::link::{SMALL_BYTES, cost};
+use super::link::{Long, SMALL_BYTES, cost};
 use super::{Engine, Keep};
 use crate::inbox::{ANY_LINK, Entry, Filter};
-use crate::ucx::Payload;
-use crate::wire::{Envelope, Header, Kind, RawHeader};
+use crate::ucx::{Expected, Payload};
+use crate::wire::{Envelope, Header, Kind};
 use crate::{Memory, Span, device};
 
 /// Where a letter is read to. The caller has checked that it fits.
@@ -164,11 +164,11 @@ impl Engine {
     }
 
     /// The header that the link's next packet has, if it is a whole message for this receive.
-    fn header_for(&self, Landing { ticket, link: id, tag, .. }: Landing) -> Option<RawHeader> {
+    fn header_for(&self, Landing { ticket, link: id, tag, .. }: Landing) -> Option<Header> {
         let link = self.links.get(&id)?;
-        let is_plain = link.ended.is_none() && link.assembling.is_none() && link.early.is_empty();
+        let is_between = link.assembling.is_none() && link.long.is_none() && link.early.is_empty();
         let header = Header { link: id, sequence: link.next_in, ..Header::new(Kind::Single, tag) };
-        (is_plain && self.inbox.is_first(ticket, id)).then(|| header.encode())
+        (link.ended.is_none() && is_between && self.inbox.is_first(ticket, id)).then_some(header)
     }
 
     /// Like [`spin`](Self::spin), but the receive's message may go straight to its buffer.
@@ -183,17 +183,23 @@ impl Engine {
         };
         let place = landing.buffer.slice(0, landing.buffer.len.min(self.limits.max_message_bytes));
         // SAFETY: the caller vouches for the buffer.
-        let (worked, placed) = unsafe { ucx.progress_into(rounds, header, place) };
-        if let Some(len) = placed
+        let (worked, got) = unsafe { ucx.progress_into(rounds, Expected::new(header, place)) };
+        if let Some(len) = got.len
             && let Some(link) = self.links.get_mut(&landing.link)
         {
-            link.heard = true;
-            link.next_in.advance();
-            self.inbox.cancel(landing.ticket, landing.link);
-            self.repay(landing.link, cost(len));
-            self.placed = placed;
+            (link.heard, link.next_in) = (true, got.header.sequence);
+            if got.is_in_part() {
+                // The buffer is only lent for this call, so the rest is gathered apart from it.
+                let long = link.long.insert(Long::new(header, len));
+                // SAFETY: that many bytes have just been written there.
+                long.bytes.extend(unsafe { std::slice::from_raw_parts(place.address, got.filled) });
+            } else {
+                self.inbox.cancel(landing.ticket, landing.link);
+                self.repay(landing.link, cost(len));
+                self.placed = Some(len);
+            }
         }
-        self.follow_up(worked || placed.is_some())
+        self.follow_up(worked || got.len.is_some())
     }
 
     /// After `Some`, the ticket is spent. A message shorter than `bare_below` may come as bytes.

@@ -8,9 +8,11 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use symwin_hal::Error;
 
 use super::flight::{Body, Purpose};
+use super::{Landing, Taken};
+use crate::inbox::Filter;
 use crate::ucx::Delivery;
-use crate::wire::{Frame, Header, Kind, Layout, Sequence};
-use crate::{Context, Endpoint, Listener, Match, Memory, Options, Wait, Worker};
+use crate::wire::{Channel, Frame, Header, Kind, Layout, Sequence, long};
+use crate::{Context, Endpoint, Listener, Match, Memory, Options, Span, Wait, Worker};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -43,6 +45,7 @@ fn a_claim_past_a_limit_ends_that_link_alone() {
     for (kind, body, limit) in [
         (Kind::Envelope, layout(&[1 << 50]), "max_message_bytes"),
         (Kind::Envelope, layout(&[0; 5]), "max_frames"),
+        (Kind::Long, long::encode_length(1 << 50), "of at most 131072"),
         (Kind::Single, vec![0; (1 << 20) + 1], "max_message_bytes"),
     ] {
         let (bad, server) = pair(&client, &listener);
@@ -80,6 +83,8 @@ fn any_run_of_packets_ends_the_link_cleanly() {
         2 => len().prop_map(|len| (Kind::Single, vec![1; len])),
         1 => prop::collection::vec(len(), 0..3).prop_map(|lens| (Kind::Envelope, layout(&lens))),
         1 => len().prop_map(|len| (Kind::Part, vec![1; len])),
+        1 => len().prop_map(|len| (Kind::Long, long::encode_length(len))),
+        1 => len().prop_map(|len| (Kind::Piece, vec![1; len])),
     ];
     let config = Config { cases: 200, rng_seed: RngSeed::Fixed(1), ..Default::default() };
     let runs = prop::collection::vec((packet, 0..4_u64), 1..8);
@@ -111,4 +116,39 @@ fn a_small_send_ends_though_its_receiver_never_rests() {
         }
         send.join().unwrap().unwrap();
     });
+}
+
+#[test]
+fn pieces_land_in_a_spinning_receive_or_are_gathered_if_they_stall() {
+    let ((_worker, listener), client) = (server(), Worker::new().unwrap());
+    let (client, server) = pair(&client, &listener);
+    let filter = Filter { link: server.link(), channel: Channel::Tagged, tags: 7.into() };
+    for (room, stalls) in [(6, false), (6, true), (5, false)] {
+        let (mut engine, mut buffer) = (server.shared().lock().unwrap(), vec![0; room]);
+        let Ok(Err(ticket)) = engine.claim(filter) else { panic!("nothing has been sent") };
+        let place = Span::host(buffer.as_mut_ptr(), room);
+        let landing = Landing { ticket, link: filter.link, tag: 7, buffer: place };
+        inject(&client, Kind::Long, 7, long::encode_length(6));
+        inject(&client, Kind::Piece, 0, vec![1, 2]);
+        while stalls
+            && engine.link(filter.link).unwrap().long.as_ref().is_none_or(|l| l.bytes.is_empty())
+        {
+            // SAFETY: the buffer outlives the call, and no message is whole yet.
+            unsafe { engine.spin_into(1, landing) };
+        }
+        inject(&client, Kind::Piece, 0, vec![3, 4, 5, 6]);
+        let taken = loop {
+            // SAFETY: the buffer outlives the call, and the poll follows.
+            unsafe { engine.spin_into(1, landing) };
+            if let Some(taken) = engine.poll_claim(ticket, filter, usize::MAX) {
+                break taken.unwrap();
+            }
+        };
+        match (taken, room, stalls) {
+            (Taken::Placed(6), 6, false) => assert_eq!(buffer, [1, 2, 3, 4, 5, 6]),
+            (Taken::Bytes(bytes), ..) => assert_eq!(bytes, [1, 2, 3, 4, 5, 6]),
+            _ => panic!("it was placed in a buffer of {room} bytes, or after a stall"),
+        }
+        assert!(room == 6 || buffer == [0; 5], "a message that does not fit was written");
+    }
 }

@@ -20,8 +20,8 @@ pub(crate) struct Endpoint {
     api: &'static Api,
     handle: Handle,
     argument: Arc<Labelled>,
-    /// A message longer than this is offered, whatever UCX would choose.
-    most_eager: usize,
+    /// A packet longer than this is offered, whatever UCX would choose.
+    pub most_eager: usize,
 }
 
 // SAFETY: it is used under its worker's lock.

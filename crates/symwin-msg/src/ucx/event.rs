@@ -1,15 +1,15 @@
 //! What UCX reports. Its callbacks only queue events, so they never re-enter the engine.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::Failure;
 use super::context::memory_type;
 use super::sys::*;
+use super::{Expected, Failure};
+use crate::Memory;
 use crate::wire::RawHeader;
-use crate::{Memory, Span};
 
 pub(crate) enum Event {
     Arrived { header: RawHeader, payload: Payload },
@@ -56,10 +56,8 @@ pub(super) fn started(pointer: StatusPtr) -> Started {
 #[derive(Default)]
 pub(super) struct Queue {
     pub events: RefCell<VecDeque<Event>>,
-    /// A packet that makes no event, and its place in host memory.
-    pub expected: Cell<Option<(RawHeader, Span)>>,
-    /// The length of that packet, once it is there.
-    pub placed: Cell<Option<usize>>,
+    /// A message that makes no event.
+    pub expected: RefCell<Option<Expected>>,
 }
 
 // SAFETY: UCP makes these callbacks only from within calls on the worker, never from its own
@@ -120,25 +118,16 @@ pub(super) unsafe extern "C" fn on_packet(
     }
     // SAFETY: the header has this size, checked above, and an array of bytes needs no alignment.
     let (header, offered) = (unsafe { *header }, param.recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV != 0);
-    if let Some((expected, place)) = queue.expected.get()
-        && header == expected
-        && !offered
-        && (1..=place.len).contains(&len)
-    {
-        // SAFETY: an eager message's bytes are at `data`, and `progress_into` vouches for the place.
-        unsafe { place.address.copy_from_nonoverlapping(data, len) };
-        queue.expected.set(None);
-        queue.placed.set(Some(len));
-        return UCS_OK;
+    if offered {
+        let payload = Payload::Offered(Offer { descriptor: data as usize, len });
+        queue.push(Event::Arrived { header, payload });
+        return UCS_INPROGRESS;
     }
-    let (payload, status) = if offered {
-        (Payload::Offered(Offer { descriptor: data as usize, len }), UCS_INPROGRESS)
-    } else if len == 0 {
-        (Payload::Here(Vec::new()), UCS_OK)
-    } else {
-        // SAFETY: an eager message's `len` bytes are at `data` during the callback.
-        (Payload::Here(unsafe { std::slice::from_raw_parts(data, len) }.to_vec()), UCS_OK)
-    };
-    queue.push(Event::Arrived { header, payload });
-    status
+    // SAFETY: an eager message's `len` bytes are at `data` during the callback.
+    let body = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } };
+    // SAFETY: `progress_into` vouches for the place.
+    if !queue.expected.borrow_mut().as_mut().is_some_and(|e| unsafe { e.take(header, body) }) {
+        queue.push(Event::Arrived { header, payload: Payload::Here(body.to_vec()) });
+    }
+    UCS_OK
 }

@@ -6,6 +6,7 @@
 mod context;
 mod endpoint;
 mod event;
+mod expected;
 pub(crate) mod library;
 mod sys;
 mod worker;
@@ -13,5 +14,6 @@ mod worker;
 pub(crate) use context::{Context, Registration};
 pub(crate) use endpoint::{Delivery, Endpoint, RemoteKey};
 pub(crate) use event::{Event, Offer, Payload, Request, Started};
+pub(crate) use expected::Expected;
 pub(crate) use library::Failure;
 pub(crate) use worker::Worker;

@@ -8,12 +8,15 @@ use symwin_hal::{Error, Result};
 
 use super::event::{Queue, on_fetched, on_packet, started};
 use super::sys::*;
-use super::{Context, Event, Failure, Offer, Started};
+use super::{Context, Event, Expected, Failure, Offer, Started};
 use crate::Span;
-use crate::wire::RawHeader;
 
 /// The one active-message id that carries all of symwin's packets.
 pub(super) const PACKET_ID: u32 = 0;
+
+/// How often UCX is asked for a message's next piece, which is a microsecond behind the last.
+const PIECE_ROUNDS: usize = 512;
+const MOST_PIECES: usize = 64;
 
 pub(crate) struct Worker {
     pub(super) api: &'static Api,
@@ -86,22 +89,23 @@ impl Worker {
             || !self.queue.events.borrow().is_empty()
     }
 
-    /// The same, but a packet with this header whose bytes come with it and fit is copied to
-    /// `place`, and makes no event. Also gives its length.
+    /// The same, but the `expected` message makes no event, and is waited for while its pieces flow.
     ///
     /// # Safety
-    /// `place` is host memory that is writable during the call.
+    /// Its place is host memory that is writable during the call.
     #[inline]
-    pub unsafe fn progress_into(
-        &mut self,
-        rounds: usize,
-        header: RawHeader,
-        place: Span,
-    ) -> (bool, Option<usize>) {
-        self.queue.expected.set(Some((header, place)));
+    pub unsafe fn progress_into(&mut self, rounds: usize, expected: Expected) -> (bool, Expected) {
+        self.queue.expected.replace(Some(expected));
         let worked = self.progress(rounds);
-        self.queue.expected.set(None);
-        (worked, self.queue.placed.take())
+        for _ in 0..MOST_PIECES {
+            let is_in_part =
+                self.queue.expected.borrow().as_ref().is_some_and(Expected::is_in_part);
+            if !(is_in_part && self.queue.events.borrow().is_empty() && self.progress(PIECE_ROUNDS))
+            {
+                break;
+            }
+        }
+        (worked, self.queue.expected.take().unwrap_or(expected))
     }
 
     /// Asks to be woken through the descriptor. False if there is work to do first.

@@ -32,14 +32,18 @@ pub(crate) enum Kind {
     Attached,
     /// The sender is done with the region whose id is the word.
     Detach,
+    /// A message of one frame, whose length is the body. The word is the tag, and `Piece`s follow.
+    Long,
+    /// The next bytes of the last `Long`.
+    Piece,
 }
 
 impl Kind {
-    pub const ALL: [Self; 12] = {
+    pub const ALL: [Self; 14] = {
         use Kind::*;
         [
             Hello, Single, Envelope, Part, Bytes, Credit, Hurry, Ping, Goodbye, Attach, Attached,
-            Detach,
+            Detach, Long, Piece,
         ]
     };
 }

@@ -5,6 +5,7 @@
 mod envelope;
 mod header;
 mod hello;
+pub(crate) mod long;
 mod reader;
 mod token;
 
