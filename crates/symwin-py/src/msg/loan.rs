@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use pyo3::{ffi, intern};
 use symwin::Device;
 use symwin::msg::{Buffer, BufferMut, Memory, Span};
+use symwin_hal::gpu::Gpu;
 
 use super::lock;
 use super::operation::Alarm;
@@ -138,8 +139,11 @@ fn hold_plain(object: &Bound<'_, PyAny>, purpose: Use) -> PyResult<Option<(Hold,
     let span = match view.device() {
         gpu @ (Device::Cuda(ordinal) | Device::Hip(ordinal)) => {
             let memory = if gpu == Device::Hip(ordinal) { Memory::Rocm } else { Memory::Cuda };
-            let stream = array.owner.stream(py, ordinal)?.as_raw();
-            Span::device(memory, ordinal as u32, address as usize, len, stream)
+            let stream = array.owner.stream(py, ordinal)?;
+            // The call waits for the stream too, but with the GIL, which the stream's work may need.
+            // It is also the one to report a failure.
+            let _ = py.detach(|| Gpu::open(ordinal)?.enter()?.drain(stream));
+            Span::device(memory, ordinal as u32, address as usize, len, stream.as_raw())
         }
         _ => Span::host(address, len),
     };
