@@ -1,4 +1,7 @@
-"""SYMWIN_TEST_CUTE names a folder from cute_probes.py, for a GPU machine that lacks CuTe DSL."""
+"""SYMWIN_TEST_CUTE names a folder from cute_probes.py, for a GPU machine that lacks CuTe DSL.
+
+Its folder `hosts` has the variant of that name.
+"""
 
 import os
 import subprocess
@@ -11,14 +14,15 @@ only = pytest.mark.only
 
 
 @pytest.fixture(scope="session")
-def cute_folder(tmp_path_factory):
+def cute_folder(tmp_path_factory, world):
     if "SYMWIN_TEST_CUTE" in os.environ:
-        return Path(os.environ["SYMWIN_TEST_CUTE"])
+        return Path(os.environ["SYMWIN_TEST_CUTE"], "hosts" if world.hosts else "")
     import torch
 
     folder, script = tmp_path_factory.mktemp("cute"), Path(__file__).with_name("cute_probes.py")
     target = "sm_{}{}a".format(*torch.cuda.get_device_capability())
-    subprocess.run([sys.executable, script, target, folder], check=True)
+    variant = "hosts" if world.hosts else "whole"
+    subprocess.run([sys.executable, script, target, folder, variant], check=True)
     return folder
 
 

@@ -1,8 +1,8 @@
 """The kernels of probes.cu, in CuTe DSL. They compile without a GPU:
 
 python cute_probes.py sm_90a FOLDER            writes device.cubin and device.ptx
-python cute_probes.py sm_90a FOLDER quick      the same with each call for only one team,
-                                               and the code for other hosts only in some
+python cute_probes.py sm_90a FOLDER hosts      with the code for other hosts; only warps hammer
+python cute_probes.py sm_90a FOLDER quick      that without the faults, and less of that code
 """
 
 import sys
@@ -133,7 +133,7 @@ def device(
     rounds: Int32,
     n: Int32,
     probe: Int32,
-    quick: cutlass.Constexpr,
+    variant: cutlass.Constexpr,
 ):
     seen = words_at(cute.make_ptr(Int32, address, cutlass.AddressSpace.gmem))
     block, index, size = (
@@ -142,11 +142,12 @@ def device(
         cute.arch.block_dim()[0],
     )
     thread, handles = block * size + index, (comm, outbox, inbox, words, signals)
-    if cutlass.const_expr(not quick):
+    if cutlass.const_expr(variant == "whole"):
         if probe == 0:
             hammer(BLOCK, block, index, size, handles, seen, choice, rounds, n)
         if probe == 2:
             hammer(THREAD, thread, Int32(0), Int32(1), handles, seen, choice, rounds, n)
+    if cutlass.const_expr(variant != "quick"):  # noqa: SIM102
         if probe == 5:
             stray(handles, seen, choice, n)
     if probe == 1:
@@ -168,20 +169,21 @@ def launch(
     address: Int64,
     a: Int32,
     b: Int32,
-    quick: cutlass.Constexpr,
+    variant: cutlass.Constexpr,
 ):
     # A block size that is not a constant leaves it to the launch.
-    kernel = device(comm, outbox, inbox, words, signals, address, a, b, a + b, a - b, quick)
+    kernel = device(comm, outbox, inbox, words, signals, address, a, b, a + b, a - b, variant)
     kernel.launch(grid=[a, 1, 1], block=[b, 1, 1])
 
 
-def main(target, folder, quick=None):
+def main(target, folder, variant="whole"):
     handles = sw.Comm(), *(sw.Window(Int32) for _ in range(3)), sw.Signal()
-    for each in handles[1:4] if quick else ():
+    for each in {"whole": handles, "hosts": (), "quick": handles[:4]}[variant]:
         each._spans_hosts = False
+    Path(folder).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as dump:
         options = f"--gpu-arch {target} --keep-ptx --keep-cubin --dump-dir {dump}"
-        cute.compile(launch, *handles, Int64(0), Int32(1), Int32(1), bool(quick), options=options)
+        cute.compile(launch, *handles, Int64(0), Int32(1), Int32(1), variant, options=options)
         for suffix in (".ptx", ".cubin"):
             (made,) = Path(dump).glob(f"*{suffix}")
             Path(folder, "device" + suffix).write_bytes(made.read_bytes())

@@ -22,6 +22,8 @@ def shapes(world, language):
     """(team, blocks, threads, teams, elements for each) and the rounds of a launch."""
     if world.real_gpu:
         teams = [(BLOCK, 8, 128, 8, 4099), (WARP, 2, 128, 8, 1024), (THREAD, 2, 32, 64, 6)]
+        if world.hosts and language not in ("c++", "triton"):
+            return teams[1:2], 300
         return teams[: 1 if language == "triton" else 3], 300
     if language == "triton":
         return [(BLOCK, 2, None, 2, 131)], 2

@@ -20,10 +20,21 @@ LOADING = threading.Lock()
 PROBES = {"pile": 3, "tour": 4, "stray": 5}
 
 
+def is_double():
+    return "SYMWIN_NVRTC_LIBRARY" in os.environ or "SYMWIN_HIPRTC_LIBRARY" in os.environ
+
+
 @functools.cache
-def cubin_kernel(language, device):
+def cubin_kernel(language, device, only=None):
+    """With the code for other hosts, a GPU's compiler takes minutes over all the probes at once. So
+    it gets them without, or else `only` one probe and choice."""
     if language == "c++":
-        return symwin.Kernel((FOLDER / "probes.cu").read_text(), "device", device=device)
+        source = (FOLDER / "probes.cu").read_text()
+        if only:
+            source = source.replace("p.probe", str(only[0])).replace("p.choice", str(only[1]))
+        elif not is_double():
+            source = f"#define SYMWIN_ONE_HOST\n{source}"
+        return symwin.Kernel(source, "device", device=device)
     entry = re.search(r"\.entry (\w+)", (language / "device.ptx").read_text())[1]
     return symwin.Kernel((language / "device.cubin").read_bytes(), entry, device=device)
 
@@ -42,11 +53,13 @@ class Probes:
 
     def __init__(self, r, language, name, units=2, count=4):
         self.r, self.language, self.name, self.count = r, language, name, count
+        spans_hosts = len(r.comm.mapped_ranks) < r.size
+        self.one_at_a_time = language == "c++" and spans_hosts and not is_double()
         # Loading can wait for the GPU, so the ranks of a process do it before any of them launches.
         with LOADING:
             if language == "triton":
                 self.kernel = getattr(triton_probes(r.comm.device), name)
-            else:
+            elif not self.one_at_a_time:
                 self.kernel = cubin_kernel(language, r.comm.device)
         self.device_comm = r.comm.device_comm(barriers=units, counters=units, contexts=2)
         self.outbox, self.inbox = (r.comm.window(units * count, "int32") for _ in range(2))
@@ -67,13 +80,16 @@ class Probes:
         r, numbers = self.r, (choice, rounds, self.count, PROBES.get(self.name, team))
         if self.language == "triton":
             return self.prepare_triton(grid, numbers[:3])
+        if self.one_at_a_time:
+            self.kernel = cubin_kernel("c++", r.comm.device, only=(numbers[3], choice))
         handles = b"".join(owner.handle for owner in self.owners())
         scalars = struct.pack("Q4i", self.seen.address, *numbers)
         arguments = [handles + scalars]
         if self.language != "c++":
             arguments = [*np.frombuffer(handles + scalars[:8], np.int64), *np.int32(numbers)]
         block = block or (4 if "SYMWIN_CUDA_LIBRARY" in os.environ else 128)
-        return lambda: self.kernel.launch(*arguments, grid=grid, block=block, stream=r.stream)
+        kernel = self.kernel
+        return lambda: kernel.launch(*arguments, grid=grid, block=block, stream=r.stream)
 
     def prepare_triton(self, grid, numbers):
         import torch

@@ -43,7 +43,9 @@ fn the_check_finds_a_weaker_scope_and_the_read_only_cache() {
 #[test]
 fn programs_without_parameters() {
     for architecture in ARCHITECTURES {
-        Program::FIXED.into_iter().for_each(|program| check(program, architecture));
+        // The proxy's is long, and has nothing that depends on the architecture.
+        let is_due = |&program: &Program| program != Program::Proxy || architecture == "sm_90a";
+        Program::FIXED.into_iter().filter(is_due).for_each(|program| check(program, architecture));
     }
 }
 
