@@ -29,7 +29,9 @@ from tables import binary, print_table
 
 HERE = Path(__file__).parent
 PEER = HERE.parent / ".peers/device_nvshmem.so"
-ROUNDS, REPEATS = 2000, 7
+ROUNDS, REPEATS = 500, 7
+# An address may lie in the near or the far half of the L2, so a launch goes through several.
+PLACES = 8
 THREADS = (32, 256, 1024)
 # The elements of a put. None is the barrier.
 MOST = 4096
@@ -56,7 +58,7 @@ class Nvshmem:
         if comm.rank == 0:
             self.call("make_id", token)
         token = comm.broadcast(token.cuda(), 0).cpu()
-        self.call("start", token, comm.rank, comm.size, values.device.index, values, MOST)
+        self.call("start", token, comm.rank, comm.size, values.device.index, values, MOST, PLACES)
 
     def call(self, name: str, *arguments: torch.Tensor | int) -> None:
         words = [ctypes.c_void_p(x.data_ptr()) if torch.is_tensor(x) else x for x in arguments]
@@ -73,26 +75,26 @@ class Nvshmem:
             yield functools.partial(self.call, *rest, ROUNDS)
 
 
-def own_launches(owners: tuple, threads: int, count: int | None) -> dict[str, Launch]:
+def own_launches(places: list[tuple], threads: int, count: int | None) -> dict[str, Launch]:
     import device_dsl as dsl
 
-    name = "ping_pong" if count else "barriers"
-    owners, numbers = (owners, (count, ROUNDS)) if count else (owners[:1], (ROUNDS,))
+    name, numbers = ("ping_pong", (count, ROUNDS)) if count else ("barriers", (ROUNDS,))
+    places = places if count else [places[0][:1]] * PLACES
+    owners = places[0]
     source, device = (HERE / "device.cu").read_text(), owners[0].device
     kernel = symwin.Kernel(f"#define SYMWIN_ONE_HOST\n{source}", name, device=device)
     whole = symwin.Kernel(f"#define THREADS {threads}\n{source}", name, device=device)
-    in_triton, in_cute = (
-        [*map(dsl.ts.handle, owners), *numbers],
-        [*map(dsl.cs.handle, owners), *numbers],
-    )
-    triton_kernel = getattr(dsl, f"triton_{name}")
-    triton_kernel.warmup(*in_triton, num_warps=threads // 32, grid=(1,))
-    cute_kernel = dsl.cute.compile(getattr(dsl, f"cute_{name}"), threads, *in_cute)
+    in_cpp = [[*owners, *np.int32(numbers)] for owners in places]
+    in_triton = [[*map(dsl.ts.handle, owners), *numbers] for owners in places]
+    in_cute = [[*map(dsl.cs.handle, owners), *numbers] for owners in places]
+    triton_kernel, warps = getattr(dsl, f"triton_{name}"), threads // 32
+    triton_kernel.warmup(*in_triton[0], num_warps=warps, grid=(1,))
+    cute_kernel = dsl.cute.compile(getattr(dsl, f"cute_{name}"), threads, *in_cute[0])
     return {
-        "C++": lambda: kernel.launch(*owners, *np.int32(numbers), grid=1, block=threads),
-        "C++, any hosts": lambda: whole.launch(*owners, *np.int32(numbers), grid=1, block=threads),
-        "Triton": lambda: triton_kernel[(1,)](*in_triton, num_warps=threads // 32),
-        "CuTe": lambda: cute_kernel(*in_cute),
+        "C++": lambda: [kernel.launch(*each, grid=1, block=threads) for each in in_cpp],
+        "C++, any hosts": lambda: [whole.launch(*each, grid=1, block=threads) for each in in_cpp],
+        "Triton": lambda: [triton_kernel[(1,)](*each, num_warps=warps) for each in in_triton],
+        "CuTe": lambda: [cute_kernel(*each) for each in in_cute],
     }
 
 
@@ -115,15 +117,18 @@ def best_medians(comm: symwin.Comm, launches: list[tuple[str, Launch]]) -> dict[
 
 
 def latency(comm: symwin.Comm) -> tuple[list[str], list[list[str]]]:
-    outbox, inbox = comm.window(MOST, "int32"), comm.window(MOST, "int32")
-    owners = comm.device_comm(), outbox, inbox, comm.signals(1)
-    values = torch.from_dlpack(outbox.local).copy_(torch.arange(MOST) + comm.rank + 1)
+    values = torch.arange(MOST, dtype=torch.int32, device="cuda") + comm.rank + 1
+    device_comm, window = comm.device_comm(), functools.partial(comm.window, MOST, "int32")
+    places = [(device_comm, window(), window(), comm.signals(1)) for _ in range(PLACES)]
+    for _, outbox, _, _ in places:
+        torch.from_dlpack(outbox.local).copy_(values)
+    inbox = places[-1][2]
     peer, received, rows = Nvshmem(comm, values), torch.empty_like(values), []
     for count in CASES if comm.size == 2 else [None]:
         launches = []
         # NVSHMEM's barrier has too many registers for the largest block.
         for threads in THREADS if count else THREADS[:-1]:
-            launches += own_launches(owners, threads, count).items()
+            launches += own_launches(places, threads, count).items()
             launches += zip(itertools.repeat("NVSHMEM"), peer.launches(threads, count))
         for name, launch in launches if count else []:
             torch.from_dlpack(inbox.local).zero_()
@@ -132,7 +137,7 @@ def latency(comm: symwin.Comm) -> tuple[list[str], list[list[str]]]:
             if name == "NVSHMEM":
                 peer.call("read_inbox", received, MOST)
             assert (received == values + 1 - 2 * comm.rank)[:count].all(), name
-        hops = 2 * ROUNDS if count else ROUNDS
+        hops = PLACES * ROUNDS * (2 if count else 1)
         times = {name: time / hops for name, time in best_medians(comm, launches).items()}
         case = f"put with signal, {binary(4 * count)}" if count else f"barrier, {comm.size} ranks"
         ratio = times["NVSHMEM"] / times["C++"]

@@ -2,8 +2,14 @@
 #include <nvshmem.h>
 #include <nvshmemx.h>
 
-static int *outbox, *inbox;
-static uint64_t *ready, sent;
+#include <vector>
+
+struct Place {
+  int *outbox, *inbox;
+  uint64_t* ready;
+};
+static std::vector<Place> places;
+static uint64_t sent;
 
 // `form` picks among NVSHMEM's ways to make the same call. The fastest counts.
 __global__ void ping_pong(int* outbox, int* inbox, uint64_t* ready, uint64_t first, int count, int rounds, int form) {
@@ -36,25 +42,29 @@ int make_id(nvshmemx_uniqueid_t* id) {
   return *id = fresh, nvshmemx_get_uniqueid(id);
 }
 
-int start(nvshmemx_uniqueid_t* id, int rank, int size, int device, const int* values, int count) {
+int start(nvshmemx_uniqueid_t* id, int rank, int size, int device, const int* values, int count, int place_count) {
   nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
   cudaSetDevice(device);
   nvshmemx_set_attr_uniqueid_args(rank, size, id, &attributes);
   if (int code = nvshmemx_init_attr(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes)) return code;
-  outbox = (int*)nvshmem_calloc(count, sizeof(int)), inbox = (int*)nvshmem_calloc(count, sizeof(int));
-  ready = (uint64_t*)nvshmem_calloc(1, sizeof *ready);
-  return cudaMemcpy(outbox, values, count * sizeof(int), cudaMemcpyDefault);
+  auto zeros = [&] { return nvshmem_calloc(count, sizeof(int)); };
+  for (int i = 0; i < place_count; ++i) {
+    places.push_back({(int*)zeros(), (int*)zeros(), (uint64_t*)zeros()});
+    if (int code = cudaMemcpy(places[i].outbox, values, count * sizeof(int), cudaMemcpyDefault)) return code;
+  }
+  return 0;
 }
 
 int launch_ping_pong(int threads, int form, int count, int rounds) {
-  ping_pong<<<1, threads>>>(outbox, inbox, ready, sent, count, rounds, form);
+  for (Place& at : places) ping_pong<<<1, threads>>>(at.outbox, at.inbox, at.ready, sent, count, rounds, form);
   return sent += rounds, cudaGetLastError();
 }
 
 int launch_barriers(int threads, int form, int rounds) {
-  return barriers<<<1, threads>>>(rounds, form), cudaGetLastError();
+  for (size_t i = 0; i < places.size(); ++i) barriers<<<1, threads>>>(rounds, form);
+  return cudaGetLastError();
 }
 
-int read_inbox(int* to, int count) { return cudaMemcpy(to, inbox, count * sizeof(int), cudaMemcpyDefault); }
+int read_inbox(int* to, int count) { return cudaMemcpy(to, places.back().inbox, count * sizeof(int), cudaMemcpyDefault); }
 int stop() { return nvshmem_finalize(), 0; }
 }
