@@ -7,6 +7,7 @@ use serde::Serialize;
 use symwin::peer::Link;
 use symwin::{Device, Result};
 use symwin_hal::gpu::jit::{self, Compiler};
+use symwin_hal::gpu::nccl::Nccl;
 use symwin_hal::gpu::{Driver, Vendor};
 use symwin_hal::host::Isa;
 
@@ -98,6 +99,11 @@ impl Library {
         Self { name, version, cuda_variant: None, path: path.flatten(), error }
     }
 
+    fn nccl(vendor: Vendor) -> Self {
+        let found = Nccl::of(vendor).map(|it| (it.version.clone(), it.path.clone()));
+        Self::new(Nccl::name_for(vendor), found)
+    }
+
     fn ucx() -> Self {
         let ucx = Self::new("UCX", symwin::msg::Library::load().map(|it| (it.version, it.path)));
         // A wheel keeps what it bundles in a folder that is named for it.
@@ -155,6 +161,7 @@ impl Info {
             libraries: Vendor::ALL
                 .into_iter()
                 .flat_map(Library::of)
+                .chain(Vendor::ALL.map(Library::nccl))
                 .chain([Library::ucx()])
                 .collect(),
             devices,

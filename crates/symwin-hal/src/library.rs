@@ -1,11 +1,14 @@
 //! Finding and loading vendor libraries at run time.
 
 use std::ffi::OsStr;
+use std::fs::File;
+use std::os::fd::IntoRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use libloading::os::unix::{Library as Handle, RTLD_LOCAL, RTLD_NOW};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::{Error, Result};
 
@@ -121,7 +124,7 @@ impl Search {
         folders.flat_map(|folder| self.files.iter().map(move |file| folder.join(file))).collect()
     }
 
-    fn missing(&self, tried: Vec<String>) -> Error {
+    pub(crate) fn missing(&self, tried: Vec<String>) -> Error {
         let install = format!("{}, or set {} to its path", self.install, self.variable);
         Error::MissingLibrary { library: self.name.into(), tried, install }
     }
@@ -137,6 +140,24 @@ impl Library {
         unsafe { self.handle.get::<F>(name) }.map(|symbol| *symbol).map_err(|_| {
             self.search.missing(vec![format!("the copy found is too old: it has no {name}")])
         })
+    }
+
+    /// A library calls its own exported functions through the loader, which prefers those of a
+    /// preloaded stand-in. If there is one, this gives a second copy that prefers its own.
+    pub fn apart_from_stand_in(self, symbol: &str) -> Result<Self> {
+        // SAFETY: the symbol is only looked for.
+        let is_preloaded = unsafe { Handle::this().get::<*const u8>(STAND_IN) }.is_ok();
+        let Some(path) = self.path_of(symbol).filter(|_| is_preloaded) else { return Ok(self) };
+        // The loader knows a file by its inode, so it must be a true copy.
+        let copy = || {
+            let mut copy = File::from(memfd_create(self.search.name, MemfdFlags::CLOEXEC)?);
+            std::io::copy(&mut File::open(&path)?, &mut copy).map(|_| copy)
+        };
+        let copy = copy().map_err(|error| Error::os(format!("copying {}", path.display()), error))?;
+        // It stays open, since the loader would take a later file of the same name for it.
+        let handle = open(format!("/proc/self/fd/{}", copy.into_raw_fd()), libc::RTLD_DEEPBIND);
+        let handle = handle.map_err(|reason| self.search.missing(vec![reason]))?;
+        Ok(Self { handle: Box::leak(Box::new(handle)), ..self })
     }
 
     /// The file that defines `symbol`.

@@ -3,6 +3,7 @@
 //! `include/symwin` is the device API. `kernels` holds the collectives, which are written with it.
 
 pub mod abi;
+pub mod bridge;
 pub mod device;
 pub mod experts;
 pub mod proxy;
@@ -49,6 +50,8 @@ pub const HEADERS: &[(&str, &str)] = files!("include":
 
 const SOURCES: &[(&str, &str)] = files!("kernels":
     "barrier.cu",
+    "bridge.cu",
+    "bridge.cuh",
     "buffer.cuh",
     "call.cuh",
     "experts.cu",
@@ -62,6 +65,7 @@ const SOURCES: &[(&str, &str)] = files!("kernels":
     "experts_signal.cuh",
     "experts_slot.cuh",
     "fault.cuh",
+    "fold.cu",
     "inline.cu",
     "layout.cuh",
     "matrix.cuh",
@@ -95,6 +99,19 @@ pub enum Program {
     OneSided,
     /// The same on several hosts.
     Proxy,
+    /// What comes before and after NCCL's calls.
+    Bridge,
+    /// Reductions of what NCCL has brought.
+    Fold {
+        /// A type of `symwin/types.cuh`.
+        element: &'static str,
+        /// A member of `sw::Op`.
+        op: &'static str,
+        /// The number of ranks.
+        ranks: usize,
+        /// The ranks of each subtree that is reduced first.
+        group: usize,
+    },
     /// All-reduce, residual add and RMSNorm in one.
     ReduceNorm {
         /// A type of `symwin/types.cuh`.
@@ -130,8 +147,8 @@ pub enum Program {
 
 impl Program {
     /// The programs that have no parameters.
-    pub const FIXED: [Self; 6] =
-        [Self::Barrier, Self::Move, Self::UnevenMove, Self::Transfer, Self::OneSided, Self::Proxy];
+    pub const FIXED: [Self; 7] =
+        [Self::Barrier, Self::Move, Self::UnevenMove, Self::Transfer, Self::OneSided, Self::Proxy, Self::Bridge];
 
     /// Programs that have every kernel between them, for checks that must cover all.
     pub fn samples() -> impl Iterator<Item = Self> {
@@ -140,6 +157,7 @@ impl Program {
             Self::Reduce { element: "i64", op: "prod", ranks: 2 },
             Self::ReduceNorm { element: "bf16", ranks: 2 },
             Self::Rows { element: "f16" },
+            Self::Fold { element: "bf16", op: "scaled_sum", ranks: 4, group: 2 },
             Self::Experts { element: "bf16" },
             Self::FarExperts { element: "f32" },
         ])
@@ -155,6 +173,8 @@ impl Program {
             Self::FarExperts { .. } => experts::FAR_KERNELS,
             Self::OneSided => device::KERNELS,
             Self::Proxy => proxy::KERNELS,
+            Self::Bridge => bridge::KERNELS,
+            Self::Fold { .. } => bridge::FOLD_KERNELS,
             Self::Move => &["move_one_shot", "move_bulk"],
             Self::UnevenMove => &["move_uneven"],
             Self::Transfer => &["transfer_2", "transfer_16", "transfer_128"],
@@ -172,6 +192,8 @@ impl Program {
             Self::Rows { element } => rows::source(element),
             Self::OneSided => device::source(),
             Self::Proxy => proxy::source(),
+            Self::Bridge => bridge::source(),
+            Self::Fold { element, op, ranks, group } => bridge::fold_source(element, op, ranks, group),
             Self::Move => "#include \"move.cu\"\n".into(),
             Self::UnevenMove => "#define SW_UNEVEN\n#include \"move.cu\"\n".into(),
             Self::Transfer => "#include \"transfer.cu\"\n".into(),

@@ -28,6 +28,8 @@ pub struct Properties {
     pub max_threads: usize,
     /// Whether blocks can form clusters.
     pub clusters: bool,
+    /// Whether it is on a switch that can multicast and reduce, as NVSwitch can.
+    pub multicast: bool,
     /// All of its memory.
     pub memory_bytes: usize,
     /// Whether this process reaches it through MPS. Older drivers do not tell.
@@ -94,6 +96,7 @@ impl Driver {
             lanes: attribute(10)?,
             max_threads: attribute(1)?,
             clusters,
+            multicast: attribute(132).is_ok_and(|supported| supported != 0),
             memory_bytes,
             mps: attribute(133).ok().map(|enabled| enabled != 0),
         })

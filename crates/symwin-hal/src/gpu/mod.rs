@@ -9,6 +9,7 @@ mod hip;
 pub mod jit;
 mod memory;
 mod module;
+pub mod nccl;
 mod peer;
 mod stream;
 mod vendor;

@@ -105,6 +105,9 @@ class Reducer {
   using R = detail::Reduction<T, op == Op::scaled_sum ? Op::sum : op, N>;
   static constexpr u32 kWidth = sizeof(Pack) / sizeof(T);
   struct Elements { T at[kWidth]; };
+
+ public:
+  // The steps of `reduce`, for a caller who walks the tree itself.
   struct Accs { typename R::Acc at[kWidth]; };
 
   static SW_FN Accs lift(Pack pack, const u64* scale) {
@@ -129,6 +132,7 @@ class Reducer {
     return bit_cast<Pack>(elements);
   }
 
+ private:
   template <u32 Count>
   static SW_FN Accs tree(const Pack* packs, const u64* scales) {
     if constexpr (Count == 1) {
