@@ -75,11 +75,12 @@ def gpu():
 
 @pytest.fixture(scope="session")
 def double():
-    """The variables that put the test double in the place of the driver and of NVRTC."""
+    """The variables that put the test double in the place of the driver, NVRTC and NCCL."""
     library = str(build_double("cuda.cpp", "nvrtc.cpp"))
     return {
         "SYMWIN_CUDA_LIBRARY": library,
         "SYMWIN_NVRTC_LIBRARY": library,
+        "SYMWIN_NCCL_LIBRARY": str(build_double("nccl.cpp")),
         "SYMWIN_CACHE": str(ROOT / "target/double-kernels"),
     }
 
@@ -91,6 +92,7 @@ def hipmock():
     return {
         "SYMWIN_HIP_LIBRARY": library,
         "SYMWIN_HIPRTC_LIBRARY": library,
+        "SYMWIN_RCCL_LIBRARY": str(build_double("nccl.cpp")),
         "SYMWIN_CACHE": str(ROOT / "target/double-kernels"),
     }
 
@@ -103,7 +105,7 @@ def world(request):
         environment |= request.getfixturevalue(device)
     if device == "cuda":
         environment |= request.getfixturevalue("gpu")
-        queues = "32" if mode == "threads" else "2"
+        queues = "2" if mode == "processes" else "32"
         environment |= {"CUDA_DEVICE_MAX_CONNECTIONS": queues, "GPU_MAX_HW_QUEUES": queues}
     workers = Workers(environment)
     first_gpu = "hip:0" if "SYMWIN_HIP_LIBRARY" in environment else "cuda:0"

@@ -23,6 +23,8 @@ def as_threads(body, size, options):
 
 def as_host(host, function, *arguments):
     os.environ["SYMWIN_HOST_ID"] = str(host)
+    # NCCL refuses two ranks on one GPU of one host, and reads this only once.
+    os.environ["NCCL_HOSTID"] = f"process-{os.getpid()}"
     return function(*arguments)
 
 

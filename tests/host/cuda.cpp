@@ -1,7 +1,7 @@
 // A test double of the CUDA driver, with four small GPUs that run kernels on the host.
 //
 // It is strict where one real card is lenient: streams, events and kernels only work with their
-// own GPU current; GPU 3 has no peer access and no clusters; only GPUs 0 and 1 have atomics
+// own GPU current; GPU 3 has no peer access, multicast or clusters; only GPUs 0 and 1 have atomics
 // between them; and loading or freeing waits for the GPU to go idle while it holds up every launch,
 // as the real driver may.
 #include <dlfcn.h>
@@ -25,7 +25,6 @@
 #include "launch.hpp"
 
 using Work = std::function<void()>;
-using Graph = std::vector<Work>;
 using Lock = std::unique_lock<std::mutex>;
 using sw::u64;
 
@@ -39,6 +38,23 @@ constexpr size_t kMemory = 16ull << 30, kGranule = 1 << 16;
 #endif
 thread_local int current = FIRST_GPU;
 
+struct Stream;
+
+// The work of each stream of a capture. An event of it is a flag, and each replay has its own.
+struct Graph {
+  std::map<Stream*, std::vector<Work>> branches;
+  size_t events = 0;
+  static inline thread_local std::atomic<bool>* flags;
+
+  void replay() const {
+    std::vector<std::atomic<bool>> own(events);
+    std::vector<std::jthread> threads;
+    for (auto& branch : branches) {
+      threads.emplace_back([&] { flags = own.data(); for (const Work& work : branch.second) work(); });
+    }
+  }
+};
+
 struct Stream {
   int gpu;
   std::mutex mutex;
@@ -50,7 +66,7 @@ struct Stream {
   int push(Work work) {
     if (gpu != current) return kWrongGpu;
     Lock lock(mutex);
-    if (capture) return capture->push_back(work), kOk;
+    if (capture) return capture->branches[this].push_back(work), kOk;
     queue.push_back(work);
     if (queue.size() == 1) std::thread([this] { serve(); }).detach();
     return kOk;
@@ -101,6 +117,9 @@ struct Event {
   Records* records;
   std::mutex mutex;
   std::shared_ptr<std::atomic<u64>> time = std::make_shared<std::atomic<u64>>(1);
+  // Where it was last recorded in a capture.
+  Graph* graph;
+  size_t flag;
   auto latest() { return Lock(mutex), time; }
 };
 
@@ -174,6 +193,9 @@ static int allocate(u64* address, size_t bytes, Kind kind) {
 
 extern "C" {
 
+// For the double of NCCL.
+int double_launch(Stream* stream, Work work) { return Lock(state.driver), resolve(stream)->push(work); }
+
 int cuInit(unsigned) { return kOk; }
 int cuDriverGetVersion(int* version) {
   return *version = atoi(getenv("DOUBLE_DRIVER_VERSION") ?: "13000"), kOk;
@@ -185,14 +207,16 @@ int cuDeviceGet(int* gpu, int ordinal) { return *gpu = ordinal, kOk; }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Test double"), kOk; }
 int cuDeviceGetUuid_v2(char* uuid, int gpu) { return memset(uuid, gpu, 16), kOk; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = kMemory, kOk; }
-int cuDeviceCanAccessPeer(int* can, int from, int to) { return *can = from != to && reaches(from, to), kOk; }
+int cuDeviceCanAccessPeer(int* can, int from, int to) {
+  return *can = from != to && (reaches(from, to) || getenv("DOUBLE_CLAIMS_ACCESS")), kOk;
+}
 int cuDeviceGetP2PAttribute(int* value, int id, int from, int to) {
   int values[] = {from + to > 1, reaches(from, to), from + to == 1, reaches(from, to) && from < to};
   return from == to ? kInvalid : (*value = values[id - 1], kOk);
 }
 int cuDeviceGetAttribute(int* value, int id, int gpu) {
   std::map<int, int> values{{1, kThreads}, {10, sw::arch::kLanes}, {16, 10}, {75, 9}, {76, 0}, {133, 0}};
-  values.insert({{97, kDynamicBytes}, {120, gpu != 3}});
+  values.insert({{97, kDynamicBytes}, {120, gpu != 3}, {132, gpu != 3}});
   return values.count(id) ? *value = values[id], kOk : kInvalid;
 }
 
@@ -336,6 +360,10 @@ int cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) { return cu
 int cuStreamDestroy_v2(Stream*) { return kOk; }
 int cuStreamSynchronize(Stream* stream) { return resolve(stream)->drain(); }
 int cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  if (event->graph) {
+    resolve(stream)->capture = event->graph;
+    return resolve(stream)->push([flag = event->flag] { while (!Graph::flags[flag]) usleep(50); });
+  }
   if (Records* records = event->records) {
     return resolve(stream)->push([=, due = u64(records->made)] { while (records->reached < due) usleep(50); });
   }
@@ -345,11 +373,15 @@ int cuStreamGetCaptureInfo_v2(Stream* stream, int* status, u64* id, void*, void*
   return *id = u64(resolve(stream)->capture), *status = *id != 0, kOk;
 }
 int cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capture = new Graph, kOk; }
-int cuStreamEndCapture(Stream* stream, Graph** graph) { return *graph = stream->capture, stream->capture = 0, kOk; }
+int cuStreamEndCapture(Stream* stream, Graph** graph) {
+  *graph = std::exchange(stream->capture, nullptr);
+  for (auto& [branch, _] : (*graph)->branches) branch->capture = nullptr;
+  return kOk;
+}
 int cuThreadExchangeStreamCaptureMode(int*) { return kOk; }
 int cuGraphInstantiateWithFlags(Graph** copy, Graph* graph, u64) { return *copy = new Graph(*graph), kOk; }
 int cuGraphLaunch(Graph* graph, Stream* stream) {
-  return resolve(stream)->push([works = *graph] { for (const Work& work : works) work(); });
+  return resolve(stream)->push([copy = *graph] { copy.replay(); });
 }
 int cuGraphDestroy(Graph* graph) { return delete graph, kOk; }
 int cuGraphExecDestroy(Graph* graph) { return delete graph, kOk; }
@@ -367,6 +399,9 @@ int cuEventDestroy_v2(Event* event) {
 }
 int cuEventRecord(Event* event, Stream* stream) {
   if (event->gpu != current) return kWrongGpu;
+  if ((event->graph = resolve(stream)->capture)) {
+    return resolve(stream)->push([flag = event->flag = event->graph->events++] { Graph::flags[flag] = true; });
+  }
   if (Records* records = event->records) {
     return resolve(stream)->push([=, number = ++records->made] { records->reached = number; });
   }

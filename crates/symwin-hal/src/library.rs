@@ -153,7 +153,8 @@ impl Library {
             let mut copy = File::from(memfd_create(self.search.name, MemfdFlags::CLOEXEC)?);
             std::io::copy(&mut File::open(&path)?, &mut copy).map(|_| copy)
         };
-        let copy = copy().map_err(|error| Error::os(format!("copying {}", path.display()), error))?;
+        let copy =
+            copy().map_err(|error| Error::os(format!("copying {}", path.display()), error))?;
         // It stays open, since the loader would take a later file of the same name for it.
         let handle = open(format!("/proc/self/fd/{}", copy.into_raw_fd()), libc::RTLD_DEEPBIND);
         let handle = handle.map_err(|reason| self.search.missing(vec![reason]))?;

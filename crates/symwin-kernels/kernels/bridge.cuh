@@ -34,8 +34,9 @@ struct Track {
 struct Progress {
   // The host sets the first when the communicator has failed, and the second once NCCL is aborted.
   u64 failed, released;
-  // The last collective whose output is right, and whether any output has been poisoned.
-  u64 good, spoiled;
+  // The last collective whose output is right, whether any output has been poisoned, and the first
+  // collective of which that is so.
+  u64 good, spoiled, first_spoiled;
   // kMismatch, with `heads`, or kDispute, with `disputed`.
   u64 reason;
   Note disputed;

@@ -59,6 +59,7 @@ pub struct Progress {
     pub released: AtomicU64,
     pub good: AtomicU64,
     pub spoiled: AtomicU64,
+    pub first_spoiled: AtomicU64,
     pub reason: AtomicU64,
     pub disputed: Note<AtomicU64>,
     pub tracks: [Track; TRACKS],

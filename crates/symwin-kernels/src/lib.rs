@@ -147,8 +147,15 @@ pub enum Program {
 
 impl Program {
     /// The programs that have no parameters.
-    pub const FIXED: [Self; 7] =
-        [Self::Barrier, Self::Move, Self::UnevenMove, Self::Transfer, Self::OneSided, Self::Proxy, Self::Bridge];
+    pub const FIXED: [Self; 7] = [
+        Self::Barrier,
+        Self::Move,
+        Self::UnevenMove,
+        Self::Transfer,
+        Self::OneSided,
+        Self::Proxy,
+        Self::Bridge,
+    ];
 
     /// Programs that have every kernel between them, for checks that must cover all.
     pub fn samples() -> impl Iterator<Item = Self> {
@@ -193,7 +200,9 @@ impl Program {
             Self::OneSided => device::source(),
             Self::Proxy => proxy::source(),
             Self::Bridge => bridge::source(),
-            Self::Fold { element, op, ranks, group } => bridge::fold_source(element, op, ranks, group),
+            Self::Fold { element, op, ranks, group } => {
+                bridge::fold_source(element, op, ranks, group)
+            }
             Self::Move => "#include \"move.cu\"\n".into(),
             Self::UnevenMove => "#define SW_UNEVEN\n#include \"move.cu\"\n".into(),
             Self::Transfer => "#include \"transfer.cu\"\n".into(),

@@ -27,6 +27,8 @@ pub struct Config {
     pub(crate) part_of: Option<(JobId, Arc<World>, usize)>,
     pub(crate) calls_made: u64,
     pub(crate) denies_atomics: bool,
+    /// Set once peer access has turned out not to work.
+    pub(crate) maps_no_gpu: bool,
 }
 
 impl Config {
@@ -74,8 +76,8 @@ impl Config {
         self
     }
 
-    /// Whether reductions must keep the fixed tree, which is the default. `false` lets the planner
-    /// pick any order; on one host it keeps the tree anyway. All ranks must agree.
+    /// Whether reductions must keep the fixed tree, which is the default. `false` lets GPUs use
+    /// NCCL's own algorithms, across hosts and on an NVSwitch. All ranks must agree.
     pub fn reproducible(mut self, reproducible: bool) -> Self {
         self.any_order = !reproducible;
         self

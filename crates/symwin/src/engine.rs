@@ -8,6 +8,7 @@ use crate::blame::unanimous;
 use crate::bootstrap::Bootstrap;
 use crate::call::Scale;
 use crate::device_comm::Anchor;
+use crate::hosts::gpu::islands::{Island, start_apart};
 use crate::job::{Job, Lifeline, Limits, Patience, Process};
 use crate::memory::{Symmetric, Windows};
 use crate::one_sided::Access;
@@ -61,6 +62,7 @@ struct Profile {
     cores: Vec<u64>,
     reproducible: bool,
     gpu: Option<gpu::Profile>,
+    island: Island,
 }
 
 impl Profile {
@@ -74,6 +76,7 @@ impl Profile {
             cores: cpu::usable_cores(),
             reproducible: !config.any_order,
             gpu,
+            island: Island::of(device, config)?,
         })
     }
 }
@@ -82,7 +85,7 @@ pub(crate) enum Engine {
     Cpu(Box<cpu::Engine>),
     Gpu(Box<gpu::Engine>),
     Hosts(Box<hosts::Engine>),
-    GpuHosts(Box<hosts::gpu::Engine>),
+    GpuHosts(hosts::gpu::Lingering),
 }
 
 /// Methods that every engine has, and methods that do nothing on the CPU.
@@ -128,6 +131,10 @@ impl Engine {
             "`reproducible`",
             profiles.iter().map(|profile| profile.reproducible).enumerate(),
         )?;
+        let islands: Vec<_> = profiles.iter().map(|profile| profile.island.clone()).collect();
+        if let Some(reason) = Island::rift(&islands) {
+            return start_apart(&bootstrap, (rank, size), device, config, &reason);
+        }
 
         let job = Job::join(
             &bootstrap,
@@ -148,7 +155,15 @@ impl Engine {
                     .map(|e| Self::Gpu(e.into()))
             }
         };
-        Ok((engine.map_err(|error| job.fail(error))?, job, bootstrap))
+        match engine {
+            Ok(engine) => Ok((engine, job, bootstrap)),
+            Err(error) if job.world.is_none() && Island::may_explain(&islands, &error) => {
+                let (mut config, reason) = (config.clone(), format!("{error}"));
+                config.maps_no_gpu = true;
+                start_apart(&bootstrap, (rank, size), device, &config, &reason)
+            }
+            Err(error) => Err(job.fail(error)),
+        }
     }
 
     forward! {

@@ -5,6 +5,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::blame::Ranks;
+use crate::engine::Engine;
 use crate::job::Subject;
 use crate::signature::{Kind, Signature};
 use crate::{Comm, Config, Error, MAX_RANKS, Result, UniqueId, invalid};
@@ -46,9 +47,10 @@ pub struct MemoryStats {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NetworkStats {
-    /// The bytes that it has sent to other hosts, without UCX's headers.
+    /// The bytes that it has sent to other hosts, without UCX's headers. Of what a GPU has queued
+    /// for NCCL, it leaves out the replays of graphs and the data of NCCL's own collectives.
     pub sent_bytes: u64,
-    /// The ranks that it has a connection to.
+    /// The ranks that it has a connection to. One counts twice if both UCX and NCCL reach it.
     pub connections: usize,
 }
 
@@ -200,7 +202,12 @@ impl Comm {
     pub fn network_stats(&self) -> NetworkStats {
         let Some(engine) = self.engine.hosts() else { return NetworkStats::default() };
         let (sent_bytes, connections) = engine.traffic();
-        NetworkStats { sent_bytes: sent_bytes + engine.ferried_bytes(), connections }
+        let (through_nccl, peers) = match &self.engine {
+            Engine::GpuHosts(engine) => engine.bridge.traffic(),
+            _ => (0, 0),
+        };
+        let sent_bytes = sent_bytes + engine.ferried_bytes() + through_nccl;
+        NetworkStats { sent_bytes, connections: connections + peers }
     }
 
     /// The memory that this rank holds.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use crate::blame::Ranks;
+use crate::engine::Engine;
 use crate::job::Job;
 use crate::job::roll::ATTEMPTS;
 use crate::{Comm, Config, Error, Result, UniqueId, invalid};
@@ -45,6 +46,9 @@ impl Comm {
             .collect();
         let aborts = job.aborts.load(Relaxed);
         job.shun(excluded);
+        if let Engine::GpuHosts(engine) = &self.engine {
+            engine.bridge.shun(exclude);
+        }
         let completed = self.engine.settle(self.calls)?;
         self.ended = true;
         if let Some(world) = &job.world {

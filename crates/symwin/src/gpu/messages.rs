@@ -209,6 +209,17 @@ impl Engine {
         Ok(*tickets)
     }
 
+    /// A ticket for a message that another engine carries.
+    pub(super) fn skip_ticket(&mut self) -> u64 {
+        self.messages.tickets += 1;
+        self.messages.tickets
+    }
+
+    /// Loads the kernels that the posted messages need, while that waits for nothing.
+    pub(super) fn load_for_posted(&mut self, current: &Current) -> Result<()> {
+        if self.messages.posted.is_empty() { Ok(()) } else { self.launcher(current).map(drop) }
+    }
+
     pub fn release(&mut self, ticket: u64) -> Result<()> {
         let (current, stream) = (&self.gpu.enter()?, self.queue.chosen());
         if self.is_capturing(current, stream)? {

@@ -1,5 +1,6 @@
 //! Collectives and messages on a GPU: each collective, or batch of messages, is one kernel launch.
 
+pub(crate) mod bridge;
 mod courier;
 mod experts;
 pub(crate) mod exporter;
@@ -60,6 +61,8 @@ pub(crate) struct Engine {
     messages: Messages,
     /// The GPU's count of collectives, kept here while its scratch is given back.
     suspended_at: u64,
+    /// With `reproducible=False`, where NCCL's large sums are faster.
+    switch: Option<Box<bridge::Bridge>>,
 }
 
 /// The public methods are those of [`crate::engine::Engine`].
@@ -79,8 +82,7 @@ impl Engine {
             let queue = Queue::new(gpu, current, job, gpus)?;
             Kernels::new(gpu, queue.has_siblings()).map(|kernels| (queue, kernels))
         };
-        let (mut queue, kernels) = bootstrap
-            .confirm(topology::check_access(job, gpus).and_then(|()| local()), patience)??;
+        let (mut queue, kernels) = bootstrap.confirm(local(), patience)??;
         queue.orders_streams = !config.unordered_streams;
 
         let allocator = Allocator { gpu, job, stream: queue.own_stream() };
@@ -118,8 +120,12 @@ impl Engine {
             base,
             messages: Messages::default(),
             suspended_at: 0,
+            switch: None,
         };
         engine.probe(config.calls_made)?;
+        if config.any_order {
+            engine.switch = bridge::on_switch(&mut engine, bootstrap, gpus)?;
+        }
         Ok(engine)
     }
 
@@ -150,6 +156,7 @@ impl Engine {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.watched.collect_fault()?;
+        self.switch.iter().try_for_each(|bridge| bridge.check())?;
         self.job().check()
     }
 
@@ -178,6 +185,9 @@ impl Engine {
     pub fn run(&mut self, request: &Request<'_>) -> Result<()> {
         let (call, current) = (request.signature, &self.gpu.enter()?);
         self.flush(current)?;
+        if let Some(outcome) = self.run_on_switch(request) {
+            return outcome;
+        }
         let plan = self.topology.plan(call);
         let launch = parameters::collective(&self.base, request, plan);
         let reduce = Program::Reduce {
@@ -256,6 +266,13 @@ impl Engine {
         call: Option<&Launch>,
     ) -> Result<&'static [Kernel]> {
         let cubin = self.kernels.compile(program)?;
+        // The driver might also hold up the thread that has to abort a stuck kernel of NCCL.
+        if self.job().world.is_some()
+            && !self.kernels.is_loaded(program)
+            && current.capture_id(self.queue.stream())?.is_none()
+        {
+            self.queue.await_calls(&self.gpu.enter_beside_captures()?, self.job())?;
+        }
         let crowded = self.queue.has_siblings() && !self.kernels.is_loaded(program);
         if let Some(call) = call.filter(|_| crowded)
             && current.capture_id(self.queue.stream())?.is_none()
@@ -286,7 +303,11 @@ impl Engine {
     pub fn settle(&mut self, _calls: u64) -> Result<u64> {
         self.queue.drain(&self.gpu.enter_beside_captures()?, self.job())?;
         self.drop_messages();
-        match self.watched.failed_call() {
+        let on_switch = self.switch.take().and_then(|mut bridge| {
+            bridge.end(false);
+            bridge.first_spoiled_call()
+        });
+        match self.watched.failed_call().into_iter().chain(on_switch).min() {
             Some(number) => Ok(number.saturating_sub(1)),
             None => self.finished_calls(),
         }
@@ -363,13 +384,22 @@ impl Engine {
         Ok(filled.map(|()| self.watched.watch.set_alarm(self.watched.alarm)))
     }
 
+    /// Whether this rank's calls outside graphs have all run, or never will.
+    pub fn is_idle(&self) -> bool {
+        self.gpu.enter_beside_captures().and_then(|it| self.queue.is_idle(&it)) != Ok(false)
+    }
+
     pub fn abandon(&mut self) -> Result<()> {
+        self.switch.iter().for_each(|bridge| bridge.shun(&Vec::from_iter(0..self.job().size)));
         self.watched.abandon();
         self.queue.await_calls(&self.gpu.enter_beside_captures()?, self.job())
     }
 
     pub fn close(mut self: Box<Self>) {
         self.drop_messages();
+        // Its last call was the group's own, which every rank began after those of NCCL.
+        let has_met = self.job().board.closed().contains(self.job().rank);
+        self.switch.take().iter_mut().for_each(|bridge| bridge.end(has_met));
         let Self { gpu, queue, watched, monitor, .. } = *self;
         if !watched.job.origin.forked() {
             drop((queue, watched));

@@ -126,25 +126,6 @@ fn ordinals(driver: &Driver, gpus: &[Profile]) -> Result<Vec<Option<usize>>> {
     Ok(gpus.iter().map(|rank| visible.iter().position(|uuid| *uuid == rank.gpu.uuid)).collect())
 }
 
-/// Refuses a peer's GPU that this process can see and not reach. For one that it cannot see, the
-/// mapping itself is the test.
-pub(super) fn check_access(job: &Job, gpus: &[Profile]) -> Result<()> {
-    let driver = Driver::get()?;
-    let ordinals = ordinals(driver, gpus)?;
-    for peer in 0..job.size {
-        if let (Some(from), Some(to)) = (ordinals[job.rank], ordinals[peer])
-            && from != to
-            && !driver.can_access(from, to)?
-        {
-            let [from, to] = [from, to].map(|ordinal| Device::of(driver.vendor, ordinal));
-            return Err(Error::Unsupported(format!(
-                "{from} has no peer access to {to}, the GPU of rank {peer}; `symwin info` shows which GPUs have"
-            )));
-        }
-    }
-    Ok(())
-}
-
 /// Whether this rank's GPU is known to have native atomics on that of every peer.
 pub(super) fn has_atomics(job: &Job, gpus: &[Profile]) -> Result<bool> {
     let driver = Driver::get()?;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use symwin_msg::{Context, Options, Worker, WorkerAddress};
 
 use super::control::{Guest, Relay, Secret, World, interface};
+use super::gpu::islands::Island;
 use super::network::Network;
 use crate::blame::unanimous;
 use crate::bootstrap::{Bootstrap, Host, on_rank, this_host};
@@ -21,6 +22,7 @@ use crate::{Config, Device, MAX_RANKS, Result, UniqueId, cpu, invalid};
 #[derive(Serialize, Deserialize)]
 struct Arrival {
     host: Host,
+    island: Island,
     device: String,
     reproducible: bool,
 }
@@ -28,10 +30,18 @@ struct Arrival {
 /// What it says in the second: where its relay and its UCX worker are.
 type Addresses = Option<(SocketAddr, String)>;
 
-/// Runs of consecutive ranks on one host, each no longer than a job on one host may be.
-fn groups(hosts: &[Host]) -> Vec<Range<usize>> {
-    let runs = hosts.chunk_by(Host::eq).flat_map(|run| run.chunks(MAX_RANKS));
-    runs.scan(0, |first, run| Some(std::mem::replace(first, *first + run.len())..*first)).collect()
+/// Runs of consecutive ranks that can map each other, each no longer than a job on one host may be.
+fn groups(size: usize, maps: impl Fn(usize, usize) -> bool) -> Vec<Range<usize>> {
+    let mut groups: Vec<Range<usize>> = Vec::new();
+    for rank in 0..size {
+        match groups.last_mut() {
+            Some(run) if run.len() < MAX_RANKS && run.clone().all(|other| maps(other, rank)) => {
+                run.end += 1
+            }
+            _ => groups.push(rank..rank + 1),
+        }
+    }
+    groups
 }
 
 /// Collective. If the ranks all turn out to be on one host, the result is that of a local id.
@@ -46,11 +56,14 @@ pub(crate) fn start(
     let chosen = variable("SYMWIN_INTERFACE").filter(|name| name != "auto");
     let chosen = chosen.map(|name| interface::address(&name)).transpose()?;
     let kind = device.to_string().split(':').next().unwrap_or_default().into();
-    let arrival = Arrival { host: this_host(), device: kind, reproducible: !config.any_order };
+    let (host, island) = (this_host(), Island::of(device, config)?);
+    let arrival = Arrival { host, island, device: kind, reproducible: !config.any_order };
     let (guest, arrivals) = Guest::arrive((lobby, secret), (rank, size), &arrival, &limits)?;
     unanimous("the kind of device", arrivals.iter().map(|other| &other.device).enumerate())?;
     unanimous("`reproducible`", arrivals.iter().map(|other| other.reproducible).enumerate())?;
-    let groups = groups(&arrivals.iter().map(|other| other.host).collect::<Vec<_>>());
+    let groups = groups(arrivals.len(), |a, b| {
+        arrivals[a].host == arrivals[b].host && arrivals[a].island.meets(&arrivals[b].island)
+    });
     let group = groups.partition_point(|group| group.end <= rank);
     let (near, address) = (groups[group].clone(), chosen.unwrap_or(guest.address));
 
@@ -108,9 +121,7 @@ pub(crate) fn start(
         windows,
     };
     let engine = match gpu {
-        Some(local) => Engine::GpuHosts(
-            super::gpu::Engine { job: job.clone(), local, host: engine, reach: None }.into(),
-        ),
+        Some(local) => Engine::GpuHosts(super::gpu::Engine::start(&job, local, engine, config)?),
         None => Engine::Hosts(engine.into()),
     };
     Ok((engine, job, bootstrap))
@@ -134,7 +145,7 @@ mod tests {
 
     #[test]
     fn groups_are_runs_of_one_host() {
-        let of = |hosts: &[u8]| groups(&hosts.iter().map(|&host| [host; _]).collect::<Vec<_>>());
+        let of = |hosts: &[u8]| groups(hosts.len(), |a, b| hosts[a] == hosts[b]);
         assert_eq!(of(&[1, 1, 2, 1]), [0..2, 2..3, 3..4]);
         assert_eq!(of(&[5; 70]), [0..64, 64..70]);
     }
