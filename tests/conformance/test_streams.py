@@ -126,5 +126,3 @@ def test_ranks_on_different_gpus(world):
         return r.comm.device
 
     assert devices == [f"{world.vendor}:{ordinal}" for ordinal in range(3)]
-    with pytest.raises(AssertionError, match=f"{world.device} has no peer access to .*:3"):
-        world.run(4, lambda r: None, device="cuda")

@@ -1,0 +1,224 @@
+"""GPUs that NCCL joins: on several hosts, without peer access, or on a switch."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import symwin
+from harness.collectives import COLLECTIVES, check
+from harness.rank import meet_on_host
+from harness.reference import assert_same_bits, bits, reduce, sample
+
+pytestmark = pytest.mark.only("double", "cuda")
+across_hosts = pytest.mark.only("hosts")
+
+
+def numbers(count, first=0):
+    return np.arange(first, first + count, dtype=np.int32)
+
+
+def is_poisoned(x):
+    return (~bits(x.read()) == 0).all()
+
+
+@across_hosts
+@pytest.mark.parametrize("layout", [[0, 0, 1, 1], [0, 1, 1]], ids=["even", "uneven"])
+def test_every_collective_has_the_bits_of_one_host(world, layout):
+    @world.ranks(len(layout), layout=layout)
+    def _(r):
+        memory = [r.memory(1 << 20) for _ in range(2)]
+        for name in COLLECTIVES:
+            check(r, memory, name, 0)
+            check(r, memory, name, 5, root=1, in_place=name not in ("uneven", "ring"))
+            check(r, memory, name, 4999, root=r.size - 1, steps=(1 + r.rank % 2, 2 - r.rank % 2))
+
+
+@across_hosts
+def test_equal_hosts_send_at_most_twice_what_a_hierarchical_all_reduce_does(world):
+    @world.ranks(4)
+    def _(r):
+        count, scales = 50_000, np.array([0.3, -2.5, 1.7, 3], "bfloat16")
+        for dtype, options in [("float32", {}), ("bfloat16", {"scale": scales[r.rank :][:1]})]:
+            data = [sample(rank, count, dtype) for rank in range(4)]
+            x, before = r.array(data[r.rank]), r.comm.network_stats()["sent_bytes"]
+            r.comm.all_reduce(x, **{key: r.array(value) for key, value in options.items()})
+            assert_same_bits(x.read(), reduce(data, scales=scales if options else None))
+            # It reduces half of the buffer with one partner: a quarter there, and a quarter back.
+            hierarchical = data[0].nbytes / 2
+            assert 1 <= (r.comm.network_stats()["sent_bytes"] - before) / hierarchical <= 2
+
+
+@across_hosts
+def test_nccl_reduces_if_any_order_is_allowed(world):
+    @world.ranks(3, reproducible=False)
+    def _(r):
+        before = r.comm.network_stats()["sent_bytes"]
+        memory = [r.memory(1 << 20) for _ in range(2)]
+        for name in ["all_reduce", "reduce", "reduce_scatter", "all_gather", "broadcast"]:
+            check(r, memory, name, 4999, "int32", root=1, steps=(1 + r.rank % 2,) * 2)
+        x, untouched = r.guarded(np.full(999, r.rank, np.float32), shift=r.rank)
+        assert (r.comm.all_reduce(x, op="avg").read() == 1).all() and untouched()
+        assert r.comm.network_stats()["sent_bytes"] - before < 1000
+        with pytest.raises(symwin.Mismatch) as caught:
+            r.comm.all_reduce(x[: 500 + 499 * (r.rank == 1)])
+            r.sync()
+        assert caught.value.ranks == [1] and is_poisoned(x[:500]) and untouched()
+
+
+@across_hosts
+def test_graphs_replay_and_a_mismatch_poisons_all_that_is_queued(world):
+    @world.ranks(3)
+    def _(r):
+        x, out = r.array(np.ones(9000, np.float32)), r.array(np.ones(9000, np.float32))
+
+        def work(count=9000):
+            r.comm.all_reduce(x[:count])
+            with r.comm.batch():
+                r.comm.send(x, (r.rank + 1) % 3)
+                r.comm.recv(out, (r.rank - 1) % 3)
+
+        work()
+        with r.stream.capture() as replay:
+            work()
+        with r.stream.capture() as differ:
+            work(9000 - 8000 * (r.rank == 2))
+        for turn in range(3):
+            x.write(turn)
+            replay() if turn != r.rank else work()
+            assert (out.read() == 3 * turn).all()
+        differ()
+        with pytest.raises(symwin.Mismatch, match=r"call #5: .*count=9000.*count=1000") as caught:
+            r.sync()
+        assert caught.value.ranks == [2] and is_poisoned(x[:1000]) and is_poisoned(out)
+        with r.comm.shrink() as comm:
+            assert (comm.lost, comm.last_completed) == ([], 4)
+            assert (comm.all_reduce(x.write(1)).read() == 3).all()
+
+
+@across_hosts
+@pytest.mark.parametrize("count", [10, 400_000])
+def test_a_message_that_would_hang_or_break_nccl_is_a_mismatch(world, count):
+    @world.ranks(2)
+    def _(r):
+        x, untouched = r.guarded(numbers(count if r.rank else 80))
+        words = f"rank 0 sent 80 elements of int32 and rank 1 expected {count}"
+        with pytest.raises(symwin.Mismatch, match=words):
+            r.comm.recv(x, 0) if r.rank else r.comm.send(x, 1)
+            r.barrier()
+            r.sync()
+        assert untouched() and (r.rank == 0 or is_poisoned(x))
+
+
+@across_hosts
+def test_a_late_rank_on_another_host_is_named(world, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        x = r.comm.all_reduce(r.array(np.ones(9000, np.float32)))
+        r.sync()
+        if r.rank == 0:
+            r.comm.timeout = 0.5
+            with pytest.raises(symwin.Timeout, match="all_reduce #2 timed out") as caught:
+                r.comm.all_reduce(x)
+                r.sync()
+            assert caught.value.ranks == [1] and is_poisoned(x)
+        meet_on_host(tmp_path, r)
+        with pytest.raises(symwin.Timeout):
+            r.barrier()
+            r.sync()
+
+
+@across_hosts
+def test_a_death_ends_the_kernels_of_nccl(world):
+    if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
+        pytest.skip("killing a client can wedge the MPS server")
+
+    @world.ranks(3, timeout=600.0)
+    def outcomes(r):
+        x = r.array(np.ones(9000, np.float32))
+        with pytest.raises(symwin.PeerLost) as caught:
+            for _ in range(2):
+                r.comm.all_reduce(x)
+                r.sync()
+                if r.rank == 2:
+                    os.kill(os.getpid(), signal.SIGKILL)
+        with r.comm.shrink() as comm:
+            return caught.value.ranks, comm.lost, comm.all_reduce(x.write(1)).read()[0]
+
+    assert outcomes == [([2], [2], 2), ([2], [2], 2), -9]
+
+
+@across_hosts
+@pytest.mark.only("double")
+def test_an_error_of_nccl_is_given_where_it_arose_and_named_elsewhere(world):
+    @world.ranks(2)
+    def _(r):
+        if r.rank:
+            os.environ["DOUBLE_NCCL_FAILS"] = "1"
+        try:
+            with pytest.raises(symwin.Native if r.rank else symwin.PeerLost) as caught:
+                r.barrier()
+                r.sync()
+        finally:
+            os.environ.pop("DOUBLE_NCCL_FAILS", None)
+        assert "ncclSystemError" in str(caught.value)
+        assert r.rank or caught.value.ranks == [1]
+
+
+@across_hosts
+def test_started_messages_wait_for_no_peer_on_the_host(world, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        x, out = r.array(numbers(200_000, r.rank)), r.array(numbers(400_000))
+        while r.rank and not (tmp_path / "started").exists():
+            time.sleep(0.01)
+        handles = [r.comm.irecv(out[::2], 1 - r.rank), r.comm.isend(x, 1 - r.rank)]
+        assert r.rank or not handles[0].test()
+        (tmp_path / "started").touch()
+        r.barrier()
+        for handle in handles:
+            handle.wait(stream=r.stream)
+        assert_same_bits(out[::2].read(), numbers(200_000, 1 - r.rank))
+
+
+@pytest.mark.only("double")
+@pytest.mark.only("threads")
+@pytest.mark.parametrize("claims_access", [False, True])
+def test_gpus_without_peer_access_are_joined_as_hosts_are(world, claims_access):
+    def run(vendor=world.vendor):
+        from harness.world import as_threads
+
+        def body(r):
+            data = [sample(rank, 9000, "float32") for rank in range(4)]
+            assert_same_bits(r.comm.all_reduce(r.array(data[r.rank])).read(), reduce(data))
+            return list(r.comm.mapped_ranks)
+
+        if claims_access:
+            os.environ["DOUBLE_CLAIMS_ACCESS"] = "1"
+        try:
+            return as_threads(body, 4, {"device": vendor, "timeout": 60.0})
+        finally:
+            os.environ.pop("DOUBLE_CLAIMS_ACCESS", None)
+
+    mapped = [[0], [1], [2], [3]] if claims_access else [[0, 1, 2]] * 3 + [[3]]
+    assert world.workers.run([run]) == [mapped]
+
+
+@pytest.mark.only("double")
+@pytest.mark.only("threads")
+def test_on_a_switch_nccl_takes_the_large_sums_of_ranks_with_a_gpu_each(world):
+    def sums(r):
+        # The tree gives (1 + 2^24) - 2^24, which is 0, and the double's NCCL 1 + (2^24 - 2^24).
+        x = r.array(np.full(1 << 20, [1, 2**24, -(2**24)][r.rank], np.float32))
+        found = [r.comm.all_reduce(x[:9], out=r.array(np.zeros(9, np.float32))).read()[0]]
+        found.append(r.comm.all_reduce(x).read()[-1])
+        with pytest.raises(symwin.Mismatch) as caught:
+            r.comm.all_reduce(x[: 9 if r.rank == 1 else None])
+            r.sync()
+        assert caught.value.ranks == [1] and is_poisoned(x[:9])
+        return found
+
+    assert world.run(3, sums, device="cuda", reproducible=False) == [[0, 1]] * 3
+    assert world.run(3, sums, reproducible=False) == [[0, 0]] * 3
