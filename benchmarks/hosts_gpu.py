@@ -135,6 +135,7 @@ def main() -> None:
             rows.append([operation, binary(nbytes), *figures, verdict])
     if rank == 0:
         print_table(["µs", "bytes", "NCCL", *comms, "round trip", "limit", "target"], rows)
+    line_up()
     for comm in comms.values():
         comm.close()
 

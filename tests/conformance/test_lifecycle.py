@@ -119,6 +119,8 @@ def test_a_rank_that_leaves_is_replaced_by_growing(world):
 
 
 def test_suspend_gives_scratch_back_and_keeps_messages_and_graphs(world):
+    apart = world.hosts
+
     @world.ranks(2)
     def _(r):
         x, note = (
@@ -130,7 +132,10 @@ def test_suspend_gives_scratch_back_and_keeps_messages_and_graphs(world):
         if r.stream:
             with r.stream.capture() as replay:
                 r.comm.all_reduce(x)
-        r.comm.send(note, 1 - r.rank)
+        # NCCL holds no message for a peer that has not asked for it.
+        is_held = not (apart and r.stream)
+        if is_held:
+            r.comm.send(note, 1 - r.rank)
         before = r.comm.memory_stats()
         assert before["scratch"] > 0 == before["suspended"] and before["windows"] >= 800_000
         r.comm.suspend()
@@ -139,7 +144,8 @@ def test_suspend_gives_scratch_back_and_keeps_messages_and_graphs(world):
             r.barrier()
         r.comm.resume()
         replay()
-        assert (x.read() == 4).all() and r.comm.recv(note, 1 - r.rank).read() == 1 - r.rank
+        assert (x.read() == 4).all()
+        assert not is_held or r.comm.recv(note, 1 - r.rank).read() == 1 - r.rank
         assert r.comm.memory_stats() == before
         r.comm.suspend()
 

@@ -49,6 +49,17 @@ fn programs_without_parameters() {
     }
 }
 
+/// They touch no memory of a peer, so they need no ordered access.
+#[test]
+fn folds() {
+    let compiler = Compiler::of(Vendor::Cuda).expect("scripts/test installs NVRTC");
+    for (element, op, ranks, group) in [("bf16", "avg", 1024, 8), ("i8", "scaled_sum", 11, 1)] {
+        let source = Program::Fold { element, op, ranks, group }.source();
+        let compiled = compiler.compile(&source, "sm_90a").unwrap_or_else(|e| panic!("{e}"));
+        assert_eq!((&*compiled.log, flaws(&compiled.ptx)), ("", vec![]), "{element} {op}");
+    }
+}
+
 #[test]
 fn experts() {
     check(Program::Experts { element: "bf16" }, "sm_90a");

@@ -68,7 +68,12 @@ fn collective() -> Result<String> {
             compare(&got, &expected)?;
         }
     }
+    let is_mapped = comm.mapped_ranks().len() == size;
     comm.close()?;
+    if !is_mapped {
+        let text = "some of the GPUs have no peer access to each other, so they take a slower way";
+        return Err(Error::Unsupported(text.into()));
+    }
     Ok(match size {
         1 => "compiles and runs kernels".into(),
         _ => format!("{size} processes read and write each other's memory"),
