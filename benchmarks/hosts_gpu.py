@@ -3,9 +3,9 @@
     symwin run -n 8 --nodes 2 --node-rank R --root HOST:PORT -- python benchmarks/hosts_gpu.py
     symwin run -n 2 -- python benchmarks/hosts_gpu.py --pose    # each rank poses as a host
 
-It needs torch, whose NCCL both contenders use. The target is that `reproducible=False` takes at most
-5% and one round trip more than NCCL. Each figure is the slowest rank's median, and every result is
-checked first. A size is that of the longer buffer.
+It needs torch, whose NCCL both contenders use. The target is that `reproducible=False` takes at
+most 5% and one round trip more than NCCL. Each figure is the slowest rank's median, and every
+result is checked first. A size is that of the longer buffer.
 """
 
 import argparse

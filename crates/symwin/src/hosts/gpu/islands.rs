@@ -25,7 +25,7 @@ impl Island {
         let (Device::Cuda(own) | Device::Hip(own)) = device else { return Ok(Self::default()) };
         let (driver, mut out_of_reach) = (Driver::get()?, Vec::new());
         for other in 0..driver.device_count()? {
-            if !driver.can_access(own, other)? {
+            if other != own && !driver.can_access(own, other)? {
                 out_of_reach.push(driver.properties(other)?.uuid);
             }
         }
