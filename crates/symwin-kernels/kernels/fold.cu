@@ -14,6 +14,9 @@ namespace {
 using Reduce = Reducer<SW_TYPE, Op::SW_OP, SW_RANKS>;
 using Accs = Reduce::Accs;
 
+template <Op op>
+constexpr bool kScaled = op == Op::scaled_sum;
+
 struct Partial {
   Pack packs[SW_WIDENING];
 };
@@ -38,7 +41,7 @@ SW_FN Accs tree(u32 first, Leaf leaf) {
 
 SW_FN Accs lift(const Fold& fold, u32 row, u32 column) {
   u64 scale = 0;
-  if constexpr (Op::SW_OP == Op::scaled_sum) {
+  if constexpr (kScaled<Op::SW_OP>) {
     scale = fold.records[row].scale;
     if (fold.records[row].is_element) scale = Reduce::encode_scale(bit_cast<SW_TYPE>(detail::Bits<SW_TYPE>(scale)));
   }
