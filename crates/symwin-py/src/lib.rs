@@ -1,5 +1,7 @@
 //! `symwin._native`: conversions between Python and the `symwin` crate, and nothing else.
 
+#![allow(unexpected_cfgs, reason = "the macro behind `multiple-pymethods` names a newer target")]
+
 mod array;
 mod batch;
 mod call;

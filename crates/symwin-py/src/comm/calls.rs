@@ -1,0 +1,276 @@
+//! Its collectives and messages, which a batch can hold.
+
+use pyo3::prelude::*;
+
+use super::{Comm, Maybe, Object, This};
+use crate::batch::{self, Batch, Entry};
+use crate::call::{Method, Request, Turn};
+use crate::error::{invalid, raise};
+use crate::options::{index, indices};
+use crate::pending::Transfer;
+
+impl Comm {
+    fn start<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        peer: i64,
+        stream: Maybe<'py>,
+        sends: bool,
+    ) -> PyResult<Transfer> {
+        let (peer, mut turn) = (index("peer", peer)?, this.get().turn(this.py(), stream)?);
+        let held = turn.borrow(&x)?;
+        if !sends {
+            held.check_writable()?;
+        }
+        let transfer = turn.run(|comm| {
+            if sends { comm.isend(held, peer) } else { comm.irecv(held, peer) }
+                .map_err(|refused| refused.error)
+        })?;
+        Ok(Transfer {
+            comm: this.clone().unbind(),
+            array: x.unbind(),
+            transfer: Some(transfer),
+            failure: None,
+        })
+    }
+}
+
+/// Makes a call, or adds it to the open batch. Gives the output, or else the input.
+fn submit<'py>(
+    this: &This<'py>,
+    [x, out, stream]: [Maybe<'py>; 3],
+    method: impl FnOnce(&mut Turn<'_, 'py>) -> PyResult<Method>,
+) -> PyResult<Maybe<'py>> {
+    let mut turn = this.get().batchable_turn(this.py(), stream)?;
+    let mut borrow =
+        |object: &Maybe<'py>| object.as_ref().map(|object| turn.borrow(object)).transpose();
+    let (input, output) = (borrow(&x)?, borrow(&out)?);
+    let (method, rank) = (method(&mut turn)?, this.get().rank);
+    let writes = match method {
+        Method::Reduce(root, _) | Method::Gather(root) => rank == root,
+        Method::Broadcast(root) => rank != root,
+        Method::Send(_) => false,
+        _ => true,
+    };
+    if matches!(method, Method::Gather(root) | Method::Scatter(root) if root == rank)
+        && (x.is_none() || out.is_none())
+    {
+        return Err(invalid!("rank {rank} is the root, so it needs both x and out"));
+    }
+    let request = Request { method, x: input, out: output, writes };
+    let call = request.call()?;
+    if batch::is_open() {
+        symwin::Batch::new().add(turn.state.open()?, [call]).map_err(raise)?;
+        batch::record(Entry { comm: this.clone().unbind(), stream: turn.stream()?, request })?;
+    } else {
+        turn.run(|comm| comm.call(call))?;
+    }
+    Ok(out.or(x))
+}
+
+#[pymethods]
+#[allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
+impl Comm {
+    /// Lets no rank go on until all have come. On a GPU it is the stream that waits. Collective.
+    #[pyo3(signature = (*, stream=None))]
+    fn barrier<'py>(this: &Bound<'py, Self>, stream: Maybe<'py>) -> PyResult<()> {
+        submit(this, [None, None, stream], |_| Ok(Method::Barrier)).map(drop)
+    }
+
+    /// Reduces `x` over all ranks, in place or into `out`, and returns the result. Collective.
+    ///
+    /// `op` is "sum", "prod", "min", "max" or "avg". A sum may have a `scale`, a number or an array
+    /// of one element, that multiplies this rank's `x` first. The bits depend on the values alone.
+    #[pyo3(signature = (x, *, op="sum", out=None, scale=None, stream=None))]
+    fn all_reduce<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        op: &str,
+        out: Maybe<'py>,
+        scale: Maybe<'py>,
+        stream: Maybe<'py>,
+    ) -> PyResult<Maybe<'py>> {
+        submit(this, [Some(x), out, stream], |turn| {
+            Ok(Method::AllReduce(turn.operator(op, scale.as_ref())?))
+        })
+    }
+
+    /// Adds the sum of every rank's `x` to `residual`, and returns the RMSNorm of that. Collective.
+    ///
+    /// The result replaces `x`, or goes to `out`, which may be float8_e4m3fn. It is multiplied by
+    /// `1 / scale` before it is rounded. A row's bits depend neither on the batch nor on the device.
+    #[pyo3(signature = (x, residual, weight, *, eps=1e-6, out=None, scale=1.0, stream=None))]
+    fn all_reduce_rms_norm<'py>(
+        &self,
+        x: Object<'py>,
+        residual: Object<'py>,
+        weight: Object<'py>,
+        eps: f32,
+        out: Maybe<'py>,
+        scale: f32,
+        stream: Maybe<'py>,
+    ) -> PyResult<Object<'py>> {
+        let (mut turn, out) = (self.turn(x.py(), stream)?, out.unwrap_or_else(|| x.clone()));
+        let (input, weights) = (turn.borrow(&x)?, turn.borrow(&weight)?);
+        let (mut residual, mut output) = (turn.borrow(&residual)?, turn.borrow(&out)?);
+        crate::rows::check_weight(&x, &(&weights).into())?;
+        residual.check_writable().and(output.check_writable())?;
+        let norm = symwin::RmsNorm::new(&weights, eps).scaled(scale);
+        turn.run(|comm| comm.all_reduce_rms_norm(&input, &mut residual, &mut output, norm))?;
+        Ok(out)
+    }
+
+    /// Like `all_reduce`, but only `root` gets the result. Collective.
+    #[pyo3(signature = (x, root, *, op="sum", out=None, scale=None, stream=None))]
+    fn reduce<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        root: i64,
+        op: &str,
+        out: Maybe<'py>,
+        scale: Maybe<'py>,
+        stream: Maybe<'py>,
+    ) -> PyResult<Maybe<'py>> {
+        submit(this, [Some(x), out, stream], |turn| {
+            Ok(Method::Reduce(index("root", root)?, turn.operator(op, scale.as_ref())?))
+        })
+    }
+
+    /// `x` has a part for each rank, and `out` gets the reduction of this rank's. Collective.
+    #[pyo3(signature = (x, out, *, op="sum", scale=None, stream=None))]
+    fn reduce_scatter<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        out: Object<'py>,
+        op: &str,
+        scale: Maybe<'py>,
+        stream: Maybe<'py>,
+    ) -> PyResult<Maybe<'py>> {
+        submit(this, [Some(x), Some(out), stream], |turn| {
+            Ok(Method::ReduceScatter(turn.operator(op, scale.as_ref())?))
+        })
+    }
+
+    /// Every rank's `x` gets that of `root`. Collective.
+    #[pyo3(signature = (x, root, *, stream=None))]
+    fn broadcast<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        root: i64,
+        stream: Maybe<'py>,
+    ) -> PyResult<Maybe<'py>> {
+        submit(this, [Some(x), None, stream], |_| Ok(Method::Broadcast(index("root", root)?)))
+    }
+
+    /// `out` gets every rank's `x`, in rank order. Collective.
+    #[pyo3(signature = (x, out, *, stream=None))]
+    fn all_gather<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        out: Object<'py>,
+        stream: Maybe<'py>,
+    ) -> PyResult<Maybe<'py>> {
+        submit(this, [Some(x), Some(out), stream], |_| Ok(Method::AllGather))
+    }
+
+    /// Like `all_gather` on `root`. Other ranks may pass `None` for `out`. Collective.
+    #[pyo3(signature = (x, out, root, *, stream=None))]
+    fn gather<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        out: Maybe<'py>,
+        root: i64,
+        stream: Maybe<'py>,
+    ) -> PyResult<Maybe<'py>> {
+        submit(this, [Some(x), out.clone(), stream], |_| Ok(Method::Gather(index("root", root)?)))
+            .map(|_| out)
+    }
+
+    /// `out` gets this rank's part of the `x` of `root`. Other ranks may pass `None` for `x`. Collective.
+    #[pyo3(signature = (x, out, root, *, stream=None))]
+    fn scatter<'py>(
+        this: &Bound<'py, Self>,
+        x: Maybe<'py>,
+        out: Object<'py>,
+        root: i64,
+        stream: Maybe<'py>,
+    ) -> PyResult<Maybe<'py>> {
+        submit(this, [x, Some(out), stream], |_| Ok(Method::Scatter(index("root", root)?)))
+    }
+
+    /// Part r of `out` gets this rank's part of the `x` of rank r. Collective.
+    ///
+    /// The parts are equal, unless both lists of counts, in elements, are given.
+    #[pyo3(signature = (x, out, *, send_counts=None, recv_counts=None, stream=None))]
+    fn all_to_all<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        out: Object<'py>,
+        send_counts: Maybe<'py>,
+        recv_counts: Maybe<'py>,
+        stream: Maybe<'py>,
+    ) -> PyResult<Maybe<'py>> {
+        let counts = match (send_counts, recv_counts) {
+            (None, None) => None,
+            (Some(sends), Some(receives)) => {
+                Some([indices("send_counts", &sends)?, indices("recv_counts", &receives)?])
+            }
+            _ => return Err(invalid!("give both send_counts and recv_counts, or neither")),
+        };
+        submit(this, [Some(x), Some(out), stream], |_| Ok(Method::AllToAll(counts)))
+    }
+
+    /// Sends `x` to `peer`. It may wait for the receive, so put an exchange in a batch.
+    #[pyo3(signature = (x, peer, *, stream=None))]
+    fn send<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        peer: i64,
+        stream: Maybe<'py>,
+    ) -> PyResult<()> {
+        submit(this, [Some(x), None, stream], |_| Ok(Method::Send(index("peer", peer)?))).map(drop)
+    }
+
+    /// Receives the next message from `peer` into `x`, which must have its count and dtype.
+    #[pyo3(signature = (x, peer, *, stream=None))]
+    fn recv<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        peer: i64,
+        stream: Maybe<'py>,
+    ) -> PyResult<Maybe<'py>> {
+        submit(this, [Some(x), None, stream], |_| Ok(Method::Recv(index("peer", peer)?)))
+    }
+
+    /// Starts a send, and returns a handle. Started messages progress during later calls.
+    #[pyo3(signature = (x, peer, *, stream=None))]
+    fn isend<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        peer: i64,
+        stream: Maybe<'py>,
+    ) -> PyResult<Transfer> {
+        Self::start(this, x, peer, stream, true)
+    }
+
+    /// Starts a receive, and returns a handle.
+    #[pyo3(signature = (x, peer, *, stream=None))]
+    fn irecv<'py>(
+        this: &Bound<'py, Self>,
+        x: Object<'py>,
+        peer: i64,
+        stream: Maybe<'py>,
+    ) -> PyResult<Transfer> {
+        Self::start(this, x, peer, stream, false)
+    }
+
+    /// A `with` block whose calls, on any communicator, are made together when the outermost ends.
+    fn batch(&self) -> Batch {
+        Batch::new(false)
+    }
+
+    /// A `with` block whose calls are not made. Afterwards its `seconds` are their expected time.
+    fn estimate(&self) -> Batch {
+        Batch::new(true)
+    }
+}

@@ -1,0 +1,279 @@
+//! `symwin.Comm`, and its life cycle.
+
+mod calls;
+mod resources;
+
+use std::sync::{Mutex, MutexGuard, TryLockError};
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict};
+use symwin::{Device, DeviceHandle, Handle};
+
+use crate::batch;
+use crate::call::{State, Turn};
+use crate::error::{detached, invalid, raise};
+use crate::options::{self, config, index, indices};
+use crate::pending::Creation;
+use crate::stream::{self, Owner};
+
+type Object<'py> = Bound<'py, PyAny>;
+type Maybe<'py> = Option<Bound<'py, PyAny>>;
+type This<'py> = Bound<'py, Comm>;
+
+/// One rank's end of a group of ranks.
+///
+/// Every rank makes the same collective calls in the same order. On the CPU a call has finished
+/// when it returns. On a GPU it is queued on the current stream, and a fault comes from
+/// `synchronize()` or the next call.
+#[pyclass(frozen, weakref, module = "symwin")]
+pub struct Comm {
+    state: Mutex<State>,
+    handle: Handle,
+    device: Device,
+    /// This rank's number, from 0.
+    #[pyo3(get)]
+    pub rank: usize,
+    /// The number of ranks.
+    #[pyo3(get)]
+    size: usize,
+    /// If `shrink` made it, the old numbers of the ranks that are not in it.
+    #[pyo3(get)]
+    lost: Vec<usize>,
+    /// If `shrink` made it, the last call of the old communicator that every survivor completed.
+    #[pyo3(get)]
+    last_completed: Option<u64>,
+}
+
+/// Joins the job that `symwin run`, torchrun, mpirun or srun started. Collective.
+///
+/// With no launcher the job has one rank. `device` is "cpu", "cuda", "cuda:N" or "hip:N", and `timeout`
+/// is in seconds; they beat SYMWIN_DEVICE and SYMWIN_TIMEOUT.
+#[pyfunction]
+#[pyo3(signature = (**options))]
+pub fn init(py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Comm> {
+    let config = config(options)?;
+    detached(py, || symwin::Comm::from_env(&config)).map(Comm::wrap)
+}
+
+impl Comm {
+    pub fn wrap(comm: symwin::Comm) -> Self {
+        let (handle, rank, size, device) = (comm.handle(), comm.rank(), comm.size(), comm.device());
+        let state = Mutex::new(State { comm: Some(comm), owner: Owner::Unknown });
+        Self { state, handle, device, rank, size, lost: Vec::new(), last_completed: None }
+    }
+
+    /// Ranks must call in one order, so two threads in one communicator is always a mistake.
+    pub fn lock(&self) -> PyResult<MutexGuard<'_, State>> {
+        match self.state.try_lock() {
+            Ok(state) => Ok(state),
+            Err(TryLockError::Poisoned(state)) => Ok(state.into_inner()),
+            Err(TryLockError::WouldBlock) => {
+                Err(invalid!("another thread is in a call of this communicator"))
+            }
+        }
+    }
+
+    /// Locks the communicator for a call that cannot wait in a batch.
+    pub fn turn<'a, 'py>(&'a self, py: Python<'py>, stream: Maybe<'py>) -> PyResult<Turn<'a, 'py>> {
+        if batch::is_open() {
+            return Err(invalid!(
+                "a batch can hold only barriers, collectives on arrays, send and recv"
+            ));
+        }
+        self.batchable_turn(py, stream)
+    }
+
+    /// A handle for a kernel, unless the communicator is closed.
+    pub fn bytes_of<'py>(
+        &self,
+        py: Python<'py>,
+        handle: DeviceHandle,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        self.lock().map_or(Ok(()), |mut state| state.open().map(drop))?;
+        Ok(PyBytes::new(py, handle.as_bytes()))
+    }
+
+    fn batchable_turn<'a, 'py>(
+        &'a self,
+        py: Python<'py>,
+        stream: Maybe<'py>,
+    ) -> PyResult<Turn<'a, 'py>> {
+        let stream = stream.as_ref().map(stream::explicit).transpose()?;
+        Ok(Turn { py, state: self.lock()?, device: self.device, stream })
+    }
+}
+
+#[pymethods]
+impl Comm {
+    #[new]
+    #[pyo3(signature = (unique_id, rank, size, **options))]
+    fn new(
+        unique_id: Object<'_>,
+        rank: i64,
+        size: i64,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Self> {
+        let (id, config) = (options::unique_id(&unique_id)?, config(options)?);
+        let (rank, size) = (index("rank", rank)?, index("size", size)?);
+        detached(unique_id.py(), || symwin::Comm::new(&id, rank, size, &config)).map(Self::wrap)
+    }
+
+    /// Like `Comm(...)`, but returns at once, with a handle. Collective.
+    #[staticmethod]
+    #[pyo3(signature = (unique_id, rank, size, **options))]
+    fn begin(
+        unique_id: Object<'_>,
+        rank: i64,
+        size: i64,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Creation> {
+        let (id, config) = (options::unique_id(&unique_id)?, config(options)?);
+        let creation =
+            symwin::Comm::begin(&id, index("rank", rank)?, index("size", size)?, &config);
+        Ok(Creation(Some(creation.map_err(raise)?)))
+    }
+
+    /// Makes all `size` ranks of a job in this process. Give each to a thread, or use a batch.
+    #[staticmethod]
+    #[pyo3(signature = (size, **options))]
+    fn local(
+        py: Python<'_>,
+        size: i64,
+        options: Option<&Bound<'_, PyDict>>,
+    ) -> PyResult<Vec<Self>> {
+        let (size, config) = (index("size", size)?, config(options)?);
+        Ok(detached(py, || symwin::Comm::local(size, &config))?
+            .into_iter()
+            .map(Self::wrap)
+            .collect())
+    }
+
+    /// Where its arrays must be: "cpu" or "cuda:N".
+    #[getter]
+    pub fn device(&self, py: Python<'_>) -> PyResult<String> {
+        options::name_for_torch(py, self.device)
+    }
+
+    /// How many collective calls this rank has made, which is the number that errors give the last.
+    #[getter]
+    fn calls(&self) -> PyResult<u64> {
+        Ok(self.lock()?.open()?.calls())
+    }
+
+    /// The seconds that any one wait may last. Any thread may set it, at any time.
+    #[getter]
+    fn timeout(&self) -> f64 {
+        self.handle.timeout().as_secs_f64()
+    }
+
+    #[setter]
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        self.handle.set_timeout(options::duration(seconds)?).map_err(raise)
+    }
+
+    /// Waits for the calls made so far and for the stream, and raises any fault.
+    #[pyo3(signature = (*, stream=None))]
+    fn synchronize<'py>(&self, py: Python<'py>, stream: Maybe<'py>) -> PyResult<()> {
+        self.turn(py, stream)?.run(symwin::Comm::synchronize)
+    }
+
+    /// Returns the communicator's fault or `None`, without waiting. Any thread may call it.
+    fn poll(&self, py: Python<'_>) -> Option<Py<pyo3::exceptions::PyBaseException>> {
+        self.handle.poll().err().map(|error| raise(error).into_value(py))
+    }
+
+    /// Fails the communicator on every rank, and ends their waits. Any thread may call it.
+    fn abort(&self) {
+        self.handle.abort();
+    }
+
+    /// Gives the ranks of each color a communicator, ordered by key; `None` gets none. Collective.
+    #[pyo3(signature = (color, key=0))]
+    fn split(&self, py: Python<'_>, color: Option<i64>, key: i64) -> PyResult<Option<Self>> {
+        Ok(self.turn(py, None)?.run(|comm| comm.split(color, key))?.map(Self::wrap))
+    }
+
+    /// Returns a communicator of the survivors, who alone call this, and closes this one.
+    ///
+    /// The new one's `lost` and `last_completed` are the same on all of them.
+    #[pyo3(signature = (exclude=None))]
+    fn shrink(&self, py: Python<'_>, exclude: Maybe<'_>) -> PyResult<Self> {
+        let exclude = exclude.map_or(Ok(Vec::new()), |ranks| indices("exclude", &ranks))?;
+        let shrunk = self.turn(py, None)?.run(|comm| comm.shrink(&exclude))?;
+        self.close(py)?;
+        Ok(Self {
+            lost: shrunk.lost,
+            last_completed: Some(shrunk.completed),
+            ..Self::wrap(shrunk.comm)
+        })
+    }
+
+    /// Returns a communicator of `size` ranks in which these keep their numbers. Collective.
+    ///
+    /// Each newcomer calls `Comm(unique_id, rank, size)` with the same fresh id.
+    fn grow(&self, unique_id: Object<'_>, size: i64) -> PyResult<Self> {
+        let (id, size) = (options::unique_id(&unique_id)?, index("size", size)?);
+        self.turn(unique_id.py(), None)?.run(|comm| comm.grow(&id, size)).map(Self::wrap)
+    }
+
+    /// Gives back the scratch memory. No call may be made or replayed until `resume`. Collective.
+    fn suspend(&self, py: Python<'_>) -> PyResult<()> {
+        self.turn(py, None)?.run(symwin::Comm::suspend)
+    }
+
+    /// Takes the scratch memory again. Collective.
+    fn resume(&self, py: Python<'_>) -> PyResult<()> {
+        self.turn(py, None)?.run(symwin::Comm::resume)
+    }
+
+    /// The bytes that this rank holds: "scratch", "suspended", "persistent" and "windows".
+    fn memory_stats(&self) -> PyResult<std::collections::BTreeMap<&'static str, usize>> {
+        let symwin::MemoryStats { scratch, suspended, persistent, windows, .. } =
+            self.lock()?.open()?.memory_stats();
+        Ok([
+            ("scratch", scratch),
+            ("suspended", suspended),
+            ("persistent", persistent),
+            ("windows", windows),
+        ]
+        .into())
+    }
+
+    /// This rank's "sent_bytes" to other hosts, and its "connections".
+    fn network_stats(&self) -> PyResult<std::collections::BTreeMap<&'static str, u64>> {
+        let stats = self.lock()?.open()?.network_stats();
+        Ok([("sent_bytes", stats.sent_bytes), ("connections", stats.connections as u64)].into())
+    }
+
+    /// Waits for every rank, and releases the communicator. Collective; closing again does nothing.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let mut turn = self.turn(py, None)?;
+        if turn.state.comm.is_some() {
+            turn.prepare()?;
+        }
+        turn.state.comm.take().map_or(Ok(()), |comm| detached(py, || comm.close()))
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
+        this
+    }
+
+    /// Closes. After an exception it only leaves, as the other ranks may never come.
+    #[pyo3(signature = (kind, _error, _traceback, /))]
+    fn __exit__(
+        &self,
+        kind: Object<'_>,
+        _error: Object<'_>,
+        _traceback: Object<'_>,
+    ) -> PyResult<()> {
+        if kind.is_none() {
+            return self.close(kind.py());
+        }
+        self.lock()?.comm = None;
+        Ok(())
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Comm(rank={}, size={}, device='{}')", self.rank, self.size, self.device)
+    }
+}

@@ -1,0 +1,81 @@
+//! What it makes collectively: windows, signals, and what kernels and experts need.
+
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use symwin::{Resources, View};
+
+use super::{Comm, Object, This};
+use crate::device_comm::DeviceComm;
+use crate::experts::Experts;
+use crate::options::{index, indices};
+use crate::signal::Signals;
+use crate::window::Window;
+
+#[pymethods]
+impl Comm {
+    /// Makes a zeroed window with this shape on each rank. Collective.
+    fn window(this: &This<'_>, shape: Object<'_>, dtype: Object<'_>) -> PyResult<Window> {
+        let lengths = shape
+            .extract()
+            .map_or_else(|_| indices("the shape", &shape), |n| Ok(vec![index("the length", n)?]))?;
+        let dtype = crate::array::dtype(&dtype)?;
+        let window =
+            this.get().turn(shape.py(), None)?.run(|comm| comm.raw_window(&lengths, dtype))?;
+        Ok(Window::new(this, window, None))
+    }
+
+    /// Makes a window of each rank's contiguous array `x`, with its contents. Collective.
+    ///
+    /// The window keeps `x` alive. Keep the window until the peers have finished with it.
+    fn register<'py>(this: &This<'py>, x: Object<'py>) -> PyResult<Window> {
+        let mut turn = this.get().turn(x.py(), None)?;
+        let mut held = turn.borrow(&x)?;
+        held.check_writable()?;
+        let shape = x.getattr("shape").and_then(|shape| indices("the shape", &shape));
+        let shape = shape.unwrap_or_else(|_| vec![View::from(&held).len()]);
+        // SAFETY: the window holds the array, and the manual says how long to keep the window.
+        let window = turn.run(|comm| unsafe { comm.register_shaped(&mut held, &shape) })?;
+        Ok(Window::new(this, window, Some(held)))
+    }
+
+    /// Makes `count` signals, which start at zero. Collective.
+    fn signals(this: &This<'_>, count: i64) -> PyResult<Signals> {
+        let count = index("count", count)?;
+        let signals = this.get().turn(this.py(), None)?.run(|comm| comm.signals(count))?;
+        Ok(Signals { signals, comm: this.clone().unbind() })
+    }
+
+    /// Makes what a kernel takes as its communicator, with these resources of its own. Collective.
+    #[pyo3(signature = (*, barriers=1, counters=0, contexts=1))]
+    fn device_comm(
+        this: &This<'_>,
+        barriers: i64,
+        counters: i64,
+        contexts: i64,
+    ) -> PyResult<DeviceComm> {
+        let resources = Resources::new()
+            .barriers(index("barriers", barriers)?)
+            .counters(index("counters", counters)?)
+            .contexts(index("contexts", contexts)?);
+        let inner = this.get().turn(this.py(), None)?.run(|comm| comm.device_comm(resources))?;
+        Ok(DeviceComm { inner, comm: this.clone().unbind() })
+    }
+
+    /// The ranks whose windows this one reaches by loads and stores, with itself.
+    #[getter]
+    fn mapped_ranks(&self) -> PyResult<Vec<usize>> {
+        Ok(self.lock()?.open()?.mapped_ranks().collect())
+    }
+
+    /// Whether atomic operations work on the windows of every mapped rank. Signals work either way.
+    #[getter]
+    fn has_native_atomics(&self) -> PyResult<bool> {
+        Ok(self.lock()?.open()?.has_native_atomics())
+    }
+
+    /// Makes what dispatch and combine need for a mixture of experts. Collective.
+    #[pyo3(signature = (**options))]
+    fn experts(this: &This<'_>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Experts> {
+        Experts::new(this, options)
+    }
+}
