@@ -115,8 +115,8 @@ def test_more_experts_and_tokens_than_the_router_holds_at_once(world):
 
 @pytest.mark.parametrize("layout", ["grouped", "flat"])
 def test_a_large_cap_with_outputs_in_the_batch_on_some_ranks(world, layout):
-    """On a GPU the tokens are then pushed to those ranks, and fetched by the others."""
-    hidden, most = (4096, 1100) if world.real_gpu else (256, 16)
+    """The tokens are then pushed to those ranks, and fetched by the others."""
+    hidden, most = (4096, 1100) if world.real_gpu else (4096 if world.device == "cpu" else 256, 16)
 
     @world.ranks(3)
     def _(r):

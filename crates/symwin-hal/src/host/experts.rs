@@ -44,6 +44,17 @@ unsafe fn add_row<T: Float>(terms: &[Term], out: *mut T, length: usize, cast: fn
     }
 }
 
+/// Asks early for the lines of a later tile, since the hardware's prefetcher stops at each page.
+#[inline(always)]
+fn fetch_ahead<Tile>(_tile: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..size_of::<Tile>() / 64 {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch may name any address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(_tile.wrapping_add(1024 + 64 * line).cast()) };
+    }
+}
+
 #[inline(always)]
 unsafe fn add_tile<T: Float, const N: usize>(
     terms: &[Term],
@@ -53,6 +64,7 @@ unsafe fn add_tile<T: Float, const N: usize>(
 ) {
     let mut sums = [T::Wide::from(0.0); N];
     for &(row, weight) in terms {
+        fetch_ahead::<[T; N]>(row.cast::<T>().wrapping_add(start).cast());
         // SAFETY: the caller vouches for `N` elements from `start`.
         let values = unsafe { row.cast::<T>().add(start).cast::<[T; N]>().read_unaligned() };
         let weight = cast(weight);
@@ -60,6 +72,7 @@ unsafe fn add_tile<T: Float, const N: usize>(
             sums[i] = sums[i] + weight * values[i].widen();
         }
     }
+    fetch_ahead::<[T; N]>(out.wrapping_add(start).cast());
     let mut row = [T::narrow(sums[0]); N];
     for i in 0..N {
         row[i] = T::narrow(sums[i]);

@@ -63,6 +63,12 @@ impl<'a> Arrivals<'a> {
         if self.lengths[source] == 0 { 0 } else { (tally() as usize).min(self.lengths[source]) }
     }
 
+    /// The rows that have a token.
+    pub fn total(&self) -> usize {
+        let sources = 0..self.lengths.len();
+        sources.flat_map(|source| self.bins().map(move |bin| self.tally(source, bin))).sum()
+    }
+
     /// The row of the first token that `source` has for a bin. `source` may be one past the last.
     pub fn base(&self, source: usize, bin: usize) -> usize {
         self.bases[(bin - self.bins().start) * (self.slot.plan.size + 1) + source]

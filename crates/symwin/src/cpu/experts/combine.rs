@@ -2,12 +2,13 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use symwin_hal::host::copy_piece;
 use symwin_hal::host::experts::add_up;
 use symwin_kernels::experts::{Entry, REPEAT};
 
 use super::super::{Engine, Packed};
 use super::arrivals::Arrivals;
-use super::{Slot, Weight, gather, pointer};
+use super::{PUSH, Slot, Weight, gather, pointer};
 use crate::Result;
 
 impl Slot<'_> {
@@ -91,7 +92,7 @@ impl Engine {
                 }
                 let base: u32 =
                     slot.get(me, map.bases, if plan.by_expert() { expert } else { rank });
-                let row = base as usize + (position & !REPEAT) as usize;
+                let row = (base & !PUSH) as usize + (position & !REPEAT) as usize;
                 let room = slot.far(rank).map_or(call.chart.room, |far| far.return_rows as usize);
                 (row < if rank == me { call.rows } else { room }).then_some((rank, row))
             };
@@ -127,13 +128,12 @@ fn stage(slot: Slot<'_>, y: &Packed<'_>, gradients: Option<&Packed<'_>>) {
     let lengths = slot.control(me).lengths[..plan.size].iter();
     let arrivals =
         Arrivals::new(slot, lengths.map(|length| length.load(Relaxed) as usize).collect());
-    let bytes = slot.result_bytes();
+    let (bytes, whole) = (slot.result_bytes(), arrivals.total() * slot.result_bytes());
     // SAFETY: `for_each` gives rows within the batch, whose shape the inputs have.
     arrivals.for_each(|source, _, choices| unsafe {
         for choice in choices {
             if !(choice.repeats || (source == me && call.receives())) {
-                slot.result(me, choice.row)
-                    .copy_from_nonoverlapping(slot.row_of(y, choice.row), bytes);
+                copy_piece(slot.row_of(y, choice.row), slot.result(me, choice.row), bytes, whole);
             }
             if let Some(Packed { view, .. }) = gradients {
                 let index = slot.weight_index(choice.row, choice.k);

@@ -1,19 +1,39 @@
 //! The two halves of a dispatch.
+//!
+//! For a large batch the outbox is a copy too many. So where a token has one row on each rank, such
+//! a dispatch sends its routing first, hears where the rows are, and pushes the tokens there.
 
 use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
 
+use symwin_hal::host::copy_piece;
 use symwin_hal::host::experts::quantize;
 use symwin_kernels::abi::PACK_BYTES;
-use symwin_kernels::experts::Entry;
+use symwin_kernels::experts::{Entry, REPEAT};
 
 use super::super::{Engine, Packed};
 use super::arrivals::Arrivals;
-use super::{Slot, gather, pointer, route};
+use super::{PUSH, Slot, gather, pointer, route};
 use crate::Result;
 use crate::moe::{Layout, over_capacity};
 
+/// The bytes of a rank's tokens from which a dispatch pays two more steps to save a copy.
+const PUSH_BYTES: usize = 128 << 10;
+
 impl Slot<'_> {
+    /// Ranks must agree on this, so it follows from nothing but the settings and the signature.
+    fn pushes(self) -> bool {
+        let (plan, note) = (self.plan, self.call.note);
+        !(plan.by_expert() || plan.settings.fp8 || note.backward)
+            && note.is_in_step()
+            && plan.settings.max_tokens * plan.row_bytes() >= PUSH_BYTES
+    }
+
+    /// Peers can only reach an output that is the slot's own.
+    fn takes_pushes(self) -> bool {
+        self.pushes() && self.call.is_slot(self.call.arrays.output.as_ref())
+    }
+
     fn outbox(self, rank: usize, token: usize) -> *mut u8 {
         self.at(rank, self.map.outbox, token * self.plan.wire_bytes().next_multiple_of(PACK_BYTES))
     }
@@ -27,8 +47,9 @@ impl Engine {
     pub(super) fn dispatch(&mut self, slot: Slot<'_>) -> Result<()> {
         // Rows with no token keep what they had, so a strided output is read too.
         let output = gather(slot.call.arrays.output.as_ref().filter(|_| slot.call.receives()))?;
+        let x = gather(slot.call.arrays.input.as_ref())?;
         if slot.call.sends() {
-            self.fill_outbox(slot)?;
+            self.fill_outbox(slot, x.as_ref().filter(|_| !slot.pushes()))?;
             self.publish(slot)?;
         }
         while slot.call.receives() {
@@ -37,6 +58,11 @@ impl Engine {
                 return Err(self.job.give_up(over_capacity(arrivals.rows, slot.call.rows)));
             }
             report(slot, &arrivals);
+            if let Some(x) = x.as_ref().filter(|_| slot.pushes()) {
+                self.channel.step()?;
+                push(slot, x);
+                self.channel.step()?;
+            }
             if let Some(output) = &output {
                 fill_gaps(slot, &arrivals, output);
                 deliver(slot, &arrivals, output);
@@ -51,7 +77,7 @@ impl Engine {
     }
 
     /// Everything that can refuse the call comes before anything that a peer could see.
-    fn fill_outbox(&mut self, slot: Slot<'_>) -> Result<()> {
+    fn fill_outbox(&mut self, slot: Slot<'_>, x: Option<&Packed<'_>>) -> Result<()> {
         let Slot { call, plan, map, me } = slot;
         let (settings, arrays) = (&plan.settings, &call.arrays);
         let (choices, groups) = (call.tokens * settings.top_k, plan.groups());
@@ -68,8 +94,7 @@ impl Engine {
             },
             (None, None) => (&[], &[]),
         };
-        let (x, weights) = (gather(arrays.input.as_ref())?, gather(arrays.weights.as_ref())?);
-        let scales = gather(arrays.scales.as_ref())?;
+        let (weights, scales) = (gather(arrays.weights.as_ref())?, gather(arrays.scales.as_ref())?);
         self.reclaim(slot)?;
 
         // SAFETY: the arrays have `call.tokens` rows, the outbox has room for `max_tokens`, and no
@@ -89,7 +114,7 @@ impl Engine {
             {
                 let row = x.as_ptr().add(token * settings.hidden * x.dtype().size());
                 if x.dtype() == plan.wire() {
-                    slot.outbox(me, token).copy_from(row, plan.wire_bytes());
+                    copy_piece(row, slot.outbox(me, token), plan.wire_bytes(), x.bytes());
                     continue;
                 }
                 let out = slice::from_raw_parts_mut(slot.outbox(me, token), settings.hidden);
@@ -111,17 +136,45 @@ impl Engine {
     }
 }
 
+/// Copies each token to its row on every rank, or into the outbox for one that takes no pushes.
+fn push(slot: Slot<'_>, x: &Packed<'_>) {
+    let Slot { call, plan, map, me } = slot;
+    let (bytes, top_k, whole) = (plan.row_bytes(), plan.settings.top_k, x.view.bytes());
+    // SAFETY: the entries and `x` are those of `call.tokens` tokens, and ids and rows are checked
+    // before they form an address. No rank reads its rows between the two steps.
+    unsafe {
+        for token in 0..call.tokens {
+            let (from, mut staged) = (x.view.as_ptr().add(token * bytes), false);
+            for index in (token * top_k..).take(top_k) {
+                let Entry { id, position } = slot.get(me, map.entries, index);
+                if id as usize >= plan.settings.num_experts || position & REPEAT != 0 {
+                    continue;
+                }
+                let rank = id as usize / plan.share;
+                let base: u32 = slot.get(me, map.bases, rank);
+                let row = (base & !PUSH) as usize + position as usize;
+                if base & PUSH != 0 && row < call.chart.room {
+                    copy_piece(from, slot.at(rank, map.results, row * bytes), bytes, whole);
+                } else if !std::mem::replace(&mut staged, true) {
+                    copy_piece(from, slot.outbox(me, token), bytes, whole);
+                }
+            }
+        }
+    }
+}
+
 /// Writes the counts and offsets, and tells each rank where its tokens went.
 fn report(slot: Slot<'_>, arrivals: &Arrivals<'_>) {
     let Slot { plan, map, me, .. } = slot;
     // SAFETY: each index is that of an expert or a rank, or one more in the offsets.
     let set =
         |rank, offset, index, value: usize| unsafe { slot.set(rank, offset, index, value as u32) };
+    let takes_pushes = if slot.takes_pushes() { PUSH as usize } else { 0 };
     for (source, &length) in arrivals.lengths.iter().enumerate() {
         slot.control(me).lengths[source].store(length as u32, Relaxed);
         for bin in arrivals.bins().filter(|_| length > 0) {
             let index = if plan.by_expert() { me * plan.share + bin } else { me };
-            set(source, map.bases, index, arrivals.base(source, bin));
+            set(source, map.bases, index, arrivals.base(source, bin) | takes_pushes);
         }
         if !plan.by_expert() {
             set(me, map.counts, source, arrivals.tally(source, plan.share));
@@ -167,6 +220,7 @@ fn fill_gaps(slot: Slot<'_>, arrivals: &Arrivals<'_>, output: &Packed<'_>) {
 fn deliver(slot: Slot<'_>, arrivals: &Arrivals<'_>, output: &Packed<'_>) {
     let Slot { plan, map, me, .. } = slot;
     let (bytes, groups, top_k) = (plan.wire_bytes(), plan.groups(), plan.settings.top_k);
+    let (fetches, whole) = (!slot.takes_pushes(), arrivals.total() * bytes);
     // SAFETY: `for_each` gives tokens within the outboxes, and rows within the batch.
     arrivals.for_each(|source, token, choices| unsafe {
         for choice in choices {
@@ -178,12 +232,12 @@ fn deliver(slot: Slot<'_>, arrivals: &Arrivals<'_>, output: &Packed<'_>) {
                 slot.set(me, map.row_ids, choice.row * top_k + choice.k, choice.expert as i32);
                 slot.weight(me, map.row_weights, choice.row * top_k + choice.k).set(given);
             }
-            if !choice.repeats {
+            if fetches && !choice.repeats {
                 let scales = slot.scales(source, map.outbox_scales, token);
                 slot.scales(me, map.row_scales, choice.row)
                     .copy_from_nonoverlapping(scales, groups);
                 let row = output.view.as_ptr().add(choice.row * bytes);
-                row.copy_from_nonoverlapping(slot.outbox(source, token), bytes);
+                copy_piece(slot.outbox(source, token), row, bytes, whole);
             }
         }
     });

@@ -12,6 +12,9 @@ use crate::moe::{Exchange, Plan, bad_id};
 use crate::signature::Kind;
 use crate::{DType, Result, View};
 
+/// Set in a base if its rank takes pushes.
+const PUSH: u32 = 1 << 31;
+
 fn pointer<T>(address: usize) -> *mut T {
     std::ptr::with_exposed_provenance_mut(address)
 }
