@@ -49,6 +49,18 @@ def test_steps_of_many_parcels(world, masking):
         Round(moe.settings, 3, 0, ids=ids).play(r, moe, in_place=True)
 
 
+def test_a_masked_rank_is_told_even_if_the_experts_are_dropped_at_once(world):
+    @world.ranks(2, timeout=600.0)
+    def _(r):
+        for _ in range(6):
+            moe = small(r, masking=True)
+            if r.rank == 0:
+                moe.mask([1])
+            else:
+                Round(moe.settings, 2, 0, absent=[0]).play(r, moe)
+            del moe
+
+
 def test_experts_may_be_dropped_while_their_calls_are_queued(world):
     @world.ranks(3)
     def _(r):

@@ -85,7 +85,7 @@ impl Ferry {
 
     fn join(&self) -> Arc<Run> {
         let (run, thread) = &mut *lock(&self.run);
-        run.stopped.store(true, Relaxed);
+        run.stopped.store(true, Release);
         if let Some(thread) = thread.take() {
             thread.thread().unpark();
             let _ = thread.join();
@@ -138,6 +138,7 @@ type Work<'a> = Pin<Box<dyn Future<Output = Result<()>> + 'a>>;
 enum Lane {
     To(usize),
     From(usize),
+    Expulsion(usize),
 }
 
 impl Run {
@@ -177,10 +178,9 @@ impl<'a> Voyage<'a> {
             (&mut Context::from_waker(&waker), pin!(self.lines.worker.am_claim(id)));
         let mut lanes = BTreeMap::<Lane, VecDeque<Work<'a>>>::new();
         let (mut last, mut told, mut busy) = (Step(0), BTreeSet::new(), Instant::now());
-        while !(self.run.stopped.load(Relaxed)
-            || job.board.has_fault()
-            || job.board.left().contains(job.rank))
-        {
+        while !(job.board.has_fault() || job.board.left().contains(job.rank)) {
+            // After a stop comes one more round, since no call waits until a masked rank is told.
+            let stops = self.run.stopped.load(Acquire);
             let mut moves = alarm.rang.swap(false, Acquire);
             let claims = moves;
             let mut queue = |lane, work| {
@@ -193,7 +193,7 @@ impl<'a> Voyage<'a> {
             }
             for peer in self.quay.far_ranks() {
                 if self.quay.has_expelled(peer) && told.insert(peer) {
-                    queue(Lane::To(peer), Box::pin(self.expel(peer)));
+                    queue(Lane::Expulsion(peer), Box::pin(self.expel(peer)));
                 }
             }
             while let Some(Poll::Ready(claimed)) = claims.then(|| claim.as_mut().poll(context)) {
@@ -208,6 +208,9 @@ impl<'a> Voyage<'a> {
             if moves {
                 lanes.retain(|_, works| self.advance(works, context));
                 busy = Instant::now();
+            }
+            if stops {
+                return;
             }
             self.rest(&mut busy);
         }
