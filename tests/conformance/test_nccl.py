@@ -27,7 +27,7 @@ def is_poisoned(x):
 @across_hosts
 @pytest.mark.parametrize("layout", [[0, 0, 1, 1], [0, 1, 1]], ids=["even", "uneven"])
 def test_every_collective_has_the_bits_of_one_host(world, layout):
-    @world.ranks(len(layout), layout=layout)
+    @world.ranks(len(layout), layout=layout, timeout=120.0)
     def _(r):
         memory = [r.memory(1 << 20) for _ in range(2)]
         for name in COLLECTIVES:
@@ -41,7 +41,7 @@ def test_every_collective_has_the_bits_of_one_host(world, layout):
 
 @across_hosts
 def test_equal_hosts_send_at_most_twice_what_a_hierarchical_all_reduce_does(world):
-    @world.ranks(4)
+    @world.ranks(4, timeout=120.0)
     def _(r):
         count, scales = 50_000, np.array([0.3, -2.5, 1.7, 3], "bfloat16")
         for dtype, options in [("float32", {}), ("bfloat16", {"scale": scales[r.rank :][:1]})]:
@@ -116,18 +116,21 @@ def test_a_message_that_would_hang_or_break_nccl_is_a_mismatch(world, count):
 
 
 @across_hosts
-def test_a_late_rank_on_another_host_is_named(world, tmp_path):
+def test_a_late_rank_on_another_host_is_named(world, tmp_path_factory):
+    before, after = tmp_path_factory.mktemp("before"), tmp_path_factory.mktemp("after")
+
     @world.ranks(2)
     def _(r):
         x = r.comm.all_reduce(r.array(np.ones(9000, np.float32)))
         r.sync()
+        meet_on_host(before, r)
         if r.rank == 0:
             r.comm.timeout = 0.5
             with pytest.raises(symwin.Timeout, match="all_reduce #2 timed out") as caught:
                 r.comm.all_reduce(x)
                 r.sync()
             assert caught.value.ranks == [1] and is_poisoned(x)
-        meet_on_host(tmp_path, r)
+        meet_on_host(after, r)
         with pytest.raises(symwin.Timeout):
             r.barrier()
             r.sync()
@@ -201,7 +204,7 @@ def test_gpus_without_peer_access_are_joined_as_hosts_are(world, claims_access):
         if claims_access:
             os.environ["DOUBLE_CLAIMS_ACCESS"] = "1"
         try:
-            return as_threads(body, 4, {"device": vendor, "timeout": 60.0})
+            return as_threads(body, 4, {"device": vendor, "timeout": 120.0})
         finally:
             os.environ.pop("DOUBLE_CLAIMS_ACCESS", None)
 

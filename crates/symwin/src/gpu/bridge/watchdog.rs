@@ -84,6 +84,8 @@ struct Stall {
     /// The notes of its messages at the last look, and the next look.
     notes: Vec<Note>,
     look: Option<JoinHandle<Result<Vec<Note>>>>,
+    /// The looks that have ended since NCCL gave an error.
+    looks_in_trouble: usize,
 }
 
 struct Watch {
@@ -171,7 +173,7 @@ impl Watch {
         }
         if let Some(error) = (0..TRACKS).find_map(|track| self.review_track(track).err()) {
             span.job.fail(error);
-        } else if let Some((error, _)) = span.trouble.get().filter(|it| it.1.elapsed() >= DOUBT) {
+        } else if let Some((error, _)) = span.trouble.get().filter(|it| self.has_no_excuse(it.1)) {
             let (dead, left) = span.absentees();
             match [dead, left].into_iter().find(|ranks| !ranks.is_empty()) {
                 Some(ranks) => span.job.fail(Subject::Apart("NCCL").lost_ranks(&span.job, ranks)),
@@ -181,13 +183,26 @@ impl Watch {
         span.job.check().is_ok()
     }
 
+    /// Whether an error that NCCL gave at `since` must stand for itself. A message that is longer
+    /// than its receive causes one, and takes up to three looks to find.
+    fn has_no_excuse(&self, since: Instant) -> bool {
+        let has_looked = self.stalls[1..].iter().flatten().all(|it| it.looks_in_trouble >= 3);
+        since.elapsed() >= if has_looked { DOUBT } else { 10 * DOUBT }
+    }
+
     fn review_track(&mut self, index: usize) -> Result<()> {
         let (span, job) = (&self.span, &*self.span.job);
         let track = &span.progress().tracks[index];
         let (number, label) = (track.begun.load(Acquire), track.label.load(Relaxed));
         let is_over = || track.ended.load(Acquire) == number || track.begun.load(Acquire) != number;
-        let fresh =
-            Stall { number, since: Instant::now(), warned: false, notes: Vec::new(), look: None };
+        let fresh = Stall {
+            number,
+            since: Instant::now(),
+            warned: false,
+            notes: Vec::new(),
+            look: None,
+            looks_in_trouble: 0,
+        };
         let stall = match &mut self.stalls[index] {
             Some(stall) if stall.number == number && !is_over() => stall,
             other => {
@@ -281,6 +296,7 @@ impl Stall {
                 return Err(span.dispute(note));
             }
             self.notes = notes;
+            self.looks_in_trouble += usize::from(span.trouble.get().is_some());
         }
         if self.look.is_none() {
             // The driver may hold up a copy, and must not hold up this thread.
