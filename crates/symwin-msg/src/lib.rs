@@ -24,6 +24,7 @@ mod buffer;
 mod claim;
 mod context;
 mod device;
+mod driver;
 mod endpoint;
 mod engine;
 mod exit;
@@ -43,6 +44,8 @@ mod worker;
 
 pub use buffer::{Buffer, BufferMut, Memory, Span};
 pub use context::{Context, Library};
+#[doc(hidden)]
+pub use driver::Driver;
 pub use endpoint::Endpoint;
 pub use handler::Handler;
 pub use inbox::Match;

@@ -6,6 +6,7 @@
 //! While some wait is spinning, the thread only naps: an armed descriptor would cost every sender
 //! a system call.
 
+use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::Pin;
@@ -39,6 +40,11 @@ const ROUNDS: usize = 32;
 const NAP: Duration = Duration::from_millis(1);
 /// While UCX cannot be armed, naps grow to this: a sixteenth of the time that nothing has happened.
 const LONGEST_NAP: Duration = Duration::from_millis(25);
+
+thread_local! {
+    /// The waits that this thread polls now leave UCX to a [`Driver`](crate::Driver).
+    pub(crate) static PASSIVE: Cell<bool> = const { Cell::new(false) };
+}
 
 /// A worker's engine, shared by its handles and its thread.
 pub(crate) struct Shared {
@@ -157,6 +163,21 @@ impl Shared {
 
     pub fn ring(&self) {
         let _ = rustix::io::write(&self.doorbell, &1_u64.to_ne_bytes());
+    }
+
+    /// Tells the thread that somebody else drives UCX for now.
+    #[inline]
+    pub fn take_over(&self) {
+        self.driven.store(true, Relaxed);
+        if self.watching.load(Relaxed) && self.watching.swap(false, SeqCst) {
+            self.ring();
+        }
+    }
+
+    /// Tells it to drive again, without sitting out its nap.
+    pub fn give_back(&self) {
+        self.driven.store(false, SeqCst);
+        self.ring();
     }
 
     /// Waits until `check` gives something. It is called whenever `subject` of `owner` may have changed.
@@ -282,8 +303,7 @@ impl<T, F: FnMut(&mut Engine) -> Option<Result<T>> + Unpin> Until<'_, F> {
             let relieve = self.nbytes > 0 && engine.sleepers.any_await_traffic();
             drop(engine);
             if relieve {
-                shared.driven.store(false, SeqCst);
-                shared.ring();
+                shared.give_back();
             } else if shared.watching.load(Relaxed) && shared.watching.swap(false, SeqCst) {
                 // The kernel would go on waking the thread for TCP packets that we then take.
                 shared.ring();
@@ -306,6 +326,15 @@ impl<T, F: FnMut(&mut Engine) -> Option<Result<T>> + Unpin> Future for Until<'_,
         }
         if let Some(outcome) = (this.check)(&mut engine) {
             return this.finish(engine, outcome);
+        }
+
+        if PASSIVE.get() {
+            let waiter = engine.new_id();
+            engine.sleepers.add(this.topic, waiter, context.waker().clone());
+            this.stage = Stage::Asleep { waiter };
+            drop(engine);
+            shared.take_over();
+            return Poll::Pending;
         }
 
         let large = this.nbytes >= LARGE_BYTES;

@@ -47,6 +47,13 @@ impl Engine {
         Ok(self.hold(id))
     }
 
+    /// The oldest link by address that has been open to that worker, if any is left.
+    pub fn link_from(&mut self, address: &WorkerAddress) -> Option<Held> {
+        let route = Route::Worker(address.worker);
+        let links = self.links_where(|link| link.route == route && link.peer.is_some());
+        links.into_iter().min().map(|id| self.hold(id))
+    }
+
     /// The one link by address to that worker, made if there is none.
     fn link_to_worker(&mut self, worker: u64) -> u32 {
         let route = Route::Worker(worker);

@@ -168,6 +168,15 @@ impl Link {
         }
     }
 
+    /// Whether it is open, and its next packet begins a message.
+    #[inline]
+    pub fn is_between_messages(&self) -> bool {
+        self.ended.is_none()
+            && self.assembling.is_none()
+            && self.long.is_none()
+            && self.early.is_empty()
+    }
+
     /// Whether a close has nothing left to wait for.
     pub fn has_parted(&self) -> bool {
         !self.up || self.parting.said && self.parting.heard

@@ -166,9 +166,8 @@ impl Engine {
     /// The header that the link's next packet has, if it is a whole message for this receive.
     fn header_for(&self, Landing { ticket, link: id, tag, .. }: Landing) -> Option<Header> {
         let link = self.links.get(&id)?;
-        let is_between = link.assembling.is_none() && link.long.is_none() && link.early.is_empty();
         let header = Header { link: id, sequence: link.next_in, ..Header::new(Kind::Single, tag) };
-        (link.ended.is_none() && is_between && self.inbox.is_first(ticket, id)).then_some(header)
+        (link.is_between_messages() && self.inbox.is_first(ticket, id)).then_some(header)
     }
 
     /// Like [`spin`](Self::spin), but the receive's message may go straight to its buffer.
@@ -200,6 +199,33 @@ impl Engine {
             }
         }
         self.follow_up(worked || got.len.is_some())
+    }
+
+    /// One round in which the link's next message, if it has `tag` and comes whole, goes to `sink`.
+    /// Tells whether it did. `None` if a receive with `filter` would not have to wait for that one.
+    pub fn spin_to(
+        &mut self,
+        filter: Filter,
+        tag: u64,
+        sink: &mut dyn FnMut(&[u8]),
+    ) -> Option<bool> {
+        let (id, link) = (filter.link, self.links.get(&filter.link)?);
+        if !link.is_between_messages() || self.inbox.peek(filter).is_some() {
+            return None;
+        }
+        let header = Header { link: id, sequence: link.next_in, ..Header::new(Kind::Single, tag) };
+        let mut taken = None;
+        self.ucx.as_mut()?.progress_to(header.encode(), &mut |bytes| {
+            taken = Some(bytes.len());
+            sink(bytes);
+        });
+        if let (Some(len), Some(link)) = (taken, self.links.get_mut(&id)) {
+            link.heard = true;
+            link.next_in.advance();
+            self.repay(id, cost(len));
+        }
+        self.follow_up(true);
+        Some(taken.is_some())
     }
 
     /// After `Some`, the ticket is spent. A message shorter than `bare_below` may come as bytes.

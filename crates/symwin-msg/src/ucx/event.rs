@@ -1,6 +1,6 @@
 //! What UCX reports. Its callbacks only queue events, so they never re-enter the engine.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -58,11 +58,17 @@ pub(super) struct Queue {
     pub events: RefCell<VecDeque<Event>>,
     /// A message that makes no event.
     pub expected: RefCell<Option<Expected>>,
+    /// A packet that makes none either, and who is shown its bytes.
+    pub awaited: Cell<Option<(RawHeader, *mut Sink<'static>)>>,
 }
+
+pub(crate) type Sink<'a> = dyn FnMut(&[u8]) + 'a;
 
 // SAFETY: UCP makes these callbacks only from within calls on the worker, never from its own
 // thread, and those calls are all made under one lock.
 unsafe impl Sync for Queue {}
+// SAFETY: a sink is only there during a call on the worker, by the thread that has lent it.
+unsafe impl Send for Queue {}
 
 /// The argument of a callback that must say which endpoint it is about.
 pub(super) struct Labelled {
@@ -125,6 +131,12 @@ pub(super) unsafe extern "C" fn on_packet(
     }
     // SAFETY: an eager message's `len` bytes are at `data` during the callback.
     let body = if len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, len) } };
+    if let Some((_, sink)) = queue.awaited.get().filter(|awaited| awaited.0 == header) {
+        queue.awaited.set(None);
+        // SAFETY: `progress_to` has the sink on loan.
+        unsafe { (*sink)(body) };
+        return UCS_OK;
+    }
     // SAFETY: `progress_into` vouches for the place.
     if !queue.expected.borrow_mut().as_mut().is_some_and(|e| unsafe { e.take(header, body) }) {
         queue.push(Event::Arrived { header, payload: Payload::Here(body.to_vec()) });

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use symwin_hal::{Error, Result};
 
-use super::event::{Queue, on_fetched, on_packet, started};
+use super::event::{Queue, Sink, on_fetched, on_packet, started};
 use super::sys::*;
 use super::{Context, Event, Expected, Failure, Offer, Started};
 use crate::Span;
+use crate::wire::RawHeader;
 
 /// The one active-message id that carries all of symwin's packets.
 pub(super) const PACKET_ID: u32 = 0;
@@ -106,6 +107,16 @@ impl Worker {
             }
         }
         (worked, self.queue.expected.take().unwrap_or(expected))
+    }
+
+    /// One round, in which the bytes that come with `header` are shown to `sink` where they lie.
+    #[inline]
+    pub fn progress_to(&mut self, header: RawHeader, sink: &mut Sink<'_>) {
+        // SAFETY: only the lifetime changes, and the pointer is gone before this returns.
+        let sink = unsafe { std::mem::transmute::<&mut Sink<'_>, *mut Sink<'static>>(sink) };
+        self.queue.awaited.set(Some((header, sink)));
+        self.progress(1);
+        self.queue.awaited.set(None);
     }
 
     /// Asks to be woken through the descriptor. False if there is work to do first.

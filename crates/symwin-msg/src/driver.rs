@@ -1,0 +1,55 @@
+//! Driving UCX once for many waits, where each would otherwise spin by itself.
+
+use crate::inbox::Filter;
+use crate::progress::PASSIVE;
+use crate::wire::Channel;
+use crate::{Endpoint, Match, Worker, WorkerAddress};
+
+/// For an executor that does nothing else. The worker's thread takes over 2 ms after its last call.
+pub struct Driver<'a>(pub &'a Worker);
+
+impl Driver<'_> {
+    /// The waits that `polls` polls do not spin. They are woken when they can go on.
+    pub fn passively<T>(polls: impl FnOnce() -> T) -> T {
+        struct Restore(bool);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                PASSIVE.set(self.0);
+            }
+        }
+        let _restore = Restore(PASSIVE.replace(true));
+        polls()
+    }
+
+    /// Does a little work, and says whether there was any.
+    pub fn turn(&self) -> bool {
+        let shared = self.0.shared();
+        shared.take_over();
+        shared.lock().is_ok_and(|mut engine| engine.progress())
+    }
+
+    /// A turn in the place of a receive with `tags`, of which no other may be waiting. If its
+    /// message comes now and has `tag`, `sink` is shown the bytes in UCX's own buffer, and this says
+    /// so. `None` if the receive must be made after all. The sink must not use the worker.
+    pub fn catch(
+        endpoint: &Endpoint,
+        (tags, tag): (Match, u64),
+        sink: &mut dyn FnMut(&[u8]),
+    ) -> Option<bool> {
+        let filter = Filter { link: endpoint.link(), channel: Channel::Tagged, tags };
+        endpoint.shared().take_over();
+        endpoint.shared().lock().ok()?.spin_to(filter, tag, sink)
+    }
+
+    /// The connection that the worker at `address` has made to this one. It may have ended, and
+    /// what came through it is still there to read.
+    pub fn connection(&self, address: &WorkerAddress) -> Option<Endpoint> {
+        let held = self.0.shared().lock().ok()?.link_from(address)?;
+        Some(Endpoint::new(self.0.clone(), held))
+    }
+
+    /// Has the worker's thread take over at once.
+    pub fn rest(&self) {
+        self.0.shared().give_back();
+    }
+}
