@@ -21,7 +21,7 @@ from cpu import compile_mpi
 from tables import binary, print_table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from harness.namespaces import NETWORKS, two_hosts
+from harness.namespaces import NETWORKS, bytes_sent, two_hosts
 
 SIZES = [8, 1 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 16 << 20, 64 << 20]
 
@@ -122,7 +122,8 @@ def main() -> None:
             contenders["gloo"] = cluster.gloo
         best: dict[str, list[float]] = {}
         for name, contender in list(contenders.items()) * options.rounds:
-            times = contender()
+            before, times = bytes_sent(made[0][0]), contender()
+            assert bytes_sent(made[0][0]) - before > sum(options.sizes), f"{name} went another way"
             best[name] = list(map(min, times, best.get(name, times)))
     rows = [
         [binary(nbytes)]

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import symwin
-from harness.namespaces import NETWORKS, ip, two_hosts
+from harness.namespaces import NETWORKS, bytes_sent, ip, two_hosts
+from harness.rank import meet_on_host
 from harness.reference import DTYPES, OPS, assert_same_bits, reduce, sample
 from harness.workers import Workers
 from harness.world import World
@@ -86,6 +87,23 @@ def test_a_put_reaches_another_host_and_a_pointer_does_not(cluster):
         assert (window.get(1 - r.rank, values.copy()) == values + r.rank).all()
         with pytest.raises(symwin.Unsupported, match="host"):
             window.peer(1 - r.rank)
+
+
+def test_a_message_outlives_a_sender_that_was_never_called(cluster, tmp_path):
+    for name in "sent", "received":
+        (tmp_path / name).mkdir()
+
+    @cluster.ranks(4)
+    def _(r):
+        if r.rank == 1:
+            r.comm.send(np.int32([7]), 3)
+            r.comm.__exit__(Exception, None, None)
+        meet_on_host(tmp_path / "sent", r)
+        if r.rank == 3:
+            time.sleep(0.2)
+            assert r.comm.recv(np.int32([0]), 1) == 7
+        meet_on_host(tmp_path / "received", r)
+        r.comm.__exit__(Exception, None, None)
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -179,6 +197,18 @@ def test_ranks_meet_beside_the_port_that_torchrun_holds(address):
         assert [rank.communicate(timeout=60)[0] for rank in ranks] == ["[0]\n" * 2, "[1]\n" * 2]
 
 
+@pytest.mark.parametrize(("local_size", "has_port"), [("2", False), ("1", True)])
+def test_an_id_of_the_nccl_abi_has_a_port_only_for_a_job_on_several_hosts(local_size, has_port):
+    program = "import ctypes, sys; job = ctypes.create_string_buffer(128)\n"
+    program += "print(ctypes.CDLL(sys.argv[1]).ncclGetUniqueId(job), any(job.raw[56:58]))"
+    library = os.path.join(os.path.dirname(symwin.__file__), "lib/libsymwin_nccl.so")
+    job = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": local_size, "SYMWIN_SECRET": ""}
+    with two_hosts(NETWORKS["IPv4"], settled=False) as (names, address):
+        command = ["ip", "netns", "exec", names[1], sys.executable, "-c", program, library]
+        rank = start(command, MASTER_ADDR=address, MASTER_PORT="7700", **job)
+        assert rank.communicate(timeout=60)[0] == f"0 {has_port}\n"
+
+
 ACROSS_A_CABLE = """
 import numpy as np, symwin
 with symwin.init(host_timeout=3) as comm:
@@ -195,27 +225,21 @@ with symwin.init(host_timeout=3) as comm:
 
 
 @pytest.mark.parametrize("network", NETWORKS.values(), ids=list(NETWORKS))
-def test_two_hosts_work_until_their_cable_is_cut(network):
+def test_two_hosts_work_until_their_cable_is_cut(network, tmp_path):
     with two_hosts(network, settled=False) as (names, address), contextlib.ExitStack() as stack:
-        root, nodes = f"[{address}]:7700" if ":" in address else f"{address}:7700", []
+        root, nodes = f"[{address}]:7700" if ":" in address else "first:7700", []
         for node, name in enumerate(names):
-            command = [
-                "ip",
-                "netns",
-                "exec",
-                name,
-                sys.executable,
-                "-m",
-                "symwin",
-                "run",
-                "-n",
-                "2",
-            ]
-            command += ["--nodes", "2", "--node-rank", str(node), "--root", root, "--"]
-            nodes.append(start([*command, sys.executable, "-c", ACROSS_A_CABLE], UCX_TLS="tcp"))
+            # As on Debian, the first host takes its own name for the loopback.
+            (tmp_path / name).write_text(f"{address if node else '127.0.1.1'} first\n")
+            command = ["ip", "netns", "exec", name, "sh", "-c"]
+            command += ['mount --bind "$0" /etc/hosts && exec "$@"', tmp_path / name]
+            command += [sys.executable, "-m", "symwin", "run", "-n", "2", "--nodes", "2"]
+            command += ["--node-rank", str(node), "--root", root, "--"]
+            nodes.append(start([*command, sys.executable, "-c", ACROSS_A_CABLE]))
             stack.callback(nodes[-1].terminate)
         for node, mapped in zip(nodes, ["[0, 1]", "[2, 3]"], strict=True):
             assert [node.stdout.readline() for _ in "ab"] == [f"6.0 {mapped}\n"] * 2
+        assert bytes_sent(names[0]) >= 4 << 20, "the data has not taken the cable"
         # Frames go to a card that is not there, so nobody is told of the cut.
         for name, other in zip(names, (2, 1), strict=True):
             peer = network.format(other).split("/")[0]

@@ -284,13 +284,12 @@ def test_a_batch_refuses_what_would_give_wrong_data(world):
 
 
 @pytest.mark.only("cpu")
-@pytest.mark.one_host
 def test_a_chain_of_receives_blames_its_end(world):
-    @world.ranks(3)
+    @world.ranks(4)
     def _(r):
-        r.comm.timeout = 30 if r.rank else 0.5
-        while r.rank == 2 and not r.comm.poll():
+        r.comm.timeout = 30 if r.rank else 1.5
+        while r.rank == 3 and not r.comm.poll():
             time.sleep(0.01)
         with pytest.raises(symwin.Timeout) as caught:
-            r.comm.recv(r.array(numbers(1)), (r.rank + 1) % 3)
-        assert caught.value.ranks == [2]
+            r.comm.recv(r.array(numbers(1)), (r.rank + 1) % 4)
+        assert caught.value.ranks == [3]

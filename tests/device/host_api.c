@@ -121,7 +121,7 @@ static void faults(symwin_comm* comm, int rank) {
   symwin_id id;
   symwin_comm *second, *third;
   symwin_config config = SYMWIN_CONFIG_INIT;
-  config.device = "cpu", config.name = "second", config.timeout = 60;
+  config.device = "cpu", config.name = "second", config.timeout = 60, config.host_timeout = 30;
   OK(symwin_unique_id(&id));
   OK(symwin_broadcast(comm, &id, sizeof id, SYMWIN_UINT8, 0, NULL));
   OK(symwin_join(&id, rank, 3, &config, &second));
@@ -136,6 +136,8 @@ static void faults(symwin_comm* comm, int rank) {
   if (rank == 0) OK(symwin_abort(third));
   REQUIRE(symwin_barrier(third, NULL) == (rank == 0 ? SYMWIN_ABORTED : SYMWIN_PEER_LOST));
   symwin_drop(third);
+  config.host_timeout = -1;
+  FAILS(symwin_init(&config, &third), INVALID_ARGUMENT, "seconds");
   config.size = 8;
   FAILS(symwin_init(&config, &third), INVALID_ARGUMENT, "SYMWIN_CONFIG_INIT");
 }

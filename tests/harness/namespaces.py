@@ -1,6 +1,7 @@
 """Two hosts, made of network namespaces with a cable between them."""
 
 import contextlib
+import json
 import os
 import subprocess
 import time
@@ -12,6 +13,10 @@ NETWORKS = {"IPv4": "10.77.0.{}/24", "IPv6": "fd77::{}/64"}
 
 def ip(command):
     return subprocess.run(["ip", *command.split()], check=True, capture_output=True).stdout
+
+
+def bytes_sent(name):
+    return json.loads(ip(f"-n {name} -json -stats link show cable"))[0]["stats64"]["tx"]["bytes"]
 
 
 @contextlib.contextmanager

@@ -101,6 +101,7 @@ pub struct Settings {
     device: *const c_char,
     name: *const c_char,
     timeout: f64,
+    host_timeout: f64,
     max_sms: c_int,
     any_order: c_int,
 }
@@ -136,6 +137,9 @@ pub unsafe fn config(settings: *const Settings) -> Result<Config> {
     }
     if settings.timeout != 0.0 {
         config = config.timeout(duration(settings.timeout)?);
+    }
+    if settings.host_timeout != 0.0 {
+        config = config.host_timeout(duration(settings.host_timeout)?);
     }
     if settings.max_sms != 0 {
         config = config.max_sms(index("max_sms", settings.max_sms)?);

@@ -64,14 +64,15 @@ typedef struct symwin_id {
 
 /* Start from SYMWIN_CONFIG_INIT. A field that is zero keeps its default. */
 typedef struct symwin_config {
-  size_t size;        /* of this struct, so that it can grow */
-  const char* device; /* "cpu", "cuda" or "cuda:N" */
-  const char* name;   /* what errors and warnings begin with */
-  double timeout;     /* in seconds */
+  size_t size;         /* of this struct, so that it can grow */
+  const char* device;  /* "cpu", "cuda" or "cuda:N" */
+  const char* name;    /* what errors and warnings begin with */
+  double timeout;      /* in seconds */
+  double host_timeout; /* the seconds for which a rank on another host may be silent */
   int max_sms;
   int any_order; /* lets a reduction give up the fixed tree */
 } symwin_config;
-#define SYMWIN_CONFIG_INIT {sizeof(symwin_config), NULL, NULL, 0, 0, 0}
+#define SYMWIN_CONFIG_INIT {sizeof(symwin_config), NULL, NULL, 0, 0, 0, 0}
 
 const char* symwin_version(void);
 /* The calling thread's last error: its message, and the ranks at fault. Both last until its next. */

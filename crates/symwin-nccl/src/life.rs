@@ -19,7 +19,7 @@ export! {
     }
 
     fn ncclGetUniqueId(id: Out<Id>) {
-        id.set(Id(*UniqueId::new()?.as_bytes()))
+        id.set(Id(*UniqueId::for_launcher()?.as_bytes()))
     }
 
     fn ncclCommInitRank(comm: Out<Key>, size: c_int, id: Id, rank: c_int) {
@@ -36,7 +36,7 @@ export! {
         join(comm, id, (rank, size), &settings)
     }
 
-    // All ranks have the same ids, and on one host the first is enough.
+    // All ranks have the same ids, and the first is enough.
     fn ncclCommInitRankScalable(
         comm: Out<Key>,
         size: c_int,

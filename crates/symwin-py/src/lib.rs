@@ -36,6 +36,23 @@ fn unique_id<'py>(py: Python<'py>, interface: Option<&str>) -> PyResult<Bound<'p
     Ok(PyBytes::new(py, id.map_err(error::raise)?.as_bytes()))
 }
 
+/// An id for ranks on any host that reaches `host`; or with `apart=False`, one that opens no port.
+#[pyfunction]
+fn id_toward<'py>(
+    py: Python<'py>,
+    host: Option<&str>,
+    apart: bool,
+) -> PyResult<Bound<'py, PyBytes>> {
+    let make = || if apart { symwin::UniqueId::toward(host) } else { symwin::UniqueId::local() };
+    Ok(PyBytes::new(py, error::detached(py, make)?.as_bytes()))
+}
+
+/// The same for exactly those processes that count as being on this host.
+#[pyfunction]
+fn this_host() -> String {
+    symwin::UniqueId::host()
+}
+
 /// Runs the command line, and returns its exit status. `program` is how to start it again.
 #[pyfunction]
 fn main(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
@@ -74,5 +91,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(rows::rms_norm, module)?)?;
     module.add_function(wrap_pyfunction!(rows::softmax, module)?)?;
     module.add_function(wrap_pyfunction!(unique_id, module)?)?;
+    module.add_function(wrap_pyfunction!(id_toward, module)?)?;
+    module.add_function(wrap_pyfunction!(this_host, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

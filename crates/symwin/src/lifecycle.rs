@@ -1,10 +1,10 @@
 //! New communicators from old ones, creation in the background, and giving memory back.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::blame::Ranks;
 use crate::engine::Engine;
 use crate::job::Subject;
 use crate::signature::{Kind, Signature};
@@ -77,6 +77,13 @@ impl Comm {
         })
     }
 
+    /// For `symwin doctor`: this process's local rank, if a launcher has started it with others.
+    #[doc(hidden)]
+    pub fn launched_as() -> Result<Option<usize>> {
+        let (place, _) = crate::bootstrap::launcher::Place::without_root()?;
+        Ok((place.size > 1).then_some(place.local_rank))
+    }
+
     /// The settings of a communicator that is made from this one.
     pub(crate) fn derived_config(&self) -> Config {
         let timeout = self.job.limits.timeout().max(Duration::from_nanos(1));
@@ -137,13 +144,17 @@ impl Comm {
     /// alone call it, with a `number` that they have not used for these members before.
     #[doc(hidden)]
     pub fn subset(&mut self, members: &[usize], number: u64) -> Result<Self> {
-        self.check().and(self.check_one_host("a shrink without a fault"))?;
+        self.check()?;
         members.iter().try_for_each(|&rank| self.check_rank("member", rank))?;
-        let members: Ranks = members.iter().copied().collect();
-        let rank = members.iter().position(|rank| rank == self.rank());
+        let members = Vec::from_iter(members.iter().copied().collect::<BTreeSet<_>>());
+        let rank = members.iter().position(|&rank| rank == self.rank());
         let rank = rank.ok_or_else(|| invalid!("rank {} cannot exclude itself", self.rank()))?;
-        let id = UniqueId::derived(&format!("{:?} subset {} {number}", self.job.id, members.0));
-        self.make_child(&id, rank, members.iter().count(), members.to_vec())
+        let is_near = members.iter().all(|member| self.mapped_ranks().contains(member));
+        let id = match self.engine.hosts_mut().filter(|_| !is_near) {
+            Some(engine) => engine.hand_out_id(&members).map_err(|error| self.fail(error))?,
+            None => UniqueId::derived(&format!("{:?} subset {members:?} {number}", self.job.id)),
+        };
+        self.make_child(&id, rank, members.len(), members)
     }
 
     /// For NCCL's ABI: a drop that first ends this rank's kernels. Unlike an abort, it fails the

@@ -25,6 +25,8 @@ pub(crate) enum Link {
     BetweenGpus,
     /// Between hosts. Only the estimate knows of it.
     Network,
+    /// Hosts of this many GPUs each, which likewise.
+    GpuHosts(usize),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -70,6 +72,10 @@ impl Topology {
         Self { link: Link::Network, ..Self::host(ranks) }
     }
 
+    pub fn gpu_hosts(ranks: usize, each: usize) -> Self {
+        Self { link: Link::GpuHosts(each), ..Self::host(ranks) }
+    }
+
     /// The most bytes between one pair of ranks for the one-shot, and for the two-shot.
     ///
     /// The rows for the host and for one GPU are measured. Those between GPUs are not: they keep
@@ -85,7 +91,7 @@ impl Topology {
                 Kind::AllGather | Kind::Gather | Kind::Scatter | Kind::AllToAll,
                 2..=3,
             ) => (16 * K - 1, 0),
-            (Link::Host | Link::Network, ..) => ((32 * K) >> n.ilog2(), 0),
+            (Link::Host | Link::Network | Link::GpuHosts(_), ..) => ((32 * K) >> n.ilog2(), 0),
             (Link::OneGpu, Kind::AllReduce, 3..=4) => (128 * K, 512 * K),
             (Link::BetweenGpus, Kind::AllReduce, 3..=4) => (64 * K, 512 * K),
             (_, Kind::AllReduce, 5..) => (128 * K / n, 256 * K),
@@ -211,16 +217,40 @@ impl Topology {
     }
 
     pub fn estimate(self, call: Signature) -> Duration {
+        if let Link::GpuHosts(each) = self.link {
+            return self.estimate_by_rails(each, call);
+        }
         let (hops, bytes) = self.cost(call);
         self.time(hops, bytes)
     }
 
+    /// After a trip that compares the calls, data goes in phases of one step within each host and
+    /// one between the ranks in the same place of each. Each phase also copies it in GPU memory.
+    fn estimate_by_rails(self, each: usize, call: Signature) -> Duration {
+        const COPY_BYTES_PER_S: f64 = 1.3e12;
+        let (part, hosts) = (call.bytes(), self.ranks.div_ceil(each));
+        let (phases, whole) = match call.kind {
+            kind if part == 0 || !(kind.reduces() || kind.moves()) => (0, 0),
+            Kind::AllReduce if part * self.ranks <= 16 << 10 => (1, part * self.ranks),
+            Kind::AllReduce | Kind::Reduce | Kind::Broadcast => (2, part),
+            _ => (1, part * self.ranks),
+        };
+        // Where each byte has one destination, no rank passes any on for its neighbours.
+        let is_direct = matches!(call.kind, Kind::AllToAll | Kind::Gather | Kind::Scatter);
+        let own = if is_direct { whole } else { whole / each };
+        let near = Self { link: Link::BetweenGpus, ..self }.time(1, whole / each * (each - 1));
+        let copies = Duration::from_secs_f64(2e-6 + whole as f64 / COPY_BYTES_PER_S);
+        self.time(1, 0) + phases * (near + self.time(1, own - own / hosts) + copies)
+    }
+
     /// A model: a launch, the trips, and a rank's share of the bandwidth. The figures for the host
-    /// and for one GPU are fitted to docs/performance.md. Those between GPUs are NVLink's nominal.
+    /// and for one GPU are fitted to docs/performance.md. Those between GPUs are NVLink's nominal,
+    /// and between their hosts a GPU is assumed to have 400 Gb/s of InfiniBand to itself.
     pub fn time(self, hops: u32, bytes: usize) -> Duration {
         let (launch_us, hop_us, bytes_per_us) = match self.link {
             Link::Host => (0.0, 0.2, 10e3),
             Link::Network => (0.0, 10.0 * f64::from(self.ranks.max(2).ilog2()), 2e3),
+            Link::GpuHosts(each) => (5.0, 5.0 + 0.2 * (self.ranks / each) as f64, 50e3),
             Link::OneGpu => (0.3 * self.ranks as f64, 1.3, 900e3 / self.ranks as f64),
             Link::BetweenGpus => (1.0, 2.5, 370e3),
         };
@@ -237,6 +267,24 @@ mod tests {
     use symwin_kernels::abi::{MAX_BLOCKS, PACKET_BYTES};
 
     use super::*;
+
+    #[test]
+    fn the_docs_have_the_models_figures() {
+        let row = |ranks: usize| {
+            let topology = match ranks {
+                8 => Topology { link: Link::BetweenGpus, ..Topology::host(8) },
+                _ => Topology::gpu_hosts(ranks, 8),
+            };
+            let cell = |count| {
+                let time = topology.estimate(Signature { count, ..Signature::of(Kind::AllReduce) });
+                format!(" {:.0} |", time.as_secs_f64() * 1e6)
+            };
+            format!("| {ranks} |{}\n", [8, 64 << 10, 1 << 20, 16 << 20, 1 << 30].map(cell).concat())
+        };
+        let table = [8, 16, 64, 256, 1024].map(row).concat();
+        let docs = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/hosts.md");
+        assert!(std::fs::read_to_string(docs).unwrap().contains(&table), "\n{table}");
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 20_000, failure_persistence: None, ..Default::default() })]

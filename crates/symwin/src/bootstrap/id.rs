@@ -47,6 +47,27 @@ impl UniqueId {
         Self::serve(interface::address(name)?)
     }
 
+    /// A fresh id for ranks on any host that reaches `host` as this one does, unless
+    /// `SYMWIN_INTERFACE` says otherwise.
+    #[doc(hidden)]
+    pub fn toward(host: Option<&str>) -> Result<Self> {
+        let name =
+            variable("SYMWIN_INTERFACE").or_else(|| Some(interface::toward(host?)?.to_string()));
+        Self::on_interface(name.as_deref().unwrap_or("auto"))
+    }
+
+    /// For NCCL's ABI: like [`new`](Self::new), and for any host if the launcher's job has several.
+    #[doc(hidden)]
+    pub fn for_launcher() -> Result<Self> {
+        super::launcher::Place::fresh_id()
+    }
+
+    /// The same for exactly those processes that a [`local`](Self::local) id joins.
+    #[doc(hidden)]
+    pub fn host() -> String {
+        hex::encode(this_host())
+    }
+
     pub(crate) fn serve(address: IpAddr) -> Result<Self> {
         let secret = Sha256::digest([random_token()?, random_token()?].concat()).into();
         Ok(Self::local()?.with_lobby(lobby::open((address, 0).into(), secret)?, secret))
@@ -120,11 +141,16 @@ impl fmt::Debug for UniqueId {
 
 /// The same for exactly those processes that can reach each other's abstract sockets.
 pub(crate) fn this_host() -> Host {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let boot = this_machine();
     let network = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
     let digest =
         Sha256::digest(format!("{boot} {} {:?}", network.display(), variable("SYMWIN_HOST_ID")));
     std::array::from_fn(|i| digest[i])
+}
+
+/// The same for all processes under one kernel.
+pub(crate) fn this_machine() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default()
 }
 
 pub(crate) fn random_token() -> Result<[u8; TOKEN.end - TOKEN.start]> {

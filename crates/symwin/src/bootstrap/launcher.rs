@@ -78,24 +78,19 @@ struct Root {
 }
 
 impl Root {
-    /// `SYMWIN_ROOT`, or else the port after that of torch's store.
-    fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
-        let (host, port, after) = match (
-            variable("SYMWIN_ROOT"),
-            variable("MASTER_ADDR").zip(variable("MASTER_PORT")),
-        ) {
-            (Some(root), _) => {
-                root.rsplit_once(':').map_or((root.clone(), String::new(), 0), |(host, port)| {
-                    (host.into(), port.into(), 0)
-                })
-            }
-            (None, Some((host, port))) => (host, port, 1),
-            (None, None) => {
-                return Err(invalid!(
-                    "the ranks of this job are on several hosts: set SYMWIN_ROOT to HOST:PORT, on the host of rank 0"
-                ));
-            }
+    /// The host and port of `SYMWIN_ROOT` or else of torch's store, and what to add to the port.
+    fn named(variable: &dyn Fn(&str) -> Option<String>) -> Option<(String, String, u16)> {
+        let Some(root) = variable("SYMWIN_ROOT") else {
+            return Some((variable("MASTER_ADDR")?, variable("MASTER_PORT")?, 1));
         };
+        let (host, port) = root.rsplit_once(':').unwrap_or((&root, ""));
+        Some((host.into(), port.into(), 0))
+    }
+
+    fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+        let (host, port, after) = Self::named(variable).ok_or_else(|| {
+            invalid!("the ranks of this job are on several hosts: set SYMWIN_ROOT to HOST:PORT, on the host of rank 0")
+        })?;
         let number = port
             .parse::<u16>()
             .ok()
@@ -116,7 +111,7 @@ impl Root {
         let address = interface::resolve(&self.host, self.port)?;
         let secret = Sha256::digest(format!("{number} {}", self.secret)).into();
         if rank == 0 {
-            lobby::open(address, secret)?;
+            lobby::open(interface::listening(&self.host, address), secret)?;
         }
         Ok(UniqueId::local()?.with_lobby(address, secret))
     }
@@ -126,6 +121,25 @@ impl Place {
     /// With no launcher, the process is a job of one rank.
     pub fn from_env() -> Result<Self> {
         Self::read(&variable)
+    }
+
+    /// The place, and whether the job is on several hosts. It needs no root and no secret.
+    pub fn without_root() -> Result<(Self, bool)> {
+        let mut spans_hosts = false;
+        let note = || {
+            spans_hosts = true;
+            Ok(None)
+        };
+        Ok((Self::read_with(&variable, note)?, spans_hosts))
+    }
+
+    /// A fresh id that the other ranks of the launcher's job can use.
+    pub fn fresh_id() -> Result<UniqueId> {
+        match Self::without_root() {
+            Ok((_, true)) => UniqueId::toward(Root::named(&variable).map(|root| root.0).as_deref()),
+            // A launcher's variables are only a hint here, so a malformed one is no error.
+            _ => UniqueId::new(),
+        }
     }
 
     pub fn spans_hosts(&self) -> bool {
@@ -144,6 +158,14 @@ impl Place {
     }
 
     fn read(variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
+        Self::read_with(variable, || Root::read(variable).map(Some))
+    }
+
+    /// `root` is called if the job is on several hosts.
+    fn read_with(
+        variable: &dyn Fn(&str) -> Option<String>,
+        root: impl FnOnce() -> Result<Option<Root>>,
+    ) -> Result<Self> {
         let number = |name: &str| {
             let parse = |text: String| {
                 text.parse().map_err(|_| invalid!("{name} is {text:?}, not a number"))
@@ -167,7 +189,7 @@ impl Place {
             let spans_hosts = slurm_hosts
                 || local_size.is_some_and(|local| local < size)
                 || (is_told && size > 1);
-            let root = spans_hosts.then(|| Root::read(variable)).transpose()?;
+            let root = if spans_hosts { root()? } else { None };
             let names: Vec<_> = launcher.job.iter().filter_map(|name| variable(name)).collect();
             let job =
                 if names.is_empty() { launching_process(launcher.rank) } else { names.join(" ") };

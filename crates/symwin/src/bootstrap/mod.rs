@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::id::UniqueId;
-pub(crate) use self::id::{Host, random_token, this_host};
+pub(crate) use self::id::{Host, random_token, this_host, this_machine};
 use self::link::{Link, Lost};
 use crate::blame::Ranks;
 use crate::job::Patience;

@@ -4,107 +4,42 @@
 //! its data, and a reduction shares out the elements, so each is summed once, in the fixed tree.
 //! Where the groups are subtrees of that tree, an all-reduce sums within them first.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 
 use symwin_hal::Operator;
-use symwin_hal::host::{Isa, Operands, Reducer, convert};
-use symwin_msg::Match;
+use symwin_hal::host::convert;
 
 use super::Engine;
-use super::messages::receive;
 use super::opening::Records;
+use super::piece::{Piece, share};
+use super::trade::{Opening, ROUND_BYTES, Step};
 use crate::call::Scale;
 use crate::cpu::Packed;
 use crate::engine::Request;
-use crate::job::{Subject, dispute};
+use crate::job::Subject;
 use crate::signature::{Kind, Signature};
 use crate::spans::Spans;
-use crate::{DType, Device, Op, Result, View};
+use crate::{DType, Op, Result};
 
 /// The most data that all ranks together put in an opening.
 const OPENING_BYTES: usize = 32 << 10;
-/// The scratch has this much for the pieces of other ranks, for partial results, and for staging.
-const ROUND_BYTES: usize = 4 << 20;
-pub(super) const SCRATCH_BYTES: usize = 3 * ROUND_BYTES;
-/// Set in the tag of a user's message, and in none of a collective.
-pub(super) const MESSAGE_BIT: u64 = 1 << 63;
-
-/// The `index`th of `count` shares of `length`, perhaps past its end. Each begins at a multiple of 64.
-fn share(length: usize, index: usize, count: usize) -> Range<usize> {
-    let step = length.div_ceil(count).next_multiple_of(64);
-    index * step..(index + 1) * step
-}
-
-/// Bytes in this process.
-#[derive(Clone, Copy, Default)]
-struct Piece {
-    address: usize,
-    bytes: usize,
-}
-
-impl Piece {
-    fn of(view: &View<'_>) -> Self {
-        Self { address: view.address, bytes: view.bytes() }
-    }
-
-    /// The part of `range` that it has.
-    fn cut(self, range: Range<usize>) -> Self {
-        let (start, end) = (range.start.min(self.bytes), range.end.min(self.bytes));
-        Self { address: self.address + start, bytes: end - start }
-    }
-
-    fn part(self, index: usize, count: usize) -> Self {
-        self.cut(share(self.bytes, index, count))
-    }
-
-    fn pointer(self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.address)
-    }
-
-    fn view(self, dtype: DType) -> View<'static> {
-        // SAFETY: pieces are cut from the views of a call or from the scratch, and end with the call.
-        unsafe {
-            View::from_raw_parts(self.pointer(), self.bytes / dtype.size(), dtype, Device::Cpu)
-        }
-    }
-
-    fn copy_to(self, to: Self) {
-        // SAFETY: as above, and a piece that is written is an output or scratch.
-        unsafe { self.pointer().copy_to(to.pointer(), self.bytes.min(to.bytes)) }
-    }
-}
-
-/// One call among some of the ranks.
-struct Step<'a> {
-    subject: Subject,
-    call: Signature,
-    ranks: &'a [usize],
-    /// This rank's place among them.
-    own: usize,
-    scales: &'a [u64],
-}
-
-impl Step<'_> {
-    fn reduce(&self, sources: &[*const u8], to: Piece) {
-        let operands = Operands { sources, scales: self.scales, destinations: &[to.pointer()] };
-        let reducer = Reducer::new(self.call.dtype, self.call.op, Isa::best());
-        // SAFETY: each source has as many bytes as `to`, which is one of them or apart from all.
-        unsafe { reducer.run(&operands, to.bytes / self.call.dtype.size()) }
-    }
-}
+/// The scratch has a round's bytes for partial results, and as many for staging.
+pub(super) const SCRATCH_BYTES: usize = 2 * ROUND_BYTES;
 
 impl Engine {
     pub fn run(&mut self, request: &Request<'_>) -> Result<()> {
         let (input, output) =
             (Packed::gather(request.input.clone())?, Packed::room_for(request.output.clone())?);
-        // The peers are in the call from here on, so it cannot be taken back.
-        self.run_packed(request, Piece::of(&input.view), Piece::of(&output.view)).map_err(
-            |error| {
-                let error = self.network.job.fail(error);
-                self.withdraw();
-                error
-            },
-        )?;
+        self.network.attended = Some(self.network.next_ticket());
+        let outcome = self.run_packed(request, Piece::of(&input.view), Piece::of(&output.view));
+        self.network.attended = None;
+        // The peers are in the call by now, so it cannot be taken back.
+        outcome.map_err(|error| {
+            let error = self.network.job.fail(error);
+            self.withdraw();
+            error
+        })?;
         if (request.signature.kind, request.signature.root) != (Kind::Broadcast, self.rank) {
             output.scatter();
         }
@@ -126,15 +61,23 @@ impl Engine {
             unsafe { std::slice::from_raw_parts(own.pointer(), own.bytes) }
         };
         let scale = if let Scale::Value(bits) = request.scale { bits } else { 0 };
-        let records = self.open(request.number, call, scale, own)?;
-        let (ranks, scales): (Vec<_>, Vec<_>) =
-            (0..size).map(|rank| (rank, records.scale(rank))).collect();
-        let subject = Subject::Call(request.number, Signature { root: 0, ..call }.pack());
-        let step = &Step { subject, call, ranks: &ranks, own: rank, scales: &scales };
+        let (ranks, scales): (Vec<_>, _) = ((0..size).collect(), OnceCell::new());
+        let (number, packed) = (request.number, Signature { root: 0, ..call }.pack());
+        let opening = Opening { number, call, scale, scales };
+        let subject = Subject::Call(number, packed);
+        let step = &Step { subject, call, ranks: &ranks, own: rank, opening: &opening };
+        if is_small || !has_data {
+            let records = self.open_for(&opening, own)?;
+            return if is_small { self.finish_small(step, &records, output) } else { Ok(()) };
+        }
+        // A rank that has its host to itself opens the call while its first data is on the way.
+        if self.near().len() > 1 {
+            self.open_for(&opening, &[])?;
+        } else {
+            self.network.world.record_call(number, call);
+        }
         let (inputs, outputs) = spans(rank);
         match (call.kind, request.counts) {
-            _ if !has_data => Ok(()),
-            _ if is_small => self.finish_small(step, &records, output),
             (_, Some(counts)) => {
                 let cut = |whole: Piece, counts: &[usize]| {
                     let ends = counts.iter().scan(0, |end, count| {
@@ -190,84 +133,13 @@ impl Engine {
         Ok(())
     }
 
-    /// Sends to each of the step's ranks the first of its `pieces`, and receives the second from it.
-    fn trade(&mut self, step: &Step<'_>, pieces: impl Fn(usize) -> (Piece, Piece)) -> Result<()> {
-        let (count, me) = (step.ranks.len(), self.rank);
-        let tag = |piece: Piece| {
-            Signature { count: piece.bytes / step.call.dtype.size(), root: 0, ..step.call }.pack()
-        };
-        // With uneven counts one end may expect nothing where the other has something.
-        let counts = |piece: Piece| piece.bytes > 0 || step.call.kind == Kind::UnevenAllToAll;
-        let (sent, received) = pieces(step.own);
-        if step.call.kind == Kind::UnevenAllToAll && sent.bytes != received.bytes {
-            return Err(dispute((me, tag(sent)), (me, tag(received))));
-        }
-        sent.copy_to(received);
-        let first = self.network.next_ticket();
-        for place in (step.own + 1..count).chain(0..step.own) {
-            let (peer, (sent, received), network) =
-                (step.ranks[place], pieces(place), &mut self.network);
-            if !counts(sent) && !counts(received) {
-                continue;
-            }
-            // Connecting may fail, and then waits for every loan, so it comes before they are made.
-            let endpoint = network.endpoint(peer, step.subject)?;
-            // SAFETY: the wait below ends the tasks, or the caller withdraws them.
-            let [data, room] =
-                [sent, received].map(|p| unsafe { network.lend(p.address, p.bytes) });
-            if counts(received) {
-                let tags = Match { tag: 0, mask: MESSAGE_BIT };
-                network
-                    .start(peer, receive(endpoint.clone(), tags, room, [peer, me], tag(received)));
-            }
-            if counts(sent) {
-                let tag = tag(sent);
-                network.start(peer, async move { endpoint.send(data, tag).await.map(drop) });
-                network.sent +=
-                    if self.groups[self.group].contains(&peer) { 0 } else { sent.bytes as u64 };
-            }
-        }
-        self.network.wait(first..self.network.next_ticket(), step.subject, Some(&mut self.local))
-    }
-
-    /// One of three parts of the scratch. Its pages are only taken when they are used.
+    /// One of two parts of the scratch. Its pages are only taken when they are used.
     fn room(&mut self, index: usize) -> Piece {
         self.scratch.reserve_exact(SCRATCH_BYTES);
         Piece {
             address: self.scratch.as_mut_ptr().expose_provenance() + index * ROUND_BYTES,
             bytes: ROUND_BYTES,
         }
-    }
-
-    /// `output` gets the reduction of what each rank has for this one. No input is longer than the first.
-    fn reduce_scatter(
-        &mut self,
-        step: &Step<'_>,
-        input: impl Fn(usize) -> Piece,
-        output: Piece,
-    ) -> Result<()> {
-        let (room, count) = (self.room(0), step.ranks.len());
-        let width = ROUND_BYTES / count / 64 * 64;
-        for start in (0..input(0).bytes).step_by(width) {
-            let (own, to) =
-                (input(step.own).cut(start..start + width), output.cut(start..start + width));
-            let slot = |place: usize| {
-                if place == step.own {
-                    own
-                } else {
-                    room.cut(place * width..place * width + own.bytes)
-                }
-            };
-            self.trade(step, |place| match place == step.own {
-                true => Default::default(),
-                false => (input(place).cut(start..start + width), slot(place)),
-            })?;
-            step.reduce(
-                &(0..count).map(|place| slot(place).pointer().cast_const()).collect::<Vec<_>>(),
-                to,
-            );
-        }
-        Ok(())
     }
 
     /// Each rank has its own `part`, and gets the others.
@@ -279,6 +151,10 @@ impl Engine {
 
     fn all_reduce(&mut self, step: &Step<'_>, input: Piece, output: Piece) -> Result<()> {
         let count = step.ranks.len();
+        // Two ranks send no more if each sums the whole, and save a trip.
+        if count == 2 {
+            return self.reduce_scatter(step, |_| input, output);
+        }
         self.reduce_scatter(step, |place| input.part(place, count), output.part(step.own, count))?;
         self.all_gather(step, |place| output.part(place, count))
     }
@@ -355,7 +231,7 @@ impl Engine {
         output: Piece,
     ) -> Result<()> {
         let (near, dtype, partial) = (self.near(), step.call.dtype, self.room(1));
-        let (place, staged) = (self.rank - near.start, self.room(2));
+        let (place, staged) = (self.rank - near.start, self.room(0));
         let rail: Vec<_> = self.groups.iter().map(|group| group.start + place).collect();
         let call = |kind, count, dtype| Signature { kind, count, dtype, ..step.call };
         let across =
@@ -388,24 +264,11 @@ impl Engine {
                 result.cut(place * each * dtype.size()..(place + 1) * each * dtype.size()),
             );
             within(self, call(Kind::ReduceScatter, each, wide), whole, own)?;
-            let part = |piece: Piece, dtype: DType, place| {
-                let Range { start, end } = share(each, place, rail.len());
-                piece.cut(start * dtype.size()..end * dtype.size())
-            };
-            let (total, result_here) =
-                (part(own, wide, self.group), part(rounded, dtype, self.group));
-            self.reduce_scatter(&across, |place| part(own, wide, place), total)?;
-            // SAFETY: both have the same elements, and are apart.
-            unsafe {
-                convert(
-                    (wide, total.pointer()),
-                    (dtype, result_here.pointer()),
-                    total.bytes / wide.size(),
-                )
-            };
-            self.all_gather(&Step { call: step.call, ..across }, |place| {
-                part(rounded, dtype, place)
-            })?;
+            if wide == dtype {
+                self.all_reduce(&across, own, rounded)?;
+            } else {
+                self.all_reduce_and_round(&across, own, (rounded, dtype))?;
+            }
             within(
                 self,
                 Signature { op: Operator::Plain(Op::Sum), ..call(Kind::AllGather, each, dtype) },
@@ -417,5 +280,27 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    /// An all-reduce whose results go round in the narrower `dtype`. It overwrites `input`.
+    fn all_reduce_and_round(
+        &mut self,
+        step: &Step<'_>,
+        input: Piece,
+        (output, dtype): (Piece, DType),
+    ) -> Result<()> {
+        let (wide, count) = (step.call.dtype, output.bytes / dtype.size());
+        let part = |piece: Piece, dtype: DType, place| {
+            let Range { start, end } = share(count, place, step.ranks.len());
+            piece.cut(start * dtype.size()..end * dtype.size())
+        };
+        let (total, rounded) = (part(input, wide, step.own), part(output, dtype, step.own));
+        self.reduce_scatter(step, |place| part(input, wide, place), total)?;
+        // SAFETY: both have the same elements, and are apart.
+        unsafe {
+            convert((wide, total.pointer()), (dtype, rounded.pointer()), total.bytes / wide.size())
+        };
+        let narrow = Step { call: Signature { dtype, ..step.call }, ..*step };
+        self.all_gather(&narrow, |place| part(output, dtype, place))
     }
 }

@@ -3,16 +3,16 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use symwin_msg::{Context, Options, Worker, WorkerAddress};
+use symwin_msg::WorkerAddress;
 
 use super::control::{Guest, Relay, Secret, World, interface};
 use super::gpu::islands::Island;
 use super::network::Network;
+use super::transport::worker;
 use crate::blame::unanimous;
-use crate::bootstrap::{Bootstrap, Host, on_rank, this_host};
+use crate::bootstrap::{Bootstrap, Host, on_rank, this_host, this_machine};
 use crate::config::variable;
 use crate::engine::Engine;
 use crate::job::{Job, Limits};
@@ -23,8 +23,11 @@ use crate::{Config, Device, MAX_RANKS, Result, UniqueId, cpu, invalid};
 struct Arrival {
     host: Host,
     island: Island,
+    machine: String,
     device: String,
     reproducible: bool,
+    /// The lobby's address, as this rank knows it.
+    lobby: IpAddr,
 }
 
 /// What it says in the second: where its relay and its UCX worker are.
@@ -56,8 +59,15 @@ pub(crate) fn start(
     let chosen = variable("SYMWIN_INTERFACE").filter(|name| name != "auto");
     let chosen = chosen.map(|name| interface::address(&name)).transpose()?;
     let kind = device.to_string().split(':').next().unwrap_or_default().into();
-    let (host, island) = (this_host(), Island::of(device, config)?);
-    let arrival = Arrival { host, island, device: kind, reproducible: !config.any_order };
+    let arrival = Arrival {
+        host: this_host(),
+        island: Island::of(device, config)?,
+        machine: this_machine(),
+        device: kind,
+        reproducible: !config.any_order,
+        lobby: lobby.ip(),
+    };
+    super::control::allow_descriptors_for(size);
     let (guest, arrivals) = Guest::arrive((lobby, secret), (rank, size), &arrival, &limits)?;
     unanimous("the kind of device", arrivals.iter().map(|other| &other.device).enumerate())?;
     unanimous("`reproducible`", arrivals.iter().map(|other| other.reproducible).enumerate())?;
@@ -65,7 +75,10 @@ pub(crate) fn start(
         arrivals[a].host == arrivals[b].host && arrivals[a].island.meets(&arrivals[b].island)
     });
     let group = groups.partition_point(|group| group.end <= rank);
-    let (near, address) = (groups[group].clone(), chosen.unwrap_or(guest.address));
+    // A rank that came by the loopback is on the lobby's host, and is reached as that was.
+    let outside = arrivals.iter().map(|other| other.lobby).find(|lobby| !lobby.is_loopback());
+    let reached = outside.filter(|_| guest.address.is_loopback()).unwrap_or(guest.address);
+    let (near, address) = (groups[group].clone(), chosen.unwrap_or(reached));
 
     let world = (groups.len() > 1).then(|| World::new(rank, size, host_timeout).map(Arc::new));
     let mut within = config.clone().also_interrupt(guest.alarm());
@@ -77,8 +90,11 @@ pub(crate) fn start(
             .depart::<Addresses>(local.as_ref().map(|_| &None).map_err(Clone::clone), &limits)
             .and(local);
     };
+    let shares_machine =
+        arrivals.iter().any(|other| other.machine == arrival.machine && other.host != arrival.host);
     let reach = || {
-        let (station, worker) = (Relay::station(address, secret)?, worker(address, host_timeout)?);
+        let (station, worker) =
+            (Relay::station(address, secret)?, worker(address, shares_machine, host_timeout)?);
         let addresses = Some((station.address()?, hex::encode(worker.address()?.to_bytes())));
         Ok((station, worker, addresses))
     };
@@ -125,18 +141,6 @@ pub(crate) fn start(
         None => Engine::Hosts(engine.into()),
     };
     Ok((engine, job, bootstrap))
-}
-
-fn worker(address: IpAddr, host_timeout: Duration) -> Result<Worker> {
-    let mut options = Options::default();
-    (options.peer_timeout, options.max_message_bytes) = (host_timeout, isize::MAX as usize);
-    // Left to itself UCX also takes interfaces that lead nowhere. But naming one rules out RDMA.
-    let has_rdma =
-        std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut cards| cards.next().is_some());
-    if !has_rdma && variable("UCX_NET_DEVICES").is_none() {
-        options.ucx.extend(interface::running(address)?.map(|name| ("NET_DEVICES".into(), name)));
-    }
-    Context::new(&options)?.worker()
 }
 
 #[cfg(test)]

@@ -1,14 +1,17 @@
 //! Sends and receives on several hosts. Within a group they are the group's own. Otherwise a
 //! message's tag is its signature, which the receiver checks before it takes the bytes.
 
-use symwin_msg::{BufferMut, Endpoint, Match};
+use symwin_msg::{Endpoint, Match};
 
 use super::Engine;
-use super::collectives::MESSAGE_BIT;
-use crate::Result;
 use crate::cpu::Packed;
 use crate::engine::Message;
 use crate::job::{Subject, dispute};
+use crate::signature::{Kind, Signature};
+use crate::{Error, Result, UniqueId};
+
+/// Set in the tag of a user's message, and in none of a collective.
+pub(super) const MESSAGE_BIT: u64 = 1 << 63;
 
 /// A message's ticket with whoever carries it.
 #[derive(Clone, Copy)]
@@ -17,18 +20,38 @@ pub(super) enum Posted {
     Far(u64),
 }
 
-/// Fills `room` with the next message that has `tags`, unless that is not what is `expected`.
-pub(super) async fn receive(
-    endpoint: Endpoint,
+/// The next message that has `tags`, unless that is not what is `expected`.
+pub(super) async fn claim(
+    endpoint: &Endpoint,
     tags: Match,
-    room: impl BufferMut,
     [sender, receiver]: [usize; 2],
     expected: u64,
-) -> Result<()> {
+) -> Result<symwin_msg::Message> {
     let message = endpoint.claim(tags).await?;
     match message.envelope().tag() & !MESSAGE_BIT {
-        sent if sent == expected => message.read_into(room).await.map(drop),
+        sent if sent == expected => Ok(message),
         sent => Err(dispute((sender, sent), (receiver, expected))),
+    }
+}
+
+impl Engine {
+    /// Called by `members` alone. The first makes an id, and sends it to the others.
+    pub fn hand_out_id(&mut self, members: &[usize]) -> Result<UniqueId> {
+        let (subject, tag) = (Subject::Creation, Signature::of(Kind::Split).pack());
+        let (network, local) = (&mut self.network, Some(&mut self.local));
+        if members[0] != self.rank {
+            let endpoint = network.endpoint(members[0], subject)?;
+            let receive = async move { endpoint.recv(tag).await };
+            return UniqueId::from_bytes(&network.get(members[0], subject, local, receive)?);
+        }
+        let id = UniqueId::serve(self.address)?;
+        network.connect(members[1..].iter().copied(), subject)?;
+        let first = network.next_ticket();
+        for &peer in &members[1..] {
+            let (endpoint, bytes) = (network.endpoint(peer, subject)?, id.as_bytes().to_vec());
+            network.start(peer, async move { endpoint.send(bytes, tag).await.map(drop) });
+        }
+        network.wait(first..network.next_ticket(), subject, local).map(|()| id)
     }
 }
 
@@ -56,7 +79,13 @@ impl Engine {
 
     fn post_far(&mut self, Message { view, signature, peer, sends }: Message) -> Result<u64> {
         let packed = if sends { Packed::gather(view) } else { Packed::room_for(view) }?;
-        let (endpoint, ends) = (self.network.endpoint(peer, Subject::Transfer)?, [peer, self.rank]);
+        let (endpoint, ends) = match self.network.endpoint(peer, Subject::Transfer) {
+            // As on one host, it is the wait for a message that tells of a lost peer.
+            Err(lost @ Error::PeerLost { .. }) => {
+                return Ok(self.network.start(peer, std::future::ready(Err(lost))));
+            }
+            endpoint => (endpoint?, [peer, self.rank]),
+        };
         let (packed, tag) = (std::sync::Arc::new(packed), signature.pack());
         let (address, bytes) = (packed.view.address, packed.view.bytes());
         // SAFETY: whoever posts a message keeps its memory until it is complete or withdrawn, and
@@ -74,7 +103,7 @@ impl Engine {
                 return endpoint.send(loan, tag | MESSAGE_BIT).await.map(drop);
             }
             let tags = Match { tag: MESSAGE_BIT, mask: MESSAGE_BIT };
-            receive(endpoint, tags, loan, ends, tag).await.map(|()| packed.scatter())
+            claim(&endpoint, tags, ends, tag).await?.read_into(loan).await.map(|_| packed.scatter())
         }))
     }
 

@@ -15,7 +15,11 @@ mod network;
 mod one_sided;
 mod opening;
 mod parts;
+mod piece;
 mod shrink;
+mod tasks;
+mod trade;
+mod transport;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -51,7 +55,7 @@ pub(crate) struct Engine {
     group: usize,
     /// This host's address.
     pub address: IpAddr,
-    /// Room for what other ranks send to be reduced.
+    /// Room for partial results and for staging.
     scratch: Vec<u8>,
     messages: BTreeMap<u64, messages::Posted>,
     tickets: u64,

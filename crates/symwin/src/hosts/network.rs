@@ -1,66 +1,24 @@
 //! Bytes to and from the ranks on other hosts, over UCX. A connection is made on first use.
 //!
-//! Each transfer is a task. The caller drives them while it waits here; at other times a courier
-//! thread does, so that a started message needs nothing of a rank that is busy elsewhere.
+//! Each transfer is a task. While the caller waits here it drives them, and UCX, itself. At other
+//! times a courier thread does, so that a started message needs nothing of a rank that is busy.
 
 use std::collections::BTreeMap;
-use std::pin::Pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Wake, Waker};
+use std::ops::Range;
+use std::sync::Arc;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use symwin_msg::{Buffer, BufferMut, Endpoint, Span, Wait, Worker, WorkerAddress};
+use symwin_msg::{Buffer, BufferMut, Driver, Endpoint, Match, Span, Wait, Worker, WorkerAddress};
 
 use super::control::{GRACE, World};
+use super::tasks::Tasks;
 use crate::job::{Job, Subject, TICK, WARN_AFTER};
-use crate::{Error, Result, cpu, lock};
+use crate::{Error, Result, cpu};
 
-type Work = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
-
-#[derive(Default)]
-struct Tasks {
-    /// By ticket, with the peer.
-    running: BTreeMap<u64, (usize, Work)>,
-    /// The first that failed: its peer, its error, and when.
-    failure: Option<(usize, Error, Instant)>,
-}
-
-#[derive(Default)]
-struct Shared {
-    tasks: Mutex<Tasks>,
-    /// The thread that drives the tasks now.
-    driver: Mutex<Option<Thread>>,
-}
-
-impl Wake for Shared {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        lock(&self.driver).iter().for_each(Thread::unpark);
-    }
-}
-
-impl Shared {
-    /// Polls the tasks from ticket `first` on.
-    fn drive(self: &Arc<Self>, first: u64) {
-        let (waker, Tasks { running, failure }) =
-            (Waker::from(self.clone()), &mut *lock(&self.tasks));
-        running.retain(|&ticket, (peer, work)| {
-            let polled = if ticket < first {
-                Poll::Pending
-            } else {
-                work.as_mut().poll(&mut Context::from_waker(&waker))
-            };
-            if let Poll::Ready(Err(error)) = &polled {
-                failure.get_or_insert_with(|| (*peer, error.clone(), Instant::now()));
-            }
-            polled.is_pending()
-        });
-    }
-}
+/// Once nothing has moved for this long, a wait offers its core; and after the next it sleeps.
+const SPIN_FOR: Duration = Duration::from_micros(20);
+const YIELD_FOR: Duration = Duration::from_millis(1);
 
 /// Host memory that UCX may touch until this is dropped, and what keeps it valid that long.
 pub(super) struct Loan<K>(Span, K);
@@ -93,9 +51,11 @@ pub(super) struct Network {
     pub worker: Worker,
     addresses: Vec<WorkerAddress>,
     endpoints: BTreeMap<usize, Endpoint>,
-    shared: Arc<Shared>,
+    tasks: Arc<Tasks>,
     courier: Option<Thread>,
     tickets: u64,
+    /// The first ticket of the collective under way. It waits for its own, so they need no courier.
+    pub attended: Option<u64>,
     /// Each loan of a caller's memory holds a clone.
     loans: Arc<()>,
     /// The bytes sent to other hosts.
@@ -109,9 +69,21 @@ impl Network {
         worker: Worker,
         addresses: Vec<WorkerAddress>,
     ) -> Self {
-        let (endpoints, shared, courier, tickets, loans, sent) = Default::default();
+        let (endpoints, tasks, courier, tickets, attended, loans, sent) = Default::default();
         let (job, world) = (job.clone(), world.clone());
-        Self { job, world, worker, addresses, endpoints, shared, courier, tickets, loans, sent }
+        Self {
+            job,
+            world,
+            worker,
+            addresses,
+            endpoints,
+            tasks,
+            courier,
+            tickets,
+            attended,
+            loans,
+            sent,
+        }
     }
 
     /// The ranks that it has a connection to.
@@ -127,10 +99,39 @@ impl Network {
         if let Some(endpoint) = self.endpoints.get(&peer) {
             return Ok(endpoint.clone());
         }
-        let (worker, address) = (self.worker.clone(), self.addresses[peer].clone());
-        let endpoint =
-            self.get(peer, subject, None, async move { worker.connect_worker(&address).await })?;
+        let endpoint = self.get(peer, subject, None, self.reach(peer))?;
         Ok(self.endpoints.entry(peer).or_insert(endpoint).clone())
+    }
+
+    /// A peer may have sent its message and gone, and then only its own connection has that.
+    fn reach(&self, peer: usize) -> impl Future<Output = Result<Endpoint>> + Send + use<> {
+        let (worker, address) = (self.worker.clone(), self.addresses[peer].clone());
+        async move {
+            let theirs = || Driver(&worker).connection(&address);
+            match theirs() {
+                Some(endpoint) => Ok(endpoint),
+                None => worker.connect_worker(&address).await.or_else(|why| theirs().ok_or(why)),
+            }
+        }
+    }
+
+    /// Connects at once to all of `peers` that it has no connection to.
+    pub fn connect(&mut self, peers: impl Iterator<Item = usize>, subject: Subject) -> Result<()> {
+        let new: Vec<_> = peers.filter(|peer| !self.endpoints.contains_key(peer)).collect();
+        if new.len() < 2 {
+            return new.into_iter().try_for_each(|peer| self.endpoint(peer, subject).map(drop));
+        }
+        let (first, (results, made)) = (self.next_ticket(), std::sync::mpsc::channel());
+        for peer in new {
+            let (reach, results) = (self.reach(peer), results.clone());
+            self.start(
+                peer,
+                async move { reach.await.map(|made| drop(results.send((peer, made)))) },
+            );
+        }
+        self.wait(first..self.next_ticket(), subject, None)?;
+        self.endpoints.extend(made.try_iter());
+        Ok(())
     }
 
     /// Lends a caller's memory to a task.
@@ -149,8 +150,7 @@ impl Network {
         work: impl Future<Output = Result<()>> + Send + 'static,
     ) -> u64 {
         self.tickets += 1;
-        lock(&self.shared.tasks).running.insert(self.tickets, (peer, Box::pin(work)));
-        self.shared.drive(self.tickets);
+        Driver::passively(|| self.tasks.start(self.tickets, peer, work));
         self.tickets
     }
 
@@ -177,74 +177,103 @@ impl Network {
     }
 
     pub fn under_way(&self) -> usize {
-        lock(&self.shared.tasks).running.len()
+        self.tasks.count(0..u64::MAX)
     }
 
     pub fn is_done(&self, ticket: u64) -> bool {
-        !lock(&self.shared.tasks).running.contains_key(&ticket)
+        self.tasks.count(ticket..ticket + 1) == 0
     }
 
     /// Waits for the transfers with these tickets. The messages of `local` progress meanwhile.
     pub fn wait(
         &mut self,
-        tickets: std::ops::Range<u64>,
+        tickets: Range<u64>,
         subject: Subject,
         mut local: Option<&mut cpu::Engine>,
     ) -> Result<()> {
-        let mut vigil = Vigil {
-            network: self,
-            subject,
-            since: Instant::now(),
-            next_review: TICK / 2,
-            warned: false,
-        };
-        *lock(&vigil.network.shared.driver) = Some(std::thread::current());
+        if self.tasks.status(tickets.clone()).is_ok_and(|have_ended| have_ended) {
+            self.let_go();
+            return Ok(());
+        }
+        let (since, warned, is_published) = (Instant::now(), false, false);
+        let mut vigil =
+            Vigil { network: self, subject, since, next_review: TICK / 2, warned, is_published };
+        let (mut moved, mut is_resting) = (since, false);
+        vigil.network.tasks.set_driver(Some(std::thread::current()));
         loop {
-            if vigil.network.test(tickets.clone(), subject)? {
+            let network = &*vigil.network;
+            let has_polled = Driver::passively(|| network.tasks.drive());
+            if network.have_ended(tickets.clone(), subject)? {
                 return Ok(());
             }
             let has_messages = local.as_mut().map_or(Ok(false), |local| local.pump())?;
-            vigil.review(tickets.clone())?;
-            std::thread::park_timeout(if has_messages {
-                Duration::from_micros(50)
-            } else {
-                TICK / 5
-            });
+            let has_moved = has_polled || (!is_resting && Driver(&network.worker).turn());
+            let now = Instant::now();
+            if has_moved {
+                (moved, is_resting) = (now, false);
+            } else if is_resting {
+                let pause = if has_messages { Duration::from_micros(50) } else { TICK / 5 };
+                std::thread::park_timeout(pause);
+            } else if now - moved >= YIELD_FOR {
+                Driver(&network.worker).rest();
+                is_resting = true;
+            } else if now - moved >= SPIN_FOR {
+                std::thread::yield_now();
+            }
+            vigil.review(tickets.clone(), now)?;
+        }
+    }
+
+    /// The short way to receive, with no task and no copy: see [`Driver::catch`]. It gives up soon,
+    /// and tells whether `sink` has had the message.
+    pub fn catch(&self, peer: usize, tags: (Match, u64), mut sink: impl FnMut(&[u8])) -> bool {
+        let (Some(endpoint), since) = (self.endpoints.get(&peer), Instant::now()) else {
+            return false;
+        };
+        loop {
+            match (Driver::catch(endpoint, tags, &mut sink), since.elapsed()) {
+                (Some(false), waited) if waited < SPIN_FOR => {}
+                (Some(false), waited) if waited < YIELD_FOR => std::thread::yield_now(),
+                (outcome, _) => return outcome == Some(true),
+            }
         }
     }
 
     /// Makes what progress it can, and tells whether the transfers with these tickets have finished.
-    pub fn test(&mut self, tickets: std::ops::Range<u64>, subject: Subject) -> Result<bool> {
-        self.shared.drive(0);
-        let tasks = lock(&self.shared.tasks);
-        let (is_done, failure) =
-            (tasks.running.range(tickets).next().is_none(), tasks.failure.clone());
-        drop(tasks);
-        match failure {
-            None if is_done => return Ok(true),
+    pub fn test(&mut self, tickets: Range<u64>, subject: Subject) -> Result<bool> {
+        self.tasks.drive();
+        self.have_ended(tickets, subject)
+    }
+
+    pub fn have_ended(&self, tickets: Range<u64>, subject: Subject) -> Result<bool> {
+        match self.tasks.status(tickets) {
+            Ok(true) => return Ok(true),
+            Ok(false) => {}
             // A peer that went because of a fault has said so, and that is the error to give.
-            Some((_, Error::Closed(_) | Error::PeerLost { .. } | Error::Timeout { .. }, since))
+            Err((_, Error::Closed(_) | Error::PeerLost { .. } | Error::Timeout { .. }, since))
                 if since.elapsed() < GRACE => {}
-            Some((peer, Error::Closed(_) | Error::PeerLost { .. } | Error::Timeout { .. }, _)) => {
+            Err((peer, Error::Closed(_) | Error::PeerLost { .. } | Error::Timeout { .. }, _)) => {
                 return Err(self.job.fail(subject.lost_ranks(&self.job, vec![peer])));
             }
-            Some((_, error, _)) => return Err(self.job.fail(error)),
-            None => {}
+            Err((_, error, _)) => return Err(self.job.fail(error)),
         }
         self.job.check().map(|()| false)
     }
 
+    /// The end of a wait.
+    fn let_go(&mut self) {
+        if self.job.board.has_fault() { self.withdraw() } else { self.hand_over() }
+    }
+
     /// Lets the tasks go on while the caller does something else.
     pub fn hand_over(&mut self) {
-        if self.under_way() == 0 {
-            return *lock(&self.shared.driver) = None;
+        if self.tasks.count(0..self.attended.unwrap_or(u64::MAX)) == 0 {
+            return self.tasks.set_driver(None);
         }
         if self.courier.is_none() {
-            let shared = Arc::downgrade(&self.shared);
+            let tasks = Arc::downgrade(&self.tasks);
             let carry = move || {
-                while let Some(shared) = shared.upgrade() {
-                    shared.drive(0);
-                    drop(shared);
+                while tasks.upgrade().map(|tasks| tasks.drive()).is_some() {
                     std::thread::park_timeout(20 * TICK);
                 }
             };
@@ -253,14 +282,15 @@ impl Network {
                 Err(error) => drop(self.job.fail(Error::os("starting a thread", error))),
             }
         }
-        lock(&self.shared.driver).clone_from(&self.courier);
-        self.shared.wake_by_ref();
+        self.tasks.set_driver(self.courier.clone());
+        self.courier.iter().for_each(Thread::unpark);
+        Driver(&self.worker).rest();
     }
 
     /// Ends every transfer, and waits until UCX has let go of the caller's memory. That is at once,
     /// unless a peer has fallen silent in mid-transfer.
     pub fn withdraw(&mut self) {
-        drop(std::mem::take(&mut lock(&self.shared.tasks).running));
+        self.tasks.cancel_all();
         while Arc::strong_count(&self.loans) > 1 {
             std::thread::sleep(Duration::from_micros(200));
         }
@@ -278,10 +308,10 @@ impl Drop for Network {
     fn drop(&mut self) {
         if self.job.origin.forked() {
             // The courier does not exist here, and may have held the lock at the fork.
-            return std::mem::forget(self.shared.clone());
+            return std::mem::forget(self.tasks.clone());
         }
         self.withdraw();
-        self.shared = Arc::default();
+        self.tasks = Arc::default();
         self.courier.iter().for_each(Thread::unpark);
     }
 }
@@ -293,19 +323,22 @@ struct Vigil<'a> {
     since: Instant,
     next_review: Duration,
     warned: bool,
+    /// Whether the other ranks can learn whom it waits for.
+    is_published: bool,
 }
 
 impl Vigil<'_> {
-    fn review(&mut self, tickets: std::ops::Range<u64>) -> Result<()> {
-        let (Network { job, world, shared, .. }, waited) = (&*self.network, self.since.elapsed());
+    fn review(&mut self, tickets: Range<u64>, now: Instant) -> Result<()> {
+        let (Network { job, world, tasks, .. }, waited) = (&*self.network, now - self.since);
         if waited < self.next_review.min(job.limits.timeout()) {
             return Ok(());
         }
         self.next_review = waited + TICK / 2;
-        let mut awaited: Vec<_> =
-            lock(&shared.tasks).running.range(tickets).map(|(_, (peer, _))| *peer).collect();
-        awaited.sort_unstable();
-        awaited.dedup();
+        let awaited = tasks.peers(tickets);
+        if let Subject::Transfer = self.subject {
+            world.set_awaited(awaited.clone());
+            self.is_published = true;
+        }
         let lost: Vec<_> = world.gone().into_iter().filter(|rank| awaited.contains(rank)).collect();
         let error = if !lost.is_empty() {
             self.subject.lost_ranks(job, lost)
@@ -328,10 +361,9 @@ impl Drop for Vigil<'_> {
         if std::thread::panicking() {
             self.network.job.fail(Error::Aborted("a thread panicked while it waited".into()));
         }
-        if self.network.job.board.has_fault() {
-            self.network.withdraw()
-        } else {
-            self.network.hand_over()
+        if self.is_published {
+            self.network.world.set_awaited(Vec::new());
         }
+        self.network.let_go();
     }
 }

@@ -129,14 +129,15 @@ impl Engine {
                 .try_fold(0, |at, _| end_of(&bytes, at))
                 .ok_or_else(|| self.nonsense())?;
             let (message, network) = (bytes[..end].to_vec(), &mut self.network);
-            let (receiver, sender) =
-                (network.endpoint(to, subject)?, network.endpoint(from, subject)?);
+            let receiver = network.endpoint(to, subject)?;
             network.sent += end as u64;
             let sent =
                 network.start(to, async move { receiver.send(message, tag()).await.map(drop) });
-            bytes.extend(network.get(from, subject, Some(&mut self.local), async move {
-                sender.recv(tag()).await
-            })?);
+            if !network.catch(from, (tag().into(), tag()), |more| bytes.extend(more)) {
+                let sender = network.endpoint(from, subject)?;
+                let receive = async move { sender.recv(tag()).await };
+                bytes.extend(network.get(from, subject, Some(&mut self.local), receive)?);
+            }
             network.wait(sent..sent + 1, subject, Some(&mut self.local))?;
             held += passed;
         }

@@ -122,12 +122,14 @@ impl Board {
         self.entries()[rank].last_call.0.awaited.store(awaited.0, Relaxed);
     }
 
+    pub fn awaited(&self, rank: usize) -> Ranks {
+        Ranks(self.entries().get(rank).map_or(0, |entry| entry.last_call.0.awaited.load(Relaxed)))
+    }
+
     /// The ranks that hold up `missing`, which may only be waiting for messages themselves. Where
     /// they wait in a circle, it is `missing`.
     pub fn causes(&self, missing: Ranks) -> Ranks {
-        let awaited = |rank: usize| {
-            self.entries().get(rank).map_or(0, |entry| entry.last_call.0.awaited.load(Relaxed))
-        };
+        let awaited = |rank: usize| self.awaited(rank).0;
         let reached = (0..self.size)
             .fold(missing, |set, _| Ranks(set.iter().fold(set.0, |all, rank| all | awaited(rank))));
         let causes: Ranks = reached.iter().filter(|&rank| awaited(rank) == 0).collect();

@@ -21,6 +21,7 @@ use crate::blame::Ranks;
 use crate::bootstrap::Bootstrap;
 use crate::config::Interrupt;
 use crate::hosts::World;
+use crate::hosts::control::Survey;
 use crate::{Config, Error, Result};
 
 /// What `bell.rs` is built from. Its model check puts loom's in their place.
@@ -217,13 +218,13 @@ impl Job {
         self.world.as_ref().map_or(self.size, |world| world.size)
     }
 
-    /// The number and packed signature of the last call of each rank of the communicator.
-    fn last_calls(&self) -> Option<Vec<Option<(u64, u64)>>> {
-        let on_board =
+    /// The last call of each rank of the communicator, and on several hosts whom it waits for.
+    fn survey(&self) -> Option<Survey> {
+        let last_call =
             |rank| self.board.last_call(rank).map(|(number, call)| (number, call.pack()));
-        self.world
-            .as_ref()
-            .map_or_else(|| Some((0..self.size).map(on_board).collect()), |world| world.survey())
+        let on_board =
+            || Survey { last_calls: (0..self.size).map(last_call).collect(), ..Survey::default() };
+        self.world.as_ref().map_or_else(|| Some(on_board()), |world| world.survey())
     }
 
     /// The ranks of the communicator that have died, or been given up, without closing it.

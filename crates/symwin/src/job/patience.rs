@@ -84,7 +84,11 @@ impl Subject {
             }
             _ => {}
         }
-        let calls = job.and_then(Job::last_calls).unwrap_or_default();
+        let survey = job.and_then(Job::survey).unwrap_or_default();
+        if let Self::Transfer = self {
+            missing = survey.causes(me, missing);
+        }
+        let calls = survey.last_calls;
         let is_before =
             |rank: usize, awaited| calls[rank].is_none_or(|(number, _)| number < awaited);
         // Between hosts a rank waits for a neighbour, which may be waiting itself.

@@ -218,7 +218,11 @@ impl Watch {
         let (mut lost, left) = span.absentees();
         let (subject, missing) = if index == CALLS {
             // A rank may do its part and then leave.
-            let calls = job.world.as_ref().filter(|_| !left.is_empty()).and_then(|it| it.survey());
+            let calls = job
+                .world
+                .as_ref()
+                .filter(|_| !left.is_empty())
+                .and_then(|it| Some(it.survey()?.last_calls));
             let has_come = |&rank: &usize| {
                 calls.as_ref().and_then(|calls| calls[rank]).is_some_and(|last| last.0 >= number)
             };

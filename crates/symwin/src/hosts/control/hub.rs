@@ -2,7 +2,7 @@
 //!
 //! A report is all that its rank knows, so any rank can take over as the hub with nothing lost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -44,8 +44,10 @@ pub(crate) struct Decision {
 pub(super) struct Report {
     pub rank: usize,
     pub last_call: LastCall,
+    /// The ranks for which it has been waiting in a send or receive.
+    pub awaited: Vec<usize>,
     pub answer: Option<Answer>,
-    /// Counts its requests for every rank's last call.
+    /// Counts its requests for a [`Survey`].
     pub asks: u64,
     /// What it knows that the hub may not, if it has not yet told this hub.
     pub facts: Option<Facts>,
@@ -64,19 +66,56 @@ pub(super) struct Facts {
 /// From the hub to a rank, likewise.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct News {
+    /// Those that it has not yet told this rank.
     pub facts: Option<Facts>,
-    pub last_calls: Option<(u64, Vec<LastCall>)>,
+    pub survey: Option<(u64, Survey)>,
+}
+
+/// What every rank last reported.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Survey {
+    pub last_calls: Vec<LastCall>,
+    pub awaited: BTreeMap<usize, Vec<usize>>,
+}
+
+impl Survey {
+    /// The ranks that hold up `missing`, which may only be waiting for messages themselves. Where
+    /// they wait in a circle, it is `missing`.
+    pub fn causes(&self, waiter: usize, missing: Vec<usize>) -> Vec<usize> {
+        let (mut reached, mut next) = (BTreeSet::from([waiter]), missing.clone());
+        while let Some(rank) = next.pop() {
+            if rank < self.last_calls.len() && reached.insert(rank) {
+                next.extend(self.awaited.get(&rank).into_iter().flatten());
+            }
+        }
+        reached.retain(|rank| *rank != waiter && !self.awaited.contains_key(rank));
+        if reached.is_empty() { missing } else { reached.into_iter().collect() }
+    }
 }
 
 impl Facts {
     /// The first final fate of a rank stands. Tells whether this was news.
     pub fn befall(&mut self, rank: usize, fate: Fate) -> bool {
-        let is_news =
-            self.fates.get(&rank).is_none_or(|&old| old == Fate::Shrinking && old != fate);
+        let is_news = self.is_news(rank, fate);
         if is_news {
             self.fates.insert(rank, fate);
         }
         is_news
+    }
+
+    fn is_news(&self, rank: usize, fate: Fate) -> bool {
+        self.fates.get(&rank).is_none_or(|&old| old == Fate::Shrinking && old != fate)
+    }
+
+    /// Those of these that would be news to one who knows `known`, if any.
+    pub fn beyond(&self, known: &Self) -> Option<Self> {
+        let fates = self.fates.iter().map(|(&rank, &fate)| (rank, fate));
+        let news = Self {
+            fault: self.fault.as_ref().filter(|_| known.fault.is_none()).cloned(),
+            fates: fates.filter(|&(rank, fate)| known.is_news(rank, fate)).collect(),
+            decision: self.decision.as_ref().filter(|_| self.attempt() > known.attempt()).cloned(),
+        };
+        (news != Self::default()).then_some(news)
     }
 
     /// Whether `rank` has gone for good.
@@ -141,6 +180,23 @@ mod tests {
         answers = vec![answer(&[3], 9), None, answer(&[], 8), answer(&[], 1)];
         facts.befall(1, Fate::Dead);
         assert_eq!(facts.call_roll(&answers), Some((0, vec![0, 2], 8)));
+    }
+
+    #[test]
+    fn only_what_is_new_is_passed_on() {
+        let (mut facts, mut known) = (Facts::default(), Facts::default());
+        facts.fates.extend([(0, Fate::Dead), (1, Fate::Left), (2, Fate::Closed)]);
+        known.fates.extend([(0, Fate::Silent), (1, Fate::Shrinking)]);
+        let news = facts.beyond(&known).unwrap();
+        assert_eq!(Vec::from_iter(news.fates.keys()), [&1, &2]);
+        assert!(known.merge(news, 3) && facts.beyond(&known).is_none());
+    }
+
+    #[test]
+    fn a_chain_of_waits_is_blamed_on_its_end_and_a_circle_on_the_peer() {
+        let awaited = [(1, vec![2, 99]), (2, vec![0, 3]), (4, vec![5]), (5, vec![0])].into();
+        let survey = Survey { last_calls: vec![None; 6], awaited };
+        assert_eq!([survey.causes(0, vec![1]), survey.causes(0, vec![4])], [[3], [4]]);
     }
 
     #[test]

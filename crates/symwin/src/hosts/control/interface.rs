@@ -1,6 +1,6 @@
 //! Choosing the network interface by which other hosts reach this one.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::time::{Duration, Instant};
 
 use if_addrs::Interface;
@@ -63,6 +63,29 @@ pub(crate) fn running(address: IpAddr) -> Result<Option<String>> {
             found => return Ok(found.map(|interface| interface.name)),
         }
     }
+}
+
+/// This host's address on the way to `host`, unless that is the loopback. Nothing is sent.
+pub(crate) fn toward(host: &str) -> Option<IpAddr> {
+    let there = resolve(host, 1).ok()?;
+    let socket = UdpSocket::bind((any_like(there), 0)).ok()?;
+    let here = socket.connect(there).and_then(|()| socket.local_addr()).ok()?.ip();
+    (!here.is_loopback()).then_some(here)
+}
+
+/// Where to listen for those who call `host`, which is `address` here. Many systems resolve their
+/// own name to the loopback, and then only the callers know the interface.
+pub(crate) fn listening(host: &str, address: SocketAddr) -> SocketAddr {
+    let is_meant = host == "localhost" || bare(host).parse::<IpAddr>().is_ok();
+    if address.ip().is_loopback() && !is_meant {
+        (any_like(address), address.port()).into()
+    } else {
+        address
+    }
+}
+
+fn any_like(address: SocketAddr) -> IpAddr {
+    if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
 
 /// An IPv6 address may come in brackets.

@@ -4,14 +4,17 @@
 //! right nothing more is read, so a stranger costs 32 bytes. Then each message has a 32-bit length
 //! before it, and one past the limit or of the wrong form ends the connection.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hmac::{Hmac, KeyInit, Mac};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::Sha256;
@@ -41,7 +44,9 @@ pub(super) struct Link {
     stage: Stage,
     limit: usize,
     incoming: Vec<u8>,
-    outgoing: Vec<u8>,
+    /// Frames are shared, since one may go to every rank. `sent` bytes of the first have gone.
+    outgoing: VecDeque<Arc<[u8]>>,
+    sent: usize,
     /// When something last came.
     pub heard: Instant,
 }
@@ -63,8 +68,8 @@ fn socket_for(address: SocketAddr) -> io::Result<std::os::fd::OwnedFd> {
 impl Link {
     fn new(socket: TcpStream, secret: Secret, stage: Stage, limit: usize) -> io::Result<Self> {
         socket.set_nonblocking(true).and(socket.set_nodelay(true))?;
-        let (incoming, outgoing) = Default::default();
-        Ok(Self { socket, secret, stage, limit, incoming, outgoing, heard: Instant::now() })
+        let (incoming, outgoing, sent) = Default::default();
+        Ok(Self { socket, secret, stage, limit, incoming, outgoing, sent, heard: Instant::now() })
     }
 
     /// Begins to connect. A refusal may also come from a later [`receive`](Self::receive).
@@ -91,23 +96,25 @@ impl Link {
         self.send_encoded(&Self::encode(message));
     }
 
-    pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    pub fn encode(message: &impl Serialize) -> Arc<[u8]> {
         let body = serde_json::to_vec(message).unwrap_or_default();
-        [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+        [&(body.len() as u32).to_le_bytes()[..], &body].concat().into()
     }
 
-    pub fn send_encoded(&mut self, frame: &[u8]) {
-        self.outgoing.extend(frame);
+    pub fn send_encoded(&mut self, frame: &Arc<[u8]>) {
+        self.outgoing.push_back(frame.clone());
         self.flush();
     }
 
     /// Tells whether all has gone, or never will.
     pub fn flush(&mut self) -> bool {
-        while self.is_open() && !self.outgoing.is_empty() {
-            match net::send(&self.socket, &self.outgoing, net::SendFlags::NOSIGNAL) {
-                Ok(sent) => drop(self.outgoing.drain(..sent)),
+        while self.is_open()
+            && let Some(frame) = self.outgoing.front()
+        {
+            match net::send(&self.socket, &frame[self.sent..], net::SendFlags::NOSIGNAL) {
+                Ok(sent) if self.sent + sent < frame.len() => self.sent += sent,
                 Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => return false,
-                Err(_) => self.outgoing.clear(),
+                Ok(_) | Err(_) => (_, self.sent) = (self.outgoing.pop_front(), 0),
             }
         }
         self.outgoing.is_empty()
@@ -140,7 +147,7 @@ impl Link {
             Stage::AwaitsChallenge => {
                 let Some(challenge) = self.fill(CHALLENGE_BYTES)? else { return Ok(false) };
                 let proof = mac(&secret, challenge).finalize().into_bytes();
-                self.outgoing.splice(..0, proof);
+                self.outgoing.push_front(proof[..].into());
             }
             Stage::AwaitsProof(challenge) => {
                 let Some(proof) = self.fill(PROOF_BYTES)? else { return Ok(false) };
@@ -240,6 +247,15 @@ impl Door {
     }
 }
 
+/// The lobby, the hub and UCX may each need a socket for every rank, and the usual limit is 1,024.
+pub(crate) fn allow_descriptors_for(ranks: usize) {
+    let (limit, wanted) = (getrlimit(Resource::Nofile), 16 * ranks as u64);
+    if limit.current.is_some_and(|current| current < wanted) {
+        let current = Some(limit.maximum.map_or(wanted, |most| most.min(wanted)));
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
+    }
+}
+
 /// Sleeps until one of them is ready, for at most `time`, and tells which are.
 pub(super) fn await_any<'a>(
     interests: impl Iterator<Item = PollFd<'a>>,
@@ -264,7 +280,7 @@ mod tests {
         let mut door = Door::open(([127, 0, 0, 1], 0).into(), SECRET).unwrap();
         let _silent = TcpStream::connect(door.address().unwrap()).unwrap();
         let mut caller = Link::dial(door.address().unwrap(), secret).unwrap();
-        caller.send_encoded(bytes);
+        caller.send_encoded(&bytes.into());
         let since = Instant::now();
         while since.elapsed() < STRANGER_TIME / 2 {
             if let Some((_, message)) = door.admit::<Vec<u8>>().pop() {
@@ -282,6 +298,24 @@ mod tests {
     fn only_the_secret_opens_a_door_and_a_silent_caller_holds_up_nobody() {
         assert!(is_admitted(SECRET, &Link::encode(&[1, 2])));
         assert!(!is_admitted([8; 32], &Link::encode(&[1, 2])));
+    }
+
+    #[test]
+    fn a_crowd_of_strangers_is_kept_small_and_holds_up_nobody() {
+        let mut door = Door::open(([127, 0, 0, 1], 0).into(), SECRET).unwrap();
+        let address = door.address().unwrap();
+        let stranger = |noise: usize| {
+            let mut socket = TcpStream::connect(address).unwrap();
+            socket.write_all(&[0; PROOF_BYTES][..noise % PROOF_BYTES]).map(|()| socket).unwrap()
+        };
+        let _crowd: Vec<_> = (0..MOST_STRANGERS + 50).map(stranger).collect();
+        let mut caller = Link::dial(address, SECRET).unwrap();
+        caller.send(&());
+        while door.admit::<()>().is_empty() {
+            assert!(door.strangers.len() <= MOST_STRANGERS);
+            caller.receive::<()>().unwrap();
+        }
+        assert!(door.strangers.len() >= MOST_STRANGERS - 1);
     }
 
     proptest! {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::link::{Door, Link, Secret, await_any};
+use super::link::{Door, Link, Secret, allow_descriptors_for, await_any};
 use crate::blame::{listed, unanimous};
 use crate::hosts::MAX_RANKS;
 use crate::job::{JobId, TICK};
@@ -82,6 +82,7 @@ impl Lobby {
             let is_sane = |(_, h): &(Link, Hello)| h.rank < h.size && h.size <= MAX_RANKS;
             self.guests.extend(door.admit().into_iter().filter(is_sane));
             let size = self.guests.iter().map(|(_, hello)| hello.size).max();
+            allow_descriptors_for(size.unwrap_or(0));
             let complete = size.is_some_and(|size| self.guests.len() >= size);
             // A guest only speaks again in this round to give up.
             let departure = (0..self.guests.len()).find_map(|index| self.hear(index).err());
@@ -155,5 +156,56 @@ impl Lobby {
     fn tell_all(&mut self, news: &FromLobby) {
         let frame = Link::encode(news);
         self.guests.iter_mut().for_each(|(link, _)| link.send_encoded(&frame));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const SECRET: Secret = [7; 32];
+
+    /// The lobby's answer to a caller who knows the secret and sends `body`.
+    fn answer(lobby: SocketAddr, body: &[u8]) -> std::io::Result<FromLobby> {
+        let mut link = Link::dial(lobby, SECRET)?;
+        link.send_encoded(&[&(body.len() as u32).to_le_bytes(), body].concat().into());
+        while link.heard.elapsed() < Duration::from_secs(8) {
+            match link.receive()? {
+                Some(FromLobby::Awaiting(_)) => {}
+                Some(answer) => return Ok(answer),
+                None => _ = await_any([link.interest()].into_iter(), TICK),
+            }
+        }
+        panic!("the caller was neither answered nor refused");
+    }
+
+    fn hello(rank: usize, size: usize) -> Vec<u8> {
+        serde_json::to_vec(&Hello { rank, size, version: "1".into(), value: "\"x\"".into() })
+            .unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 128, ..Default::default() })]
+
+        #[test]
+        fn a_spoilt_hello_is_refused_and_the_job_still_meets(
+            rank in prop_oneof![0..3usize, any::<usize>()],
+            size in prop_oneof![0..3usize, any::<usize>()],
+            edits in prop::collection::vec(any::<(prop::sample::Index, Option<u8>)>(), 0..3),
+        ) {
+            let mut body = hello(rank, size);
+            for (index, byte) in edits {
+                let at = index.index(body.len());
+                body.splice(at..=at, byte);
+            }
+            let is_sane = |hello: Hello| hello.rank < hello.size && hello.size <= MAX_RANKS;
+            prop_assume!(!serde_json::from_slice(&body).is_ok_and(is_sane));
+            let lobby = open(([127, 0, 0, 1], 0).into(), SECRET).unwrap();
+            prop_assert!(answer(lobby, &body).is_err());
+            prop_assert!(matches!(answer(lobby, &hello(0, 1)), Ok(FromLobby::Done(..))));
+        }
     }
 }

@@ -3,7 +3,6 @@
 //! Every rank reports to the *hub*: the lowest rank that has not gone. The hub tells each what the
 //! others have said, and who has hung up or fallen silent. When it goes, the next takes over.
 
-use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -12,13 +11,21 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 
-use super::hub::{Answer, Decision, Facts, Fate, LastCall, News, Report};
+use super::hub::{Decision, Facts, Fate, News, Report};
 use super::link::{Door, Link, Secret, await_any};
-use super::world::{GRACE, World};
+use super::switchboard::{Switchboard, fate_of};
+use super::world::{GRACE, State, World};
 use crate::job::Job;
 use crate::{Error, Result, UniqueId};
 
-const HEARTBEAT: Duration = Duration::from_millis(100);
+/// The shortest. In a large job it is longer, so that the hub gets a thousand reports a second.
+pub(super) const HEARTBEAT: Duration = Duration::from_millis(100);
+/// How many ranks are called beside a new hub, for each that has fallen silent.
+const SCOUTS: usize = 8;
+/// How long a rank that has dropped its communicator tries to say so, lest it be taken for dead.
+const FAREWELL: Duration = Duration::from_secs(3);
+/// How often a hub is called again that hangs up before it has answered.
+const REDIALS: usize = 100;
 
 /// Dropping it tells the others that this rank has left.
 pub(crate) struct Relay {
@@ -80,7 +87,7 @@ struct Thread {
     secret: Secret,
     stations: Vec<SocketAddr>,
     spoke: Option<Spoke>,
-    hub: Option<Hub>,
+    hub: Option<Switchboard>,
 }
 
 /// The way to the hub, which this rank's own reports take too if it is the hub.
@@ -88,72 +95,67 @@ struct Spoke {
     hub: usize,
     link: Link,
     /// The last report, when it went, and the facts that the hub is known to have.
-    sent: (Report, Instant),
+    sent: Option<(Report, Instant)>,
     shared: Facts,
-}
-
-struct Hub {
-    facts: Facts,
-    links: BTreeMap<usize, Link>,
-    last_calls: Vec<LastCall>,
-    answers: Vec<Option<Answer>>,
-    asks: Vec<u64>,
-    /// When this rank began to take itself for the hub, and its calls to those who have not come.
-    since: Option<Instant>,
-    probes: BTreeMap<usize, Link>,
+    has_answered: bool,
+    /// Until then, calls to those who are next in line. A lost host has many of them, and they
+    /// would otherwise cost a timeout each.
+    scouts: Vec<(usize, Link)>,
+    redials: usize,
 }
 
 impl Thread {
     fn run(mut self) {
-        let mut left: Option<Instant> = None;
+        let (rank, size, mut left) = (self.world.rank, self.world.size, None::<Instant>);
         loop {
             let _ = rustix::io::read(&self.world.bell, &mut [0; 8]);
             self.serve();
-            self.keep_in_touch();
-            let (rank, has_left) =
-                (self.world.rank, self.world.state().facts.has_gone(self.world.rank));
-            // The hub's echo says that all have been told.
+            let has_lost_hub = self.keep_in_touch();
+            let fate = self.world.state().facts.fates.get(&rank).copied();
+            // The hub's echo says that it knows, and it stays until all have called. After a close
+            // they know anyway.
             let is_known = self.spoke.as_ref().is_none_or(|spoke| spoke.shared.has_gone(rank));
-            if has_left && (is_known || left.get_or_insert_with(Instant::now).elapsed() >= GRACE) {
+            let (is_over, patience) = match fate {
+                Some(Fate::Left) => (is_known && !self.awaits_callers(), FAREWELL),
+                _ => (is_known || has_lost_hub, GRACE),
+            };
+            if fate.is_some_and(|fate| fate != Fate::Shrinking)
+                && (is_over || left.get_or_insert_with(Instant::now).elapsed() >= patience)
+            {
                 return;
+            }
+            // A round costs the hub time for every rank, so it lets their reports gather.
+            if self.hub.is_some() {
+                std::thread::sleep(Duration::from_micros(10) * size as u32);
             }
             let hub = self.hub.iter().flat_map(|hub| hub.links.values());
             let links = hub.chain(self.spoke.as_ref().map(|spoke| &spoke.link)).map(Link::interest);
             let bell = PollFd::new(&self.world.bell, PollFlags::IN);
-            await_any(links.chain(self.door.interests()).chain([bell]), HEARTBEAT / 2);
+            await_any(links.chain(self.door.interests()).chain([bell]), self.heartbeat() / 2);
         }
     }
 
-    /// The spoke's part: hears the news, and reports.
-    fn keep_in_touch(&mut self) {
-        let (job, world) = (&*self.job, &*self.world);
+    /// Whether this is the hub, and a rank that has not gone has yet to call it.
+    fn awaits_callers(&self) -> bool {
+        let is_hub = self.spoke.as_ref().is_some_and(|spoke| spoke.hub == self.world.rank);
+        self.hub.as_ref().filter(|_| is_hub).is_some_and(|hub| {
+            (0..self.world.size)
+                .any(|rank| !hub.links.contains_key(&rank) && !hub.facts.has_gone(rank))
+        })
+    }
+
+    fn heartbeat(&self) -> Duration {
+        let World { size, host_timeout, .. } = *self.world;
+        Duration::from_millis(size as u64).min(host_timeout / 10).max(HEARTBEAT)
+    }
+
+    /// The spoke's part: hears the news, and reports. Tells whether the hub has gone.
+    fn keep_in_touch(&mut self) -> bool {
+        let (job, world, heartbeat) = (self.job.clone(), self.world.clone(), self.heartbeat());
         let mut state = world.state();
         let dead = job.named(crate::blame::Ranks(job.dead().0 & !job.board.left().0));
         dead.into_iter().for_each(|rank| _ = state.facts.befall(rank, Fate::Dead));
-        if let Some(spoke) = &mut self.spoke {
-            let fate = loop {
-                match spoke.link.receive::<News>() {
-                    Ok(Some(News { facts, last_calls })) => {
-                        for facts in facts.into_iter() {
-                            spoke.shared.merge(facts.clone(), world.size);
-                            state.facts.merge(facts, world.size);
-                        }
-                        last_calls.into_iter().for_each(|calls| state.last_calls = calls);
-                    }
-                    Ok(None) => {
-                        break (spoke.link.heard.elapsed() >= world.host_timeout)
-                            .then_some(Fate::Silent);
-                    }
-                    Err(error) => break Some(fate_of(&error)),
-                }
-            };
-            // A hub that is this very thread can only have stood still with it.
-            fate.filter(|_| spoke.hub != world.rank)
-                .map(|fate| state.facts.befall(spoke.hub, fate));
-            self.spoke.take_if(|spoke| {
-                fate.is_some() || (spoke.hub != world.rank && state.facts.has_gone(spoke.hub))
-            });
-        }
+        let has_lost_hub = self.listen(&mut state);
         if let Some(Fate::Dead | Fate::Silent) = state.facts.fates.get(&world.rank) {
             job.fail(Error::Aborted(
                 "this rank is cut off from the others, which have given it up".into(),
@@ -164,36 +166,94 @@ impl Thread {
             None if job.board.has_fault() => state.facts.fault = Some(job.board.fault()),
             _ => {}
         }
+        self.find_hub(&mut state.facts);
+        if let Some(spoke) = &mut self.spoke {
+            let mut report =
+                Report { facts: state.facts.beyond(&spoke.shared), ..state.report.clone() };
+            report.awaited.extend(job.named(job.board.awaited(job.rank)));
+            let is_due = spoke.sent.as_ref().is_none_or(|(last, when)| {
+                let is_same = (&last.facts, &last.answer, last.asks)
+                    == (&report.facts, &report.answer, report.asks);
+                !is_same || when.elapsed() >= heartbeat
+            });
+            if is_due {
+                spoke.link.send(&report);
+                spoke.sent = Some((report, Instant::now()));
+            }
+        }
+        let State { facts, learnt, .. } = &mut *state;
+        facts.fates.keys().for_each(|&rank| _ = learnt.entry(rank).or_insert_with(Instant::now));
+        world.changed.notify_all();
+        has_lost_hub
+    }
+
+    /// Takes in the news, and tells whether the hub has gone.
+    fn listen(&mut self, state: &mut State) -> bool {
+        let (Some(spoke), world) = (&mut self.spoke, &*self.world) else { return false };
+        let is_overdue = |link: &Link| link.heard.elapsed() >= world.host_timeout;
+        let fate = loop {
+            match spoke.link.receive::<News>() {
+                Ok(Some(News { facts, survey })) => {
+                    if let Some(facts) = facts {
+                        spoke.shared.merge(facts.clone(), world.size);
+                        state.facts.merge(facts, world.size);
+                    }
+                    survey.into_iter().for_each(|survey| state.survey = survey);
+                    (spoke.has_answered, spoke.scouts) = (true, Vec::new());
+                }
+                Ok(None) => break is_overdue(&spoke.link).then_some(Fate::Silent),
+                // A door hangs up on its oldest caller when it has too many.
+                Err(error)
+                    if !spoke.has_answered && spoke.redials < REDIALS && is_hang_up(&error) =>
+                {
+                    match Link::dial(self.stations[spoke.hub], self.secret) {
+                        Ok(link) => (spoke.link, spoke.sent) = (link, None),
+                        Err(error) => break Some(fate_of(&error)),
+                    }
+                    spoke.redials += 1;
+                }
+                Err(error) => break Some(fate_of(&error)),
+            }
+        };
+        // A hub that is this very thread can only have stood still with it.
+        if let Some(fate) = fate.filter(|_| spoke.hub != world.rank) {
+            state.facts.befall(spoke.hub, fate);
+            for (rank, scout) in &mut spoke.scouts {
+                let is_silent = match scout.receive::<News>() {
+                    Ok(_) => !scout.is_open() && is_overdue(scout),
+                    Err(error) => fate_of(&error) == Fate::Silent,
+                };
+                if is_silent {
+                    state.facts.befall(*rank, Fate::Silent);
+                }
+            }
+        }
+        let has_gone = spoke.hub != world.rank && state.facts.has_gone(spoke.hub);
+        self.spoke.take_if(|_| fate.is_some() || has_gone).is_some()
+    }
+
+    fn find_hub(&mut self, facts: &mut Facts) {
+        let (me, dial) =
+            (self.world.rank, |rank: usize| Link::dial(self.stations[rank], self.secret));
         while self.spoke.is_none() {
-            let Some(hub) = (0..world.size).find(|&rank| !state.facts.has_gone(rank)) else {
-                break;
-            };
-            match Link::dial(self.stations[hub], self.secret) {
+            let mut line = (0..self.world.size).filter(|&rank| !facts.has_gone(rank));
+            let Some(hub) = line.next() else { break };
+            let silent = facts.fates.values().filter(|&&fate| fate == Fate::Silent).count();
+            let next = line.take_while(|&rank| rank < me).take(SCOUTS * silent);
+            let scouts = next.filter_map(|rank| Some((rank, dial(rank).ok()?))).collect();
+            match dial(hub) {
                 Ok(link) => {
-                    let sent = (Report { rank: world.size, ..Report::default() }, Instant::now());
-                    self.spoke = Some(Spoke { hub, link, sent, shared: Facts::default() });
+                    let (sent, shared, has_answered, redials) = Default::default();
+                    self.spoke =
+                        Some(Spoke { hub, link, sent, shared, has_answered, scouts, redials });
                 }
                 // If that is this rank, its own address has gone.
-                Err(error) if hub != world.rank || fate_of(&error) == Fate::Silent => {
-                    _ = state.facts.befall(hub, fate_of(&error))
+                Err(error) if hub != me || fate_of(&error) == Fate::Silent => {
+                    facts.befall(hub, fate_of(&error));
                 }
                 Err(_) => break,
             }
         }
-        if let Some(spoke) = &mut self.spoke {
-            let has_news = spoke.shared.clone().merge(state.facts.clone(), world.size);
-            let report =
-                Report { facts: has_news.then(|| state.facts.clone()), ..state.report.clone() };
-            let is_same =
-                Report { last_call: spoke.sent.0.last_call, ..report.clone() } == spoke.sent.0;
-            if !is_same || spoke.sent.1.elapsed() >= HEARTBEAT {
-                spoke.link.send(&report);
-                spoke.sent = (report, Instant::now());
-            }
-        }
-        let super::world::State { facts, learnt, .. } = &mut *state;
-        facts.fates.keys().for_each(|&rank| _ = learnt.entry(rank).or_insert_with(Instant::now));
-        world.changed.notify_all();
     }
 
     /// The hub's part, for whoever calls. A caller may know before this rank that the old hub has gone.
@@ -204,103 +264,80 @@ impl Thread {
         if self.hub.is_none() && callers.is_empty() {
             return;
         }
-        let hub = self.hub.get_or_insert_with(|| Hub::new(size));
-        let mut changed = false;
-        for (mut link, report) in callers {
-            link.send(&News { facts: Some(hub.facts.clone()), last_calls: None });
-            let rank = report.rank;
-            hub.links.insert(rank, link);
-            changed |= hub.take(rank, report);
-        }
-        changed |= hub.hear_all(self.world.host_timeout);
+        let hub = self.hub.get_or_insert_with(|| Switchboard::new(size));
+        callers.into_iter().for_each(|(link, report)| hub.admit(link, report));
+        hub.hear_all(self.world.host_timeout);
         if self.spoke.as_ref().is_some_and(|spoke| spoke.hub == me) {
-            changed |= hub.look_for_absentees(&self.stations, self.secret, self.world.host_timeout);
+            hub.look_for_absentees(&self.stations, self.secret, self.world.host_timeout);
             if let Some((attempt, survivors, completed)) = hub.facts.call_roll(&hub.answers) {
                 let id = UniqueId::serve(self.stations[me].ip()).map(|id| id.as_bytes().to_vec());
                 hub.facts.decision = Some(Decision { attempt, survivors, completed, id, hub: me });
-                changed = true;
             }
         }
-        if changed {
-            let frame = Link::encode(&News { facts: Some(hub.facts.clone()), last_calls: None });
-            hub.links.values_mut().for_each(|link| link.send_encoded(&frame));
-        }
+        hub.tell_all();
     }
 }
 
-/// Only a host that is up can refuse or close a connection.
-fn fate_of(error: &std::io::Error) -> Fate {
-    use ErrorKind::{AddrNotAvailable, HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
-    let is_cut_off = matches!(
-        error.kind(),
-        AddrNotAvailable | HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut
-    );
-    if is_cut_off { Fate::Silent } else { Fate::Dead }
+fn is_hang_up(error: &std::io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset)
 }
 
-impl Hub {
-    fn new(size: usize) -> Self {
-        let (facts, links, since, probes) = Default::default();
-        let (last_calls, answers, asks) = (vec![None; size], vec![None; size], vec![0; size]);
-        Self { facts, links, last_calls, answers, asks, since, probes }
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpListener};
+
+    use super::*;
+    use crate::{Comm, Config, Device};
+
+    /// The relay of the last rank of a job, and listeners in the place of the others.
+    fn last_of(size: usize, host_timeout: Duration) -> (Relay, Arc<World>, Vec<TcpListener>) {
+        let job = Comm::local(1, &Config::new().device(Device::Cpu)).unwrap().remove(0).job;
+        let world = Arc::new(World::new(size - 1, size, host_timeout).unwrap());
+        let listen = |_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let others: Vec<_> = (1..size).map(listen).collect();
+        let station = Relay::station(Ipv4Addr::LOCALHOST.into(), [7; 32]).unwrap();
+        let addresses = others.iter().map(|other| other.local_addr().unwrap());
+        let stations = addresses.chain(station.address()).collect();
+        (Relay::start(&job, &world, station, stations).unwrap(), world, others)
     }
 
-    /// Answers a report, and tells whether it has changed the facts. So do the next two.
-    fn take(&mut self, rank: usize, report: Report) -> bool {
-        (self.last_calls[rank], self.answers[rank]) = (report.last_call, report.answer);
-        let asks = std::mem::replace(&mut self.asks[rank], report.asks) != report.asks;
-        let last_calls = asks.then(|| (report.asks, self.last_calls.clone()));
-        self.links.entry(rank).and_modify(|link| link.send(&News { facts: None, last_calls }));
-        report.facts.is_some_and(|facts| self.facts.merge(facts, self.asks.len()))
+    fn first_dead(world: &World, beyond: usize) -> Vec<usize> {
+        let look = || (std::thread::sleep(Duration::from_millis(5)), world.dead()).1;
+        std::iter::repeat_with(look).find(|dead| dead.len() > beyond).unwrap()
     }
 
-    fn hear_all(&mut self, timeout: Duration) -> bool {
-        let ready = await_any(self.links.values().map(Link::interest), Duration::ZERO);
-        let ranks: Vec<_> = self.links.keys().copied().zip(ready).collect();
-        let mut changed = false;
-        for (rank, is_ready) in ranks {
-            while let Some(link) = self.links.get_mut(&rank) {
-                match if is_ready { link.receive() } else { Ok(None) } {
-                    Ok(Some(report)) => changed |= self.take(rank, report),
-                    Ok(None) => {
-                        changed |= link.heard.elapsed() >= timeout
-                            && self.facts.befall(rank, Fate::Silent);
-                        break;
-                    }
-                    Err(error) => {
-                        self.links.remove(&rank);
-                        changed |= self.facts.befall(rank, fate_of(&error));
-                    }
-                }
-            }
+    #[test]
+    fn a_hub_that_hangs_up_on_a_caller_is_dead_only_once_it_refuses() {
+        let (_relay, world, others) = last_of(2, Duration::from_secs(60));
+        (0..3).for_each(|_| drop(others[0].accept().unwrap()));
+        assert!(world.dead().is_empty());
+        drop(others);
+        assert_eq!(first_dead(&world, 0), [0]);
+    }
+
+    #[test]
+    fn a_hub_that_leaves_still_tells_a_rank_that_calls_late() {
+        let job = || Comm::local(1, &Config::new().device(Device::Cpu)).unwrap().remove(0).job;
+        let stations =
+            [(); 2].map(|()| Relay::station(Ipv4Addr::LOCALHOST.into(), [7; 32]).unwrap());
+        let addresses: Vec<_> = stations.iter().map(|station| station.address().unwrap()).collect();
+        let [first, second] = stations;
+        let start = |rank, station| {
+            let world = Arc::new(World::new(rank, 2, Duration::from_secs(60)).unwrap());
+            (Relay::start(&job(), &world, station, addresses.clone()).unwrap(), world)
+        };
+        drop(start(0, first));
+        std::thread::sleep(HEARTBEAT);
+        let (_relay, world) = start(1, second);
+        while world.absent().is_empty() {
+            std::thread::sleep(HEARTBEAT / 10);
         }
-        changed
+        assert!(world.dead().is_empty());
     }
 
-    /// A rank that died while there was no hub never calls. A call to it tells at once.
-    fn look_for_absentees(
-        &mut self,
-        stations: &[SocketAddr],
-        secret: Secret,
-        timeout: Duration,
-    ) -> bool {
-        let (waited, mut changed) = (self.since.get_or_insert_with(Instant::now).elapsed(), false);
-        for (rank, &station) in stations.iter().enumerate() {
-            let probe = self.probes.remove(&rank);
-            if self.links.contains_key(&rank) || self.facts.has_gone(rank) || waited < HEARTBEAT {
-                continue;
-            }
-            let probe = probe.filter(|probe| !probe.is_open() || probe.heard.elapsed() < HEARTBEAT);
-            let probe = probe.map_or_else(|| Link::dial(station, secret), Ok);
-            match probe.and_then(|mut probe| probe.receive::<News>().map(|_| probe)) {
-                Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
-                    changed |= self.facts.befall(rank, Fate::Dead)
-                }
-                // It may be waiting as long for the old hub as this rank did.
-                _ if waited >= timeout + GRACE => changed |= self.facts.befall(rank, Fate::Silent),
-                probe => self.probes.extend(probe.ok().map(|probe| (rank, probe))),
-            }
-        }
-        changed
+    #[test]
+    fn the_ranks_of_a_silent_host_are_given_up_together() {
+        let (_relay, world, _others) = last_of(9, Duration::from_millis(300));
+        assert_eq!(first_dead(&world, 1), Vec::from_iter(0..8));
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::hub::{Answer, Decision, Facts, Fate, LastCall, Report};
+use super::hub::{Answer, Decision, Facts, Fate, Report, Survey};
 use crate::job::Subject;
 use crate::signature::Signature;
 use crate::{Error, Result, lock};
@@ -35,7 +35,7 @@ pub(super) struct State {
     pub facts: Facts,
     /// When this rank learnt each fate.
     pub learnt: BTreeMap<usize, Instant>,
-    pub last_calls: (u64, Vec<LastCall>),
+    pub survey: (u64, Survey),
 }
 
 impl World {
@@ -62,6 +62,11 @@ impl World {
         self.state().report.last_call = Some((number, Signature { root: 0, ..signature }.pack()));
     }
 
+    /// Sets the ranks on other hosts that a send or receive waits for.
+    pub fn set_awaited(&self, ranks: Vec<usize>) {
+        self.state().report.awaited = ranks;
+    }
+
     pub(super) fn leave(&self, closed: bool) {
         self.state().facts.befall(self.rank, if closed { Fate::Closed } else { Fate::Left });
         self.ring();
@@ -75,15 +80,15 @@ impl World {
         }
     }
 
-    /// Every rank's last call, if the hub answers in time.
-    pub fn survey(&self) -> Option<Vec<LastCall>> {
+    /// What every rank is doing, if the hub answers in time.
+    pub fn survey(&self) -> Option<Survey> {
         let mut state = self.state();
         state.report.asks += 1;
         self.ring();
         let asks = state.report.asks;
-        let wait = self.changed.wait_timeout_while(state, SURVEY_TIME, |s| s.last_calls.0 < asks);
-        let (answered, calls) = wait.unwrap_or_else(PoisonError::into_inner).0.last_calls.clone();
-        (answered >= asks && calls.len() == self.size).then_some(calls)
+        let wait = self.changed.wait_timeout_while(state, SURVEY_TIME, |s| s.survey.0 < asks);
+        let (answered, survey) = wait.unwrap_or_else(PoisonError::into_inner).0.survey.clone();
+        (answered >= asks && survey.last_calls.len() == self.size).then_some(survey)
     }
 
     /// The peers whose fate `counts`, and has been known for `at_least`.

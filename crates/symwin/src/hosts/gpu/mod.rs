@@ -86,7 +86,7 @@ impl Engine {
     }
 
     pub fn topology(&self) -> Topology {
-        self.host.topology()
+        Topology::gpu_hosts(self.job.whole_size(), self.job.size)
     }
 
     #[inline]

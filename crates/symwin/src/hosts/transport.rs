@@ -1,0 +1,44 @@
+//! How UCX is set up for the ranks of a job.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use symwin_msg::{Context, Options, Worker};
+
+use super::control::interface;
+use super::trade::CHUNK_BYTES;
+use crate::Result;
+use crate::config::variable;
+
+/// A worker that other hosts reach at `address`, or by an RDMA card. UCX's variables win.
+///
+/// `shares_machine` says that another host is on this machine, as containers are. UCX would reach
+/// it by shared memory, whose wake-ups do not cross network namespaces.
+pub(super) fn worker(
+    address: IpAddr,
+    shares_machine: bool,
+    host_timeout: Duration,
+) -> Result<Worker> {
+    let mut options = Options::default();
+    (options.peer_timeout, options.max_message_bytes) = (host_timeout, isize::MAX as usize);
+    let mut set = |names: &[&str], value: String| {
+        if names.iter().all(|name| variable(&format!("UCX_{name}")).is_none()) {
+            options.ucx.extend(names.iter().map(|&name| (name.into(), value.clone())));
+        }
+    };
+    if shares_machine {
+        set(&["TLS"], "^sm".into());
+    }
+    let has_rdma =
+        std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut cards| cards.next().is_some());
+    if !has_rdma {
+        // Left to itself UCX also takes interfaces that lead nowhere. But naming one rules out RDMA.
+        if variable("UCX_NET_DEVICES").is_none() {
+            interface::running(address)?.into_iter().for_each(|name| set(&["NET_DEVICES"], name));
+        }
+        // Over TCP a chunk goes with one system call, and with no round trip before it.
+        set(&["TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE"], (CHUNK_BYTES + (8 << 10)).to_string());
+        set(&["RNDV_THRESH"], (CHUNK_BYTES + (1 << 10)).to_string());
+    }
+    Context::new(&options)?.worker()
+}
