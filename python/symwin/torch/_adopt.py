@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 
 import symwin
+from symwin.torch._meeting import Meeting
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
-
     from symwin._native import _Options
 
 
@@ -34,17 +33,4 @@ def comm_from_group(
         current = torch.device("cuda", torch.cuda.current_device()) if uses_gpu else "cpu"
         options["device"] = group.bound_device_id or current
     store = dist.distributed_c10d._get_process_group_store(group)
-    return join(store, "comm", group.rank(), group.size(), **options)
-
-
-def join(
-    store: Store, purpose: str, rank: int, size: int, **options: Unpack[_Options]
-) -> symwin.Comm:
-    """Makes the ranks' next communicator for `purpose`.
-
-    The first rank to come sets the id. So none waits in the store, and a rank that never comes is
-    named by the communicator's own timeout.
-    """
-    number = store.add(f"symwin/{purpose}/rank {rank}", 1)
-    unique_id = store.compare_set(f"symwin/{purpose}/{number}", "", symwin.unique_id().hex())
-    return symwin.Comm(bytes.fromhex(unique_id.decode()), rank, size, **options)
+    return Meeting(store, group.rank(), group.size(), options).join("comm", **options)

@@ -19,12 +19,12 @@ from torch._C import _distributed_c10d as c10d
 
 import symwin
 from symwin.torch import _collectives as calls
-from symwin.torch._adopt import join
 from symwin.torch._backend import NAME, Backend
 from symwin.torch._collectives import each, operator
 from symwin.torch._errors import for_torch
 from symwin.torch._host import HostRunner
 from symwin.torch._links import Links
+from symwin.torch._meeting import Meeting
 from symwin.torch._messages import Office
 from symwin.torch._work import Several, Work
 
@@ -79,11 +79,12 @@ class Group(dist.ProcessGroup):
         self._coalesced: list[Work] | None = None
         name = f"in the group of global ranks {self._members}" if members else None
         options: _Options = {"timeout": timeout.total_seconds(), "name": name}
-        self._links = Links(store, rank, size, options)
         on_cpu: _Options = {**options, "device": "cpu"}
         try:
-            self._host = HostRunner(join(store, "cpu", rank, size, **on_cpu))
-            comm = join(store, "messages", rank, size, **on_cpu)
+            meeting = Meeting(store, rank, size, options)
+            self._links = Links(meeting, options)
+            self._host = HostRunner(meeting.join("cpu", **on_cpu))
+            comm = meeting.join("messages", **on_cpu)
             self._office = Office(comm, self._links, f"{name}: " if name else "")
         except symwin.Error as error:
             raise for_torch(error) from None

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING
 import torch
 
 import symwin
-from symwin.torch._adopt import join
 from symwin.torch._gpu import GpuRunner
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
-
     from symwin._native import _Options
+    from symwin.torch._meeting import Meeting
 
-_WHOLE = b"the whole group's"
+_WHOLE = "the whole group's"
 
 
 class Links:
@@ -23,8 +21,8 @@ class Links:
     is one get their own, in the background, and keep it.
     """
 
-    def __init__(self, store: Store, rank: int, size: int, options: _Options) -> None:
-        self._store, self._rank, self._size, self.options = store, rank, size, options
+    def __init__(self, meeting: Meeting, options: _Options) -> None:
+        self._meeting, self._rank, self.options = meeting, meeting.rank, options
         self.whole: GpuRunner | None = None
         # None stands for the whole group's.
         self._pairs: dict[int, GpuRunner | symwin.Creation | None] = {}
@@ -33,22 +31,24 @@ class Links:
         """Collective, the first time."""
         if self.whole is None:
             options: _Options = {**self.options, "device": device}
-            self.whole = GpuRunner(join(self._store, "gpu", self._rank, self._size, **options))
+            self.whole = GpuRunner(self._meeting.join("gpu", **options))
         return self.whole
 
     def to(self, peer: int, device: torch.device) -> tuple[GpuRunner, int] | None:
         """The communicator for `peer` and the peer's rank in it, or None until it is ready."""
         members = sorted({self._rank, peer})
         if peer not in self._pairs:
-            wish = _WHOLE.decode() if self.whole else symwin.unique_id().hex()
-            choice = self._store.compare_set(f"symwin/pair {members}", "", wish)
+            self._meeting.settle(f"pair {members}", _WHOLE if self.whole else None)
+            choice = self._meeting.look_up(f"pair {members}")
+            if choice is None:
+                return None
             name = f"{self.options.get('name') or 'the world'}, between its ranks {members}"
             options: _Options = {**self.options, "device": device, "name": name}
             place = members.index(self._rank), len(members)
             self._pairs[peer] = (
                 None
                 if choice == _WHOLE
-                else symwin.Comm.begin(bytes.fromhex(choice.decode()), *place, **options)
+                else symwin.Comm.begin(bytes.fromhex(choice), *place, **options)
             )
         link = self._pairs[peer]
         if link is None:

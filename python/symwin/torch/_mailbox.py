@@ -35,12 +35,16 @@ class Tally:
 
     def __init__(self, comm: symwin.Comm) -> None:
         self._rank, self._window = comm.rank, comm.window(comm.size, "int64")
-        addresses = (self._window.peer(r).__array_interface__["data"][0] for r in range(comm.size))
-        self._sent_to = [(ctypes.c_int64 * comm.size).from_address(at) for at in addresses]
-        self._taken = [0] * comm.size
+        parts = {r: self._window.peer(r).__array_interface__["data"][0] for r in comm.mapped_ranks}
+        self._sent_to = {r: (ctypes.c_int64 * comm.size).from_address(parts[r]) for r in parts}
+        self._sent, self._taken = [0] * comm.size, [0] * comm.size
 
     def add(self, peer: int) -> None:
-        self._sent_to[peer][self._rank] += 1
+        self._sent[peer] += 1
+        if peer in self._sent_to:
+            self._sent_to[peer][self._rank] = self._sent[peer]
+        else:
+            self._window.put(peer, array.array("q", [self._sent[peer]]), offset=self._rank)
 
     def take(self, peer: int) -> None:
         self._taken[peer] += 1

@@ -130,7 +130,8 @@ class Office:
     def __init__(self, comm: symwin.Comm, links: Links, label: str) -> None:
         self.comm, self._links, self._label = comm, links, label
         self._mailbox, self._gpu_tally = Mailbox(comm), Tally(comm)
-        # Tells a rank that has left in good order from one that has died.
+        # Tells a rank that has left in good order from one that has died. Between hosts the
+        # communicator does so itself.
         self._farewells = Tally(comm)
         self.unfinished: set[Message] = set()
         self._unstarted: list[_BetweenGpus] = []
@@ -283,7 +284,7 @@ class Office:
         with self._lock:
             if not self._fault:
                 self._end_all(for_torch(symwin.Closed("the process group is destroyed")))
-                for rank in range(self.comm.size):
+                for rank in self.comm.mapped_ranks:
                     self._farewells.add(rank)
             leave(self.comm)
         if self._thread is not None:
