@@ -7,7 +7,7 @@ use symwin_hal::gpu::{Driver, Vendor};
 
 use super::Finding::{Absent, Fails, Works};
 use super::trial::Trial;
-use super::{Doctor, Finding};
+use super::{Doctor, Finding, job};
 use crate::{mps, ucx};
 
 pub fn examine(doctor: &mut Doctor<'_>) -> Result<()> {
@@ -124,5 +124,7 @@ fn messaging(doctor: &mut Doctor<'_>, vendors: &[Vendor]) -> Result<()> {
         };
         doctor.report(&format!("UCX {} buffers", ucx::memory(vendor)), finding)?;
     }
+    let finding = doctor.attempt_apart(Trial::CpuRoutes, "cpu", job::UCX_REMEDY);
+    doctor.report("CPUs between hosts", finding)?;
     Ok(())
 }

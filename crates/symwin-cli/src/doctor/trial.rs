@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use symwin::msg::{Buffer, BufferMut, Context, Endpoint, Options, Span, Wait, Worker};
-use symwin::{Array, Comm, Config, Error, Result};
+use symwin::{Array, Comm, Config, Device, Error, Result, UniqueId};
 use symwin_hal::gpu::Driver;
 
 use crate::ucx;
@@ -12,6 +12,10 @@ use crate::ucx;
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// Enough for the protocols of long messages.
 const BYTES: usize = 1 << 20;
+/// The exit status of a trial that finds nothing to try.
+pub const ABSENT: u8 = 77;
+/// The variable that has the id of ranks that pose as hosts.
+pub const ID: &str = "SYMWIN_DOCTOR_ID";
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Trial {
@@ -19,6 +23,9 @@ pub enum Trial {
     SharedMemory,
     Tcp,
     GpuBuffer,
+    Meeting,
+    CpuRoutes,
+    GpuRoutes,
 }
 
 impl Trial {
@@ -33,6 +40,17 @@ impl Trial {
             Self::SharedMemory => host_message("sm"),
             Self::Tcp => host_message("tcp"),
             Self::GpuBuffer => gpu_message(),
+            Self::Meeting => join(Config::new().device(Device::Cpu)).and_then(meeting),
+            Self::CpuRoutes => join(Config::new().device(Device::Cpu)).and_then(every_pair),
+            Self::GpuRoutes => match join(Config::new()) {
+                Ok(comm) if comm.device() == Device::Cpu => {
+                    return comm
+                        .close()
+                        .and(crate::say("the job's device is the CPU"))
+                        .map(|()| ABSENT);
+                }
+                comm => comm.and_then(every_pair),
+            },
         };
         let status = outcome.is_err().into();
         crate::say(outcome.unwrap_or_else(|error| error.to_string())).map(|()| status)
@@ -49,6 +67,53 @@ fn compare(got: &[u8], expected: &[u8]) -> Result<()> {
     } else {
         Err(Error::Unsupported("the data arrived changed".into()))
     }
+}
+
+/// Joins the launcher's job, or as a host of its own that of [`ID`].
+fn join(config: Config) -> Result<Comm> {
+    let is_set = std::env::var_os("SYMWIN_TIMEOUT").is_some();
+    let config = if is_set { config } else { config.timeout(TIMEOUT) };
+    let (Ok(id), Some(rank)) = (std::env::var(ID), Comm::launched_as()?) else {
+        return Comm::from_env(&config);
+    };
+    // SAFETY: a trial's process has no other thread yet.
+    unsafe { std::env::set_var("SYMWIN_HOST_ID", rank.to_string()) };
+    Comm::new(&UniqueId::from_bytes(&hex::decode(id).unwrap_or_default())?, rank, 2, &config)
+}
+
+/// It makes no call, so that only the bootstrap is tried.
+fn meeting(comm: Comm) -> Result<String> {
+    let (size, near) = (comm.size(), comm.mapped_ranks().len());
+    Ok(format!("{size} ranks have met, {near} of them neighbours on this host"))
+}
+
+/// An all-to-all that is too large to be passed on by others, and a put with a signal to each rank.
+fn every_pair(mut comm: Comm) -> Result<String> {
+    const PART: usize = 64 << 10;
+    let (rank, size, device) = (comm.rank(), comm.size(), comm.device());
+    let parts = |of: &dyn Fn(usize) -> usize| {
+        (0..size).flat_map(|peer| pattern(of(peer), PART)).collect::<Vec<_>>()
+    };
+    let (expected, mut got) = (parts(&|peer| peer * size + rank), vec![0u8; size * PART]);
+    let (mut input, mut output) = (comm.array::<u8>(size * PART)?, comm.array::<u8>(size * PART)?);
+    comm.copy(&parts(&|peer| rank * size + peer), &mut input)?;
+    comm.all_to_all(&input, &mut output)?;
+    comm.synchronize()?;
+    comm.copy(&output, &mut got)?;
+    compare(&got, &expected)?;
+
+    let (window, arrived) = (comm.window::<u8>(size * PART)?, comm.signals(1)?.get(0)?);
+    for peer in (rank..size).chain(0..rank) {
+        let part = input.view().slice(peer * PART..(peer + 1) * PART)?;
+        window.put_signal(&mut comm, peer, part, rank * PART, (&arrived, 1))?;
+    }
+    arrived.wait(&mut comm, size as u64)?;
+    comm.synchronize()?;
+    comm.copy(window.local(), &mut got)?;
+    compare(&got, &expected)?;
+    comm.close()?;
+    let kind = if device == Device::Cpu { "CPU" } else { "GPU" };
+    Ok(format!("a collective and a put crossed between every two of {size} {kind} ranks"))
 }
 
 /// A short and a long all-gather, into ordinary memory and into a window.
