@@ -7,15 +7,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Unpack
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 import symwin
 from symwin import _native
 from symwin.torch._errors import blame
 
 if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
-
     from symwin._native import _Options
 
 _MOST_ON_ONE_HOST = 64
@@ -31,11 +29,11 @@ class Meeting:
         with symwin.Comm.local(1, device="cpu", timeout=options.get("timeout"))[0] as alone:
             self._timeout = alone.timeout
         number = store.add(f"symwin/meetings of rank {rank}", 1)
-        self._store, self.rank, self.size = dist.PrefixStore(f"symwin/{number}", store), rank, size
+        self._store, self.rank, self.size = PrefixStore(f"symwin/{number}", store), rank, size
         self._label = f"{options['name']}: " if options.get("name") else ""
-        while isinstance(store, dist.PrefixStore):
+        while isinstance(store, PrefixStore):
             store = store.underlying_store
-        self._server = store.host if isinstance(store, dist.TCPStore) else None
+        self._server = store.host if isinstance(store, TCPStore) else None
 
         host = _native.this_host()
         is_apart = self._store.compare_set("host", "", host).decode() != host
