@@ -46,6 +46,7 @@ ON_DOUBLE_HOSTS = re.compile(
     | test_a_waiting_kernel_learns | test_a_signal_brings_its | test_any_length_and_alignment
     | test_a_routing_is_reused.*expert_major | test_two_batches.*-1] | test_batches_that_are
     | test_a_rank_that_is_masked | test_a_dead_rank_is_named_or_masked
+    | test_a_graph_replays_with_new_routings.*grouped | test_fp8_takes_no_memory.*grouped
     | test_strided_buffers_go | test_a_put_(and_a_wait|to_a_rank) | test_a_wait_outlasts
     | test_a_dropped_window | test_a_window_goes_back""",
     re.VERBOSE,
