@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import unittest
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import symwin
 from harness.collectives import COLLECTIVES, check
 from harness.rank import meet_on_host
 from harness.reference import assert_same_bits, bits, reduce, sample
+from harness.workers import Workers
 
 pytestmark = pytest.mark.only("double", "cuda")
 across_hosts = pytest.mark.only("hosts")
@@ -204,12 +206,17 @@ def test_gpus_without_peer_access_are_joined_as_hosts_are(world, claims_access):
         if claims_access:
             os.environ["DOUBLE_CLAIMS_ACCESS"] = "1"
         try:
-            return as_threads(body, 4, {"device": vendor, "timeout": 120.0})
+            with unittest.TestCase().assertLogs("symwin", "WARNING") as logs:
+                mapped = as_threads(body, 4, {"device": vendor, "timeout": 120.0})
+            assert "takes the slower way of several hosts" in logs.output[0], logs.output
+            return mapped
         finally:
             os.environ.pop("DOUBLE_CLAIMS_ACCESS", None)
 
     mapped = [[0], [1], [2], [3]] if claims_access else [[0, 1, 2]] * 3 + [[3]]
-    assert world.workers.run([run]) == [mapped]
+    workers = Workers(world.workers.environment | {"SYMWIN_LOG": "warn"})
+    assert workers.run([run]) == [mapped]
+    workers.stop()
 
 
 @pytest.mark.only("double")
