@@ -236,7 +236,10 @@ impl Thread {
         let (me, dial) =
             (self.world.rank, |rank: usize| Link::dial(self.stations[rank], self.secret));
         while self.spoke.is_none() {
-            let mut line = (0..self.world.size).filter(|&rank| !facts.has_gone(rank));
+            // Until the others know that this rank has left, they call it when its turn comes.
+            let is_leaving = facts.fates.get(&me) == Some(&Fate::Left);
+            let mut line = (0..self.world.size)
+                .filter(|&rank| !facts.has_gone(rank) || (rank == me && is_leaving));
             let Some(hub) = line.next() else { break };
             let silent = facts.fates.values().filter(|&&fate| fate == Fate::Silent).count();
             let next = line.take_while(|&rank| rank < me).take(SCOUTS * silent);
@@ -318,21 +321,24 @@ mod tests {
     #[test]
     fn a_hub_that_leaves_still_tells_a_rank_that_calls_late() {
         let job = || Comm::local(1, &Config::new().device(Device::Cpu)).unwrap().remove(0).job;
-        let stations =
-            [(); 2].map(|()| Relay::station(Ipv4Addr::LOCALHOST.into(), [7; 32]).unwrap());
-        let addresses: Vec<_> = stations.iter().map(|station| station.address().unwrap()).collect();
-        let [first, second] = stations;
-        let start = |rank, station| {
-            let world = Arc::new(World::new(rank, 2, Duration::from_secs(60)).unwrap());
-            (Relay::start(&job(), &world, station, addresses.clone()).unwrap(), world)
-        };
-        drop(start(0, first));
-        std::thread::sleep(HEARTBEAT);
-        let (_relay, world) = start(1, second);
-        while world.absent().is_empty() {
-            std::thread::sleep(HEARTBEAT / 10);
+        let station = |()| Relay::station(Ipv4Addr::LOCALHOST.into(), [7; 32]).unwrap();
+        for leaves_before_it_is_the_hub in [false, true] {
+            let stations = [(); 2].map(station);
+            let addresses: Vec<_> = stations.iter().map(|one| one.address().unwrap()).collect();
+            let [first, second] = stations;
+            let [leaver, caller] =
+                [0, 1].map(|rank| Arc::new(World::new(rank, 2, Duration::from_secs(60)).unwrap()));
+            if leaves_before_it_is_the_hub {
+                leaver.leave(false);
+            }
+            drop(Relay::start(&job(), &leaver, first, addresses.clone()).unwrap());
+            std::thread::sleep(HEARTBEAT);
+            let _relay = Relay::start(&job(), &caller, second, addresses).unwrap();
+            while caller.absent().is_empty() {
+                std::thread::sleep(HEARTBEAT / 10);
+            }
+            assert!(caller.dead().is_empty());
         }
-        assert!(world.dead().is_empty());
     }
 
     #[test]
