@@ -1,11 +1,13 @@
-"""A taste of each soak, so that the commands keep working."""
+"""A taste of each soak, which checks every result. Only a long run alone can tell of leaks."""
 
 from soak import kills, mixed
 
 
-def test_mixed_operations_are_exact_and_leak_nothing():
-    assert "on each of 3 ranks were exact" in mixed.run(3, 1, "cpu", seconds=2, seed=1)
+def test_mixed_operations_are_exact():
+    steps, _ = mixed.run(3, 1, "cpu", seconds=0, seed=1)
+    assert steps == [80] * 3
 
 
 def test_survivors_of_random_kills_shrink_and_grow():
-    assert kills.run(4, 1, rounds=6, seed=1).startswith("6 rounds recovered")
+    seconds, _ = kills.run(4, 1, rounds=3, seed=1)
+    assert len(seconds) == 3

@@ -328,6 +328,7 @@ async def test_symwin_log_tells_of_connections_apart_from_ucx():
 
 async def test_a_missing_ucx_says_how_to_install_it_and_a_loaded_one_leaves_sighup_alone():
     def loads():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # It is ignored under nohup.
         real = os.environ.get("SYMWIN_UCX_LIBRARY", "")
         os.environ["SYMWIN_UCX_LIBRARY"] = "/absent/libucp.so.0"
         try:

@@ -21,6 +21,11 @@ parser.add_argument("--hosts", type=int, default=1, help="that the ranks pose as
 options = parser.parse_args()
 if options.kind == "mixed":
     seconds = 60 * options.minutes
-    print(mixed.run(options.ranks, options.hosts, options.device, seconds, options.seed))
+    steps, leaks = mixed.run(options.ranks, options.hosts, options.device, seconds, options.seed)
+    print(f"{steps[0]} steps on each of {len(steps)} ranks were exact")
 else:
-    print(kills.run(options.ranks, options.hosts, options.rounds, options.seed))
+    times, leaks = kills.run(options.ranks, options.hosts, options.rounds, options.seed)
+    print(f"{len(times)} rounds recovered with exact results, the slowest in {max(times):.2f} s")
+if leaks:
+    raise SystemExit(f"left behind: {', '.join(leaks)}")
+print("nothing was left behind")

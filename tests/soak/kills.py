@@ -43,10 +43,11 @@ def play(orders, host, job, rank, size, seed):
 
 
 def run(size, hosts, rounds, seed):
+    """Gives the seconds of each recovery, and what was left behind."""
     context, choose = multiprocessing.get_context("forkserver"), random.Random(seed)
     context.set_forkserver_preload(["soak.kills"])
     new_job = functools.partial(symwin.unique_id, interface="lo" if hosts > 1 else None)
-    files, ranks, slowest, held = set(Path("/dev/shm").iterdir()), [], 0, []
+    files, ranks, seconds, held = set(Path("/dev/shm").iterdir()), [], [], []
     try:
         for turn in range(rounds + 1):
             job, began, survivors = new_job(), time.monotonic(), len(ranks)
@@ -63,7 +64,8 @@ def run(size, hosts, rounds, seed):
             numbers, verdicts, holds = zip(*(orders.recv() for _, orders in ranks), strict=True)
             assert numbers == tuple(range(size)), f"the order changed in round {turn}: {numbers}"
             assert all(v == verdicts[0] for v in verdicts[:survivors]), f"{verdicts} in {turn}"
-            slowest, held = max(slowest, (time.monotonic() - began) * (turn > 0)), [*held, *holds]
+            seconds.append(time.monotonic() - began)
+            held += holds
             for longest in [0.3, 0.005][: 1 + (choose.random() < 0.25)]:
                 time.sleep(choose.uniform(0, longest))
                 end(*ranks.pop(choose.randrange(len(ranks))))
@@ -72,10 +74,10 @@ def run(size, hosts, rounds, seed):
             process.kill()
     # What a rank holds depends on its place in the job, but not on the deaths that it has seen.
     ages, held = np.array(held)[:, 0], np.array(held)[:, 1:]
-    young, all_ages = held[ages <= 2].max(axis=0), held.max(axis=0)
-    assert (all_ages <= young + 3).all(), f"descriptors and threads: {young}, then {all_ages}"
-    assert set(Path("/dev/shm").iterdir()) <= files, "a file is left in /dev/shm"
-    return f"{rounds} rounds recovered with exact results, the slowest in {slowest:.2f} s"
+    growth = held.max(axis=0) - held[ages <= 2].max(axis=0)
+    grown = zip(["descriptors", "threads"], growth, strict=True)
+    leaks = [f"{more} more {name}" for name, more in grown if more > 3]
+    return seconds[1:], [*leaks, *map(str, set(Path("/dev/shm").iterdir()) - files)]
 
 
 def end(process, orders):

@@ -30,6 +30,7 @@ def play(job, rank, size, host, device, seconds, seed):
 
 
 def run(size, hosts, device, seconds, seed):
+    """Gives the steps of each rank, and the holdings that have grown."""
     job, workers = symwin.unique_id(interface="lo" if hosts > 1 else None), Workers({})
     ranks = [(job, r, size, r * hosts // size, device, seconds, seed) for r in range(size)]
     results = workers.run([functools.partial(play, *rank) for rank in ranks], seconds + 150)
@@ -37,6 +38,6 @@ def run(size, hosts, device, seconds, seed):
     # The first half warms up. A leak lifts even the least that a rank holds in the last quarter.
     parts = [np.array_split(samples, 4) for _, samples in results]
     growth = np.max([last.min(axis=0) - second.max(axis=0) for _, second, _, last in parts], axis=0)
-    grown = dict(zip(SLACK, growth.tolist(), strict=True))
-    assert all(grown[name] <= SLACK[name] for name in SLACK), f"a rank's holdings grew: {grown}"
-    return f"{results[0][0]} steps on each of {size} ranks were exact; holdings grew by {grown}"
+    grown = zip(SLACK.items(), growth.tolist(), strict=True)
+    leaks = [f"{more} more {name}" for (name, slack), more in grown if more > slack]
+    return [calls for calls, _ in results], leaks
