@@ -8,7 +8,7 @@ use symwin_hal::host::{COLD_BYTES, copy_piece};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
-use super::reduce::{WINDOW_PIECE_BYTES, piece};
+use super::reduce::{WINDOW_PIECE_BYTES, overlapping_piece, piece};
 use crate::engine::Request;
 use crate::plan::HOST_STEP_BYTES;
 use crate::signature::{Kind, Signature};
@@ -254,8 +254,7 @@ impl Engine {
             request.signature.kind.is_common(),
             self.topology().plan(request.signature).slice * PACK_BYTES,
         );
-        // With several pieces, a sender's copy overlaps its receiver's.
-        let slice = (longest / 8).next_multiple_of(4096).max(16 << 10).min(most);
+        let slice = overlapping_piece(longest).min(most);
         let row = |receiver: usize| if common { 0 } else { receiver * slice };
         // Even with nothing to move there is a step, at which a rank learns of another's dispute.
         for number in 0..longest.div_ceil(slice).max(1) {

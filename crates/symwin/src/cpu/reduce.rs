@@ -35,6 +35,11 @@ impl<T: Copy> Row<T> {
 /// stops writing to them within one.
 pub(super) const WINDOW_PIECE_BYTES: usize = 128 << 10;
 
+/// The size of a span's pieces, so that its sender's copy overlaps its receiver's work.
+pub(super) fn overlapping_piece(bytes: usize) -> usize {
+    (bytes / 8).next_multiple_of(4096).max(16 << 10)
+}
+
 /// The `number`th piece of `span`, which may be empty.
 #[inline]
 pub(super) fn piece(span: Range<usize>, number: usize, bytes: usize) -> Range<usize> {
@@ -100,7 +105,7 @@ impl Engine {
                 own[side].locate(rank, self.channel.word(rank, side, 2), request.input.bytes())
             }) {
                 [Some(input), Some(output)] => *buffers = [input, output],
-                _ => return self.reduce_through_slots(request, &spans),
+                _ => return self.reduce_through_slots(request),
             }
         }
         self.reduce_in_windows(request, &spans, &buffers[..self.job.size])
@@ -142,15 +147,16 @@ impl Engine {
 
     /// A pipeline. A step publishes the next piece of each span for its owner and, in this rank's
     /// own position, its result for the piece before.
-    fn reduce_through_slots(
-        &mut self,
-        request: &Request<'_>,
-        (inputs, outputs): &(Spans, Spans),
-    ) -> Result<()> {
+    fn reduce_through_slots(&mut self, request: &Request<'_>) -> Result<()> {
+        let (call, size) = (request.signature, self.job.size);
+        // Of two ranks, the root is done sooner if it sums all, while the other only copies.
+        let is_shared_out = !(call.kind == Kind::Reduce && size == 2);
+        let (inputs, outputs) = &Spans::pair(call, self.job.rank, size, is_shared_out);
         let (input, output, me) = (request.input.as_ptr(), request.output.as_ptr(), self.job.rank);
-        let slice = self.topology().plan(request.signature).slice * PACK_BYTES;
+        let most = self.topology().plan(call).slice * PACK_BYTES;
+        let slice = if is_shared_out { most } else { overlapping_piece(inputs.part).min(most) };
         let (pieces, forwards) =
-            (inputs.part.div_ceil(slice), request.signature.kind != Kind::ReduceScatter);
+            (inputs.part.div_ceil(slice), is_shared_out && call.kind != Kind::ReduceScatter);
         // A result goes to this rank's output, to its slot for the others, or to both.
         let wanted = match request.signature.kind {
             Kind::AllReduce => 0..2,
