@@ -35,7 +35,9 @@ fn sweep<T: Element + PartialEq>(
         sizes.iter().map(|bytes| Case::new(operation, bytes / size_of::<T>(), comm)).collect();
     let most = cases.iter().map(|case| case.whole).max().unwrap_or(0);
     let room = |memory| if arguments.memory.contains(&memory) { most } else { 0 };
-    let (window, plain) = (room(Memory::Window), room(Memory::Plain));
+    // In whole huge pages, so that a size's time does not depend on the largest size asked for.
+    let plain = room(Memory::Plain).next_multiple_of((2 << 20) / size_of::<T>());
+    let window = room(Memory::Window);
     let mut windows = (comm.window::<T>(window)?, comm.window::<T>(window)?);
     let mut arrays = (comm.array::<T>(plain)?, comm.array::<T>(plain)?);
     let progress = match comm.rank() {
