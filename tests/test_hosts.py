@@ -130,6 +130,21 @@ def test_a_silent_host_is_lost_and_the_rest_go_on(cluster, victim):
     assert [outcome for outcome in outcomes if outcome] == [([victim], 2)] * 2
 
 
+@pytest.mark.parametrize("exits", [False, True])
+def test_the_hub_can_be_excluded_while_it_lives(cluster, exits):
+    @cluster.ranks(3, layout=[0, 1, 2])
+    def outcomes(r):
+        if r.rank == 0:
+            with pytest.raises(symwin.Aborted, match="went on without rank 0"):
+                r.comm.shrink()
+            r.comm.__exit__(Exception, None, None)
+            return os.kill(os.getpid(), signal.SIGKILL) if exits else None
+        with r.comm.shrink(exclude=[0]) as smaller:
+            return smaller.lost, smaller.all_reduce(np.ones(1)).item()
+
+    assert outcomes[1:] == [([0], 2)] * 2
+
+
 def lobby_of(job):
     return "127.0.0.1", int.from_bytes(job[56:58], "big")
 

@@ -215,7 +215,8 @@ def test_ctrl_c_interrupts_a_wait(world, tmp_path):
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
             fault(r, KeyboardInterrupt, r.barrier)
         meet_on_host(tmp_path, r)
-        fault(r, symwin.PeerLost if r.rank else symwin.Aborted, r.barrier)
+        # Rank 0 did come to the first barrier, and news from another host may be behind it.
+        fault(r, symwin.PeerLost if r.rank else symwin.Aborted, lambda: (r.barrier(), r.barrier()))
 
 
 def test_a_refused_call_was_never_made(world):

@@ -25,6 +25,8 @@ pub struct Config {
     host_timeout: Option<Duration>,
     /// For one group of a communicator on several hosts: its id, its world, and the group's first rank.
     pub(crate) part_of: Option<(JobId, Arc<World>, usize)>,
+    /// The id's lobby was opened before, so a refused connection means that it has gone.
+    pub(crate) lobby_was_open: bool,
     pub(crate) calls_made: u64,
     pub(crate) denies_atomics: bool,
     /// Set once peer access has turned out not to work.

@@ -68,7 +68,8 @@ pub(crate) fn start(
         lobby: lobby.ip(),
     };
     super::control::allow_descriptors_for(size);
-    let (guest, arrivals) = Guest::arrive((lobby, secret), (rank, size), &arrival, &limits)?;
+    let (guest, arrivals) =
+        Guest::arrive((lobby, secret), config.lobby_was_open, (rank, size), &arrival, &limits)?;
     unanimous("the kind of device", arrivals.iter().map(|other| &other.device).enumerate())?;
     unanimous("`reproducible`", arrivals.iter().map(|other| other.reproducible).enumerate())?;
     let groups = groups(arrivals.len(), |a, b| {

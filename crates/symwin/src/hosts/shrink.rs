@@ -35,19 +35,21 @@ impl Comm {
             let needed = Arc::new((world.clone(), survivors.clone()));
             let watch = Arc::downgrade(&needed);
             // The new communicator keeps this check, which does nothing once the attempt is over.
-            // A survivor that has already made it may drop the old one, which is no reason to stop.
+            // A hub that is left out drops the old one, and so may a survivor that has made the new.
+            // Neither is a reason to stop: some would then keep what the others have given up.
             let is_doomed = move || {
                 watch.upgrade().is_some_and(|needed| {
                     let (world, survivors) = &*needed;
-                    let has_lost_lobby = !survivors.contains(&hub) && world.absent().contains(&hub);
-                    has_lost_lobby || world.dead().iter().any(|rank| survivors.contains(rank))
+                    world.dead().iter().any(|rank| *rank == hub || survivors.contains(rank))
                 })
             };
-            let config = self.derived_config().also_interrupt(is_doomed.clone());
-            match Self::new(&UniqueId::from_bytes(&id?)?, rank, survivors.len(), &config) {
+            let config = self.derived_config();
+            let mut watching = config.clone().also_interrupt(is_doomed.clone());
+            watching.lobby_was_open = true;
+            match Self::new(&UniqueId::from_bytes(&id?)?, rank, survivors.len(), &watching) {
                 Ok(comm) => {
                     let lost = (0..world.size).filter(|rank| !survivors.contains(rank)).collect();
-                    return Ok(Shrunk { comm, lost, completed });
+                    return Ok(Shrunk { comm: Self { config, ..comm }, lost, completed });
                 }
                 Err(Error::PeerLost { .. } | Error::Timeout { .. }) => {}
                 Err(error) if !is_doomed() => return Err(error),

@@ -112,9 +112,10 @@ fn decode<T: DeserializeOwned>(values: &[String]) -> Result<Vec<T>> {
 }
 
 impl Guest {
-    /// The first round. It tries until the timeout, since the lobby may not be open yet.
+    /// The first round. It tries until the timeout, unless the lobby `was_open` and now refuses.
     pub fn arrive<T: Serialize + DeserializeOwned>(
         (lobby, secret): (SocketAddr, Secret),
+        was_open: bool,
         (rank, size): (usize, usize),
         value: &T,
         limits: &Limits,
@@ -123,7 +124,7 @@ impl Guest {
             Hello { rank, size, version: env!("CARGO_PKG_VERSION").into(), value: encode(value) };
         let mut wait = Wait::new(limits, lobby);
         loop {
-            wait.trouble = match Link::dial(lobby, secret) {
+            let error = match Link::dial(lobby, secret) {
                 Ok(mut link) => {
                     link.send(&hello);
                     let mut state = State { link, missing: None, failure: None };
@@ -137,13 +138,17 @@ impl Guest {
                         Ok(_) => return Err(invalid!("{lobby} answered for another job")),
                         Err(error) if state.missing.is_some() => return Err(lost(lobby, &error)),
                         Err(_) if state.link.is_open() => {
-                            "it hung up, as it does when the secret differs".into()
+                            io::Error::other("it hung up, as it does when the secret differs")
                         }
-                        Err(error) => error.to_string(),
+                        Err(error) => error,
                     }
                 }
-                Err(error) => error.to_string(),
+                Err(error) => error,
             };
+            if was_open && error.kind() == io::ErrorKind::ConnectionRefused {
+                return Err(lost(lobby, &error));
+            }
+            wait.trouble = error.to_string();
             wait.review(None)?;
             std::thread::sleep((wait.since.elapsed() / 8).clamp(TICK / 50, 4 * TICK));
         }

@@ -138,10 +138,10 @@ impl Thread {
     /// Whether this is the hub, and a rank that has not gone has yet to call it.
     fn awaits_callers(&self) -> bool {
         let is_hub = self.spoke.as_ref().is_some_and(|spoke| spoke.hub == self.world.rank);
-        self.hub.as_ref().filter(|_| is_hub).is_some_and(|hub| {
-            (0..self.world.size)
-                .any(|rank| !hub.links.contains_key(&rank) && !hub.facts.has_gone(rank))
-        })
+        self.hub
+            .as_ref()
+            .filter(|_| is_hub)
+            .is_some_and(|hub| (0..self.world.size).any(|rank| hub.awaits(rank)))
     }
 
     fn heartbeat(&self) -> Duration {
@@ -267,12 +267,13 @@ impl Thread {
         if self.hub.is_none() && callers.is_empty() {
             return;
         }
-        let hub = self.hub.get_or_insert_with(|| Switchboard::new(size));
+        let hub = self.hub.get_or_insert_with(|| Switchboard::new(me, size));
         callers.into_iter().for_each(|(link, report)| hub.admit(link, report));
         hub.hear_all(self.world.host_timeout);
         if self.spoke.as_ref().is_some_and(|spoke| spoke.hub == me) {
             hub.look_for_absentees(&self.stations, self.secret, self.world.host_timeout);
-            if let Some((attempt, survivors, completed)) = hub.facts.call_roll(&hub.answers) {
+            let roll = hub.facts.call_roll(&hub.answers).filter(|_| !hub.facts.has_gone(me));
+            if let Some((attempt, survivors, completed)) = roll {
                 let id = UniqueId::serve(self.stations[me].ip()).map(|id| id.as_bytes().to_vec());
                 hub.facts.decision = Some(Decision { attempt, survivors, completed, id, hub: me });
             }
@@ -292,16 +293,19 @@ mod tests {
     use super::*;
     use crate::{Comm, Config, Device};
 
+    fn job() -> Arc<Job> {
+        Comm::local(1, &Config::new().device(Device::Cpu)).unwrap().remove(0).job
+    }
+
     /// The relay of the last rank of a job, and listeners in the place of the others.
     fn last_of(size: usize, host_timeout: Duration) -> (Relay, Arc<World>, Vec<TcpListener>) {
-        let job = Comm::local(1, &Config::new().device(Device::Cpu)).unwrap().remove(0).job;
         let world = Arc::new(World::new(size - 1, size, host_timeout).unwrap());
         let listen = |_| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let others: Vec<_> = (1..size).map(listen).collect();
         let station = Relay::station(Ipv4Addr::LOCALHOST.into(), [7; 32]).unwrap();
         let addresses = others.iter().map(|other| other.local_addr().unwrap());
         let stations = addresses.chain(station.address()).collect();
-        (Relay::start(&job, &world, station, stations).unwrap(), world, others)
+        (Relay::start(&job(), &world, station, stations).unwrap(), world, others)
     }
 
     fn first_dead(world: &World, beyond: usize) -> Vec<usize> {
@@ -318,27 +322,49 @@ mod tests {
         assert_eq!(first_dead(&world, 0), [0]);
     }
 
+    /// For each rank of a job, its world and what starts its relay.
+    fn ranks<const SIZE: usize>() -> [(Arc<World>, impl FnOnce() -> Relay); SIZE] {
+        let open = |rank| (rank, Relay::station(Ipv4Addr::LOCALHOST.into(), [7; 32]).unwrap());
+        let stations: [_; SIZE] = std::array::from_fn(open);
+        let addresses: Vec<_> = stations.iter().map(|(_, one)| one.address().unwrap()).collect();
+        stations.map(|(rank, station)| {
+            let world = Arc::new(World::new(rank, SIZE, Duration::from_secs(60)).unwrap());
+            let addresses = addresses.clone();
+            (world.clone(), move || Relay::start(&job(), &world, station, addresses).unwrap())
+        })
+    }
+
+    fn await_absence(world: &World) {
+        while world.absent().is_empty() {
+            std::thread::sleep(HEARTBEAT / 10);
+        }
+    }
+
     #[test]
     fn a_hub_that_leaves_still_tells_a_rank_that_calls_late() {
-        let job = || Comm::local(1, &Config::new().device(Device::Cpu)).unwrap().remove(0).job;
-        let station = |()| Relay::station(Ipv4Addr::LOCALHOST.into(), [7; 32]).unwrap();
         for leaves_before_it_is_the_hub in [false, true] {
-            let stations = [(); 2].map(station);
-            let addresses: Vec<_> = stations.iter().map(|one| one.address().unwrap()).collect();
-            let [first, second] = stations;
-            let [leaver, caller] =
-                [0, 1].map(|rank| Arc::new(World::new(rank, 2, Duration::from_secs(60)).unwrap()));
+            let [(leaver, start_leaver), (caller, start_caller)] = ranks();
             if leaves_before_it_is_the_hub {
                 leaver.leave(false);
             }
-            drop(Relay::start(&job(), &leaver, first, addresses.clone()).unwrap());
+            drop(start_leaver());
             std::thread::sleep(HEARTBEAT);
-            let _relay = Relay::start(&job(), &caller, second, addresses).unwrap();
-            while caller.absent().is_empty() {
-                std::thread::sleep(HEARTBEAT / 10);
-            }
+            let _relay = start_caller();
+            await_absence(&caller);
             assert!(caller.dead().is_empty());
         }
+    }
+
+    #[test]
+    fn a_rank_that_goes_on_to_the_next_hub_is_not_taken_for_dead() {
+        let [(_, start_leaver), (late, start_late), (early, start_early)] = ranks();
+        drop(start_leaver());
+        let _early = start_early();
+        await_absence(&early);
+        std::thread::sleep(HEARTBEAT);
+        let _late = start_late();
+        await_absence(&late);
+        assert_eq!(late.absent(), [0]);
     }
 
     #[test]

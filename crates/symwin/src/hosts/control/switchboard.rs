@@ -1,6 +1,6 @@
 //! The hub's connections: it hears every rank, and tells each what is new.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -11,6 +11,8 @@ use super::relay::HEARTBEAT;
 use super::world::GRACE;
 
 pub(super) struct Switchboard {
+    /// The rank whose thread it is.
+    own: usize,
     pub facts: Facts,
     /// Those of them that every rank has been sent.
     told: Facts,
@@ -21,6 +23,8 @@ pub(super) struct Switchboard {
     /// When this rank began to take itself for the hub, and its calls to those who have not come.
     since: Option<Instant>,
     probes: BTreeMap<usize, Link>,
+    /// The ranks that it has lost touch with since its own rank went.
+    released: BTreeSet<usize>,
 }
 
 /// Only a host that is up can refuse or close a connection.
@@ -34,11 +38,27 @@ pub(super) fn fate_of(error: &std::io::Error) -> Fate {
 }
 
 impl Switchboard {
-    pub fn new(size: usize) -> Self {
-        let (facts, told, links, since, probes) = Default::default();
+    pub fn new(own: usize, size: usize) -> Self {
+        let (facts, told, links, since, probes, released) = Default::default();
         let survey = Survey { last_calls: vec![None; size], ..Survey::default() };
         let (answers, asks) = (vec![None; size], vec![0; size]);
-        Self { facts, told, links, survey, answers, asks, since, probes }
+        Self { own, facts, told, links, survey, answers, asks, since, probes, released }
+    }
+
+    /// Whether `rank` has yet to call.
+    pub fn awaits(&self, rank: usize) -> bool {
+        !(self.links.contains_key(&rank)
+            || self.facts.has_gone(rank)
+            || self.released.contains(&rank))
+    }
+
+    /// A hub that has gone passes no verdict, since the living hang up on it to call the next.
+    fn lose(&mut self, rank: usize, fate: Fate) {
+        if self.facts.has_gone(self.own) {
+            self.released.insert(rank);
+        } else {
+            self.facts.befall(rank, fate);
+        }
     }
 
     pub fn admit(&mut self, mut link: Link, report: Report) {
@@ -69,13 +89,13 @@ impl Switchboard {
                     Ok(Some(report)) => self.take(rank, report),
                     Ok(None) => {
                         if link.heard.elapsed() >= timeout {
-                            self.facts.befall(rank, Fate::Silent);
+                            self.lose(rank, Fate::Silent);
                         }
                         break;
                     }
                     Err(error) => {
                         self.links.remove(&rank);
-                        self.facts.befall(rank, fate_of(&error));
+                        self.lose(rank, fate_of(&error));
                     }
                 }
             }
@@ -100,17 +120,17 @@ impl Switchboard {
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
         for (rank, &station) in stations.iter().enumerate() {
             let probe = self.probes.remove(&rank);
-            if self.links.contains_key(&rank) || self.facts.has_gone(rank) || waited < HEARTBEAT {
+            if !self.awaits(rank) || waited < HEARTBEAT {
                 continue;
             }
             let probe = probe.filter(|probe| !probe.is_open() || probe.heard.elapsed() < HEARTBEAT);
             let probe = probe.map_or_else(|| Link::dial(station, secret), Ok);
             match probe.and_then(|mut probe| probe.receive::<News>().map(|_| probe)) {
                 Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
-                    self.facts.befall(rank, Fate::Dead);
+                    self.lose(rank, Fate::Dead);
                 }
                 // It may be waiting as long for the old hub as this rank did.
-                _ if waited >= timeout + GRACE => _ = self.facts.befall(rank, Fate::Silent),
+                _ if waited >= timeout + GRACE => self.lose(rank, Fate::Silent),
                 probe => self.probes.extend(probe.ok().map(|probe| (rank, probe))),
             }
         }
@@ -146,7 +166,7 @@ mod tests {
         fn no_report_makes_the_hub_name_a_rank_that_is_not_there(
             reports in prop::collection::vec(report(), 1..8),
         ) {
-            let mut hub = Switchboard::new(SIZE);
+            let mut hub = Switchboard::new(0, SIZE);
             reports.into_iter().for_each(|report| hub.take(report.rank, report));
             let mut named = hub.survey.causes(0, vec![1]);
             named.extend(hub.facts.fates.keys());
