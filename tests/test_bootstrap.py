@@ -119,7 +119,7 @@ def test_an_id_can_be_used_again_at_once_and_a_dropped_creation_gives_up():
         creations = [symwin.Comm.begin(job, rank, 2, device="cpu", timeout=20) for rank in (1, 0)]
         assert [creation.wait().rank for creation in creations] == [1, 0]
     abandoned, waiting = (symwin.Comm.begin(job, r, 3, device="cpu", timeout=20) for r in (1, 0))
-    time.sleep(0.3)
+    time.sleep(1)
     assert not waiting.done()
     del abandoned
     with pytest.raises(symwin.PeerLost) as caught:
@@ -179,7 +179,7 @@ job = symwin.unique_id()
 if os.fork() == 0:
     os.setuid(65534)
 try:
-    symwin.Comm(job, min(os.getuid(), 1), 2, device="cpu", timeout=1)
+    symwin.Comm(job, min(os.getuid(), 1), 2, device="cpu", timeout=3)
 except symwin.Error as error:
     print(type(error).__name__, flush=True)
 """

@@ -90,29 +90,26 @@ def test_a_put_reaches_another_host_and_a_pointer_does_not(cluster):
 
 
 def test_a_message_outlives_a_sender_that_was_never_called(cluster, tmp_path):
-    for name in "sent", "received":
-        (tmp_path / name).mkdir()
-
     @cluster.ranks(4)
     def _(r):
         if r.rank == 1:
             r.comm.send(np.int32([7]), 3)
             r.comm.__exit__(Exception, None, None)
-        meet_on_host(tmp_path / "sent", r)
+        meet_on_host(tmp_path, r, "sent")
         if r.rank == 3:
             time.sleep(0.2)
             assert r.comm.recv(np.int32([0]), 1) == 7
-        meet_on_host(tmp_path / "received", r)
+        meet_on_host(tmp_path, r, "received")
         r.comm.__exit__(Exception, None, None)
 
 
 @pytest.mark.parametrize("victim", [0, 2])
-def test_a_silent_host_is_lost_and_the_rest_go_on(cluster, victim):
+def test_a_silent_host_is_lost_and_the_rest_go_on(cluster, victim, tmp_path):
     @cluster.ranks(3, layout=[0, 1, 2], host_timeout=3)
     def outcomes(r):
         pids = r.comm.all_gather(np.int64([os.getpid()]), np.zeros(3, np.int64))
+        meet_on_host(tmp_path, r)
         if r.rank == victim:
-            time.sleep(0.2)
             os.kill(os.getpid(), signal.SIGSTOP)
             with pytest.raises(symwin.Error):
                 r.comm.barrier()

@@ -1,7 +1,6 @@
 """Bad input to dispatch and combine, ranks that disagree, and ranks that are late or dead."""
 
 import os
-import signal
 import time
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 import symwin
 from harness.experts import Round, small
-from harness.rank import meet_on_host
+from harness.rank import await_fault, die_among, meet_on_host
 from harness.reference import assert_same_bits
 
 IDS = [[[0, 3, 4]] * 4, [[1, 2, 5]] * 4]
@@ -209,6 +208,7 @@ def test_a_late_rank_is_named_or_awaited(world, send_only, tmp_path):
             assert all((array.read().view(np.uint8) == 0xFF).all() for array in outputs[:3])
             assert not outputs[3].read().any()
         meet_on_host(tmp_path, r)
+        await_fault(r)
         fault(r, symwin.Timeout, trip)
 
 
@@ -227,7 +227,7 @@ def test_a_failed_combine_in_parts_poisons_every_column_and_no_more(world, tmp_p
             r.comm.timeout = 0.1
             assert fault(r, symwin.Timeout, r.sync).ranks == [1]
             assert (out.read().view(np.uint8) == 0xFF).all() and untouched()
-        meet_on_host(tmp_path, r)
+        await_fault(r)
         fault(r, symwin.Timeout, r.barrier)
 
 
@@ -344,9 +344,7 @@ def test_a_dead_rank_is_named_or_masked_long_before_the_timeout(world, masking, 
         Round(moe.settings, 3, 0).play(r, moe)
         r.barrier()
         r.sync()
-        meet_on_host(tmp_path, r)
-        if r.rank == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
+        die_among(tmp_path, r, [0])
         case = Round(moe.settings, 3, 1, absent=[0])
         if not masking:
             return fault(r, symwin.PeerLost, lambda: case.dispatch(r, moe)).ranks

@@ -10,7 +10,7 @@ import pytest
 
 import symwin
 from harness.collectives import perform
-from harness.rank import meet_on_host
+from harness.rank import await_fault, meet_on_host
 from harness.reference import bits
 
 
@@ -91,7 +91,8 @@ def test_a_late_rank_is_named_and_the_fault_stays(world, count, kind, tmp_path):
         x = r.array(np.ones(count, np.float32), kind)
         r.barrier()
         r.sync()
-        r.comm.timeout = 0.3
+        meet_on_host(tmp_path, r, "ready")
+        r.comm.timeout = 1.0
         if r.rank != 1:
             error = fault(r, symwin.Timeout, lambda: r.comm.all_reduce(x))
             assert error.ranks == [1]
@@ -99,14 +100,16 @@ def test_a_late_rank_is_named_and_the_fault_stays(world, count, kind, tmp_path):
             assert "its last call was barrier #" in str(error)
             assert is_poisoned(r, x)
         meet_on_host(tmp_path, r)
+        await_fault(r)
         assert fault(r, symwin.Timeout, r.barrier).ranks == [1]
 
     assert world.run(2, lambda r: warm_up(r) or True) == [True, True]
 
 
-def test_the_timeout_can_be_raised_during_a_wait(world):
+def test_the_timeout_can_be_raised_during_a_wait(world, tmp_path):
     @world.ranks(2)
     def _(r):
+        meet_on_host(tmp_path, r)
         if r.rank == 0:
             r.comm.timeout = 1.0
             threading.Timer(0.1, setattr, (r.comm, "timeout", 20.0)).start()
@@ -129,7 +132,7 @@ def test_abort_ends_every_wait(world):
         assert time.monotonic() - since < 10
 
 
-def test_a_rank_that_leaves_is_only_missed_when_needed(world):
+def test_a_rank_that_leaves_is_only_missed_when_needed(world, tmp_path):
     @world.ranks(3)
     def _(r):
         x = r.array(np.ones(3, np.float32))
@@ -137,8 +140,9 @@ def test_a_rank_that_leaves_is_only_missed_when_needed(world):
         if r.rank == 0:
             r.comm.__exit__(RuntimeError, None, None)
         assert x.read().tolist() == [3, 3, 3]
+        meet_on_host(tmp_path, r)
         if r.rank > 0:
-            time.sleep(0.3)
+            time.sleep(0.1)
             error = fault(r, symwin.PeerLost, r.barrier)
             assert error.ranks == [0] and "dropped" in str(error)
 
@@ -146,7 +150,7 @@ def test_a_rank_that_leaves_is_only_missed_when_needed(world):
 @pytest.mark.only("processes")
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("count", [8, 2_000_000])
-def test_a_killed_rank_is_named_long_before_the_timeout(world, victim, count):
+def test_a_killed_rank_is_named_long_before_the_timeout(world, victim, count, tmp_path):
     if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
         pytest.skip("killing a client can wedge the MPS server")
 
@@ -154,6 +158,7 @@ def test_a_killed_rank_is_named_long_before_the_timeout(world, victim, count):
     def outcomes(r):
         warm_up(r)
         x = r.array(np.zeros(count, np.float32))
+        meet_on_host(tmp_path, r)
         if r.rank == victim:
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
@@ -215,8 +220,8 @@ def test_ctrl_c_interrupts_a_wait(world, tmp_path):
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
             fault(r, KeyboardInterrupt, r.barrier)
         meet_on_host(tmp_path, r)
-        # Rank 0 did come to the first barrier, and news from another host may be behind it.
-        fault(r, symwin.PeerLost if r.rank else symwin.Aborted, lambda: (r.barrier(), r.barrier()))
+        await_fault(r)
+        fault(r, symwin.PeerLost if r.rank else symwin.Aborted, r.barrier)
 
 
 def test_a_refused_call_was_never_made(world):

@@ -10,7 +10,7 @@ import pytest
 
 import symwin
 from harness import cuda
-from harness.rank import Rank, meet_on_host
+from harness.rank import Rank, await_fault, die_among, meet_on_host
 
 
 def members(r, comm):
@@ -70,12 +70,13 @@ def test_a_stopped_rank_is_named_excluded_and_told_so(world, tmp_path):
         (tmp_path / str(r.rank)).write_text(str(os.getpid()))
         r.barrier()
         r.sync()
+        meet_on_host(tmp_path, r)
         if r.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
             with pytest.raises(symwin.Aborted, match="went on without rank 1"):
                 r.comm.shrink()
             return
-        r.comm.timeout = 0.5
+        r.comm.timeout = 1.5
         with pytest.raises(symwin.Timeout) as caught:
             r.barrier()
             r.sync()
@@ -167,19 +168,16 @@ def test_suspended_memory_really_is_free(world):
 @pytest.mark.only("processes")
 @pytest.mark.only("cpu", "double")
 @pytest.mark.parametrize("drops_first", [False, pytest.param(True, marks=pytest.mark.one_host)])
-def test_poll_finds_a_death_that_no_call_has(world, drops_first):
+def test_poll_finds_a_death_that_no_call_has(world, drops_first, tmp_path):
     @world.ranks(2)
     def outcomes(r):
         assert r.comm.poll() is None
         r.barrier()
         r.sync()
-        if r.rank == 1:
-            if drops_first:
-                r.comm.__exit__(RuntimeError, None, None)
-            time.sleep(0.2)
-            os.kill(os.getpid(), signal.SIGKILL)
-        while (error := r.comm.poll()) is None:
-            time.sleep(0.01)
+        if r.rank == 1 and drops_first:
+            r.comm.__exit__(RuntimeError, None, None)
+        die_among(tmp_path, r, [1])
+        error = await_fault(r)
         r.comm.__exit__(RuntimeError, None, None)
         return type(error), error.ranks
 
@@ -195,8 +193,8 @@ def test_abort_ends_a_wait_for_a_new_communicator(world, call, tmp_path):
     def _(r):
         if r.rank == 0:
             threading.Timer(1.0, r.comm.abort).start()
-        while (r.rank, call) == (1, "shrink") and not r.comm.poll():
-            time.sleep(0.01)
+        if (r.rank, call) == (1, "shrink"):
+            await_fault(r)
         with pytest.raises(symwin.PeerLost if r.rank else symwin.Aborted):
             r.comm.grow(job, 3) if call == "grow" else r.barrier() if r.rank else r.comm.shrink()
         # Were rank 1 to leave, the shrink could finish without it.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import symwin
-from harness.rank import Rank
+from harness.rank import Rank, await_fault, meet_on_host
 from harness.reference import assert_same_bits, bits
 
 # Too large for any buffer between two ranks, so a send must wait for its receive.
@@ -72,14 +72,15 @@ def test_many_messages_in_one_batch_keep_their_order(world):
                 r.comm.send(sent[0], 0)
 
 
-def test_handles(world):
+def test_handles(world, tmp_path):
     @world.ranks(2)
     def _(r):
         x, out = r.array(numbers(LARGE, r.rank)), r.array(numbers(LARGE))
         if r.rank:
-            time.sleep(0.2)
+            meet_on_host(tmp_path, r)
         sending, receiving = r.comm.isend(x, 1 - r.rank), r.comm.irecv(out, 1 - r.rank)
         assert r.rank or not receiving.test()
+        meet_on_host(tmp_path, r)
         r.barrier()
         while not sending.test():
             time.sleep(0.001)
@@ -143,12 +144,12 @@ def test_started_and_blocking_messages_keep_one_order(world):
 
 
 @pytest.mark.parametrize("fault", [symwin.Mismatch, symwin.PeerLost], ids=["mismatch", "loss"])
-def test_a_rank_that_only_tests_a_handle_learns_of_a_fault(world, fault):
+def test_a_rank_that_only_tests_a_handle_learns_of_a_fault(world, fault, tmp_path):
     @world.ranks(2)
     def _(r):
         x = r.array(numbers(4 + r.rank))
         if r.rank == 0:
-            time.sleep(0.1)
+            meet_on_host(tmp_path, r)
             if fault is symwin.Mismatch:
                 r.comm.send(x, 1)
                 with pytest.raises(fault):
@@ -157,6 +158,7 @@ def test_a_rank_that_only_tests_a_handle_learns_of_a_fault(world, fault):
             r.comm.__exit__(Exception, None, None)
             return
         handle = r.comm.irecv(x, 0)
+        meet_on_host(tmp_path, r)
         with pytest.raises(fault, match="rank 0"):
             while not handle.test():
                 time.sleep(0.001)
@@ -284,12 +286,13 @@ def test_a_batch_refuses_what_would_give_wrong_data(world):
 
 
 @pytest.mark.only("cpu")
-def test_a_chain_of_receives_blames_its_end(world):
+def test_a_chain_of_receives_blames_its_end(world, tmp_path):
     @world.ranks(4)
     def _(r):
         r.comm.timeout = 30 if r.rank else 1.5
-        while r.rank == 3 and not r.comm.poll():
-            time.sleep(0.01)
+        meet_on_host(tmp_path, r)
+        if r.rank == 3:
+            await_fault(r)
         with pytest.raises(symwin.Timeout) as caught:
             r.comm.recv(r.array(numbers(1)), (r.rank + 1) % 4)
         assert caught.value.ranks == [3]

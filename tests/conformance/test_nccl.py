@@ -10,7 +10,7 @@ import pytest
 
 import symwin
 from harness.collectives import COLLECTIVES, check
-from harness.rank import meet_on_host
+from harness.rank import await_fault, meet_on_host
 from harness.reference import assert_same_bits, bits, reduce, sample
 from harness.workers import Workers
 
@@ -118,21 +118,19 @@ def test_a_message_that_would_hang_or_break_nccl_is_a_mismatch(world, count):
 
 
 @across_hosts
-def test_a_late_rank_on_another_host_is_named(world, tmp_path_factory):
-    before, after = tmp_path_factory.mktemp("before"), tmp_path_factory.mktemp("after")
-
+def test_a_late_rank_on_another_host_is_named(world, tmp_path):
     @world.ranks(2)
     def _(r):
         x = r.comm.all_reduce(r.array(np.ones(9000, np.float32)))
         r.sync()
-        meet_on_host(before, r)
+        meet_on_host(tmp_path, r)
         if r.rank == 0:
-            r.comm.timeout = 0.5
+            r.comm.all_reduce(x)
+            r.comm.timeout = 0.3
             with pytest.raises(symwin.Timeout, match="all_reduce #2 timed out") as caught:
-                r.comm.all_reduce(x)
                 r.sync()
             assert caught.value.ranks == [1] and is_poisoned(x)
-        meet_on_host(after, r)
+        await_fault(r)
         with pytest.raises(symwin.Timeout):
             r.barrier()
             r.sync()

@@ -1,14 +1,13 @@
 """Put, get and signals from the host."""
 
 import os
-import signal
 import time
 
 import numpy as np
 import pytest
 
 import symwin
-from harness.rank import meet_on_host
+from harness.rank import die_among, meet_on_host
 
 
 def pattern(count, seed, dtype=np.uint8):
@@ -136,7 +135,7 @@ def test_wait_consumes_and_wait_until_does_not(world):
 
 
 @pytest.mark.only("cuda", "double")
-def test_a_put_and_a_wait_replay_and_hold_up_only_the_stream(world):
+def test_a_put_and_a_wait_replay_and_hold_up_only_the_stream(world, tmp_path):
     @world.ranks(2)
     def _(r):
         window, (ready, free) = r.comm.window(8, "int64"), r.comm.signals(2)
@@ -155,14 +154,10 @@ def test_a_put_and_a_wait_replay_and_hold_up_only_the_stream(world):
             assert (out.read() == 10 * turn + 1 - r.rank).all()
         if r.rank == 0:
             ready.wait(stream=r.stream)
-            returned = time.monotonic()
-            r.sync()
-            return returned
-        time.sleep(0.3)
-        ready.add(0, stream=r.stream)
-        return time.monotonic()
-
-    assert _[0] < _[1]
+        meet_on_host(tmp_path, r)
+        if r.rank == 1:
+            ready.add(0, stream=r.stream)
+        r.sync()
 
 
 @pytest.mark.only("cuda", "double")
@@ -171,10 +166,10 @@ def test_after_a_fault_a_get_is_poisoned_and_a_put_sends_nothing(world):
     def _(r):
         window, (never, ready) = r.comm.window(9, "float32"), r.comm.signals(2)
         x, out = r.array(np.ones(9, np.float32)), r.array(np.zeros(9, np.float32))
-        r.comm.timeout = 0.3
         never.wait(stream=r.stream)
         window.put(0, x, signal=ready)
         window.get(0, out)
+        r.comm.timeout = 0.1
         with pytest.raises(symwin.Timeout):
             r.sync()
         assert np.isnan(out.read()).all() and not r.part(window.local).read().any()
@@ -201,13 +196,11 @@ def test_a_wait_outlasts_a_rank_that_leaves_but_not_the_last(world):
 
 @pytest.mark.only("processes")
 @pytest.mark.skipif("CUDA_MPS_PIPE_DIRECTORY" in os.environ, reason="never kill under MPS")
-def test_a_wait_learns_of_a_death(world):
+def test_a_wait_learns_of_a_death(world, tmp_path):
     @world.ranks(3)
     def outcomes(r):
         ready = r.comm.signals(1)[0]
-        if r.rank == 1:
-            time.sleep(0.2)
-            os.kill(os.getpid(), signal.SIGKILL)
+        die_among(tmp_path, r, [1])
         with pytest.raises(symwin.PeerLost, match="the process of rank 1 ended") as caught:
             ready.wait(stream=r.stream)
             r.sync()

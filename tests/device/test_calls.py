@@ -1,16 +1,14 @@
 """The calls of a kernel in each language, and how they fail."""
 
 import os
-import signal
 import struct
-import time
 
 import numpy as np
 import pytest
 
 import symwin
 from harness.probes import Probes, cubin_kernel
-from harness.rank import meet_on_host
+from harness.rank import await_fault, die_among, meet_on_host
 
 
 def test_a_tour_of_the_calls(world, language):
@@ -32,17 +30,19 @@ def test_a_signal_that_never_comes_times_out_with_both_counts(world, language):
         probes, x = Probes(r, language, "stray"), r.array(np.ones(4, np.float32))
         launch = probes.prepare(choice=0)
         r.comm.all_reduce(x)
-        r.comm.timeout = 0.3
+        # A GPU's calls must all be queued before the first of them fails.
+        r.comm.timeout = 30 if r.stream else 0.3
         launch()
         if r.stream:
             r.comm.all_reduce(x)
+        r.comm.timeout = 0.3
         with pytest.raises(symwin.Timeout, match="rank 0 wants the count 3, and has seen 1"):
             r.sync()
         assert probes.seen.read()[0] == 1
         assert not r.stream or np.isnan(x.read()).all()
 
 
-def test_a_barrier_names_the_ranks_that_did_not_come(world, language):
+def test_a_barrier_names_the_ranks_that_did_not_come(world, language, tmp_path):
     size = 4 if language == "c++" else 2
 
     @world.ranks(size)
@@ -51,11 +51,11 @@ def test_a_barrier_names_the_ranks_that_did_not_come(world, language):
         launch = probes.prepare(choice=1)
         r.barrier()
         r.sync()
-        r.comm.timeout = 0.5
+        meet_on_host(tmp_path, r)
+        r.comm.timeout = 1.5
         if r.rank % 2 == 0:
             launch()
-        while not (error := r.comm.poll()):
-            time.sleep(0.01)
+        error = await_fault(r)
         assert "barrier 1 of a kernel timed out" in str(error)
         with pytest.raises(symwin.Timeout):
             r.sync()
@@ -117,15 +117,15 @@ def test_a_barrier_ends_when_its_peer_leaves(world, language):
 @pytest.mark.only("processes")
 @pytest.mark.only("cuda", "double")
 @pytest.mark.skipif("CUDA_MPS_PIPE_DIRECTORY" in os.environ, reason="never kill under MPS")
-def test_a_waiting_kernel_learns_of_a_death(world):
+def test_a_waiting_kernel_learns_of_a_death(world, tmp_path):
     @world.ranks(3)
     def outcomes(r):
         probes = Probes(r, "c++", "stray")
-        if r.rank == 2:
-            time.sleep(0.2)
-            os.kill(os.getpid(), signal.SIGKILL)
+        launch = probes.prepare(choice=0)
+        die_among(tmp_path, r, [2])
         with pytest.raises(symwin.PeerLost, match="the process of rank 2 ended") as caught:
-            probes.run(choice=0)
+            launch()
+            r.sync()
         return caught.value.ranks
 
     assert outcomes == [[2], [2], -9]

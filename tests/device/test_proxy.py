@@ -13,7 +13,7 @@ import pytest
 import symwin
 from harness import cuda
 from harness.probes import THREAD, Probes
-from harness.rank import meet_on_host
+from harness.rank import await_fault, die_among, meet_on_host
 
 pytestmark = [pytest.mark.only("hosts"), pytest.mark.only("cuda", "double")]
 kills = pytest.mark.skipif("CUDA_MPS_PIPE_DIRECTORY" in os.environ, reason="never kill under MPS")
@@ -82,13 +82,10 @@ def test_a_full_ring_waits_until_the_timeout_and_names_the_peer(world, tmp_path)
         window, x = r.comm.window(RING_BYTES, "uint8"), r.memory(RING_BYTES)
         (tmp_path / f"pid{r.rank}").write_text(str(os.getpid()))
         r.barrier(), r.sync()
+        meet_on_host(tmp_path, r)
         if r.rank == 1:
-            (tmp_path / "idle").touch()
-            while not r.comm.poll():
-                time.sleep(0.01)
+            await_fault(r)
             return r.comm.__exit__(Exception, None, None)
-        while not (tmp_path / "idle").exists():
-            time.sleep(0.01)
         peer, r.comm.timeout = int((tmp_path / "pid1").read_text()), 0.5
         os.kill(peer, signal.SIGSTOP)
         try:
@@ -106,13 +103,8 @@ def test_a_get_from_a_dead_peer_fails_and_is_poisoned(world, tmp_path):
     @world.ranks(2)
     def outcomes(r):
         window, out = r.comm.window(9, "float32"), r.array(np.zeros(9, np.float32))
-        if r.rank == 1:
-            while not (tmp_path / "made").exists():
-                time.sleep(0.01)
-            os.kill(os.getpid(), signal.SIGKILL)
-        (tmp_path / "made").touch()
-        while not r.comm.poll():
-            time.sleep(0.01)
+        die_among(tmp_path, r, [1])
+        await_fault(r)
         with pytest.raises(symwin.PeerLost) as caught:
             window.get(1, out)
             r.sync()
@@ -169,7 +161,6 @@ def test_a_stray_store_in_the_ring_touches_no_memory(world, command, message):
             ctypes.memset(rings + 384 + 2 * 128 * 64, 0xFF, 8)
             ctypes.memmove(rings + 384, struct.pack("BBH3IQ", *command), 24)
             ctypes.c_uint64.from_address(rings + 384 + 48).value = 1
-        while not (error := r.comm.poll()):
-            time.sleep(0.01)
+        error = await_fault(r)
         assert message in str(error) and not r.part(window.local).read().any()
         r.comm.__exit__(Exception, None, None)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import time
 
 import numpy as np
@@ -18,6 +19,21 @@ def meet_on_host(folder, r, name="", count=None):
     (folder / str(r.rank)).touch()
     while len(os.listdir(folder)) < (count or r.size):
         time.sleep(0.005)
+
+
+def await_fault(r):
+    """The fault that another rank has met. From another host, it may come after the data."""
+    while not (error := r.comm.poll()):
+        time.sleep(0.005)
+    return error
+
+
+def die_among(folder, r, victims):
+    """Kills the victims once every rank is here, so that the loss hits no earlier call."""
+    meet_on_host(folder, r, "to die")
+    if r.rank in victims:
+        time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Buffer:

@@ -1,5 +1,8 @@
 // Preloaded, it makes every thread nap at random, as on a busy machine, so that rare orders of
 // events become common. A thread naps where it reads the clock or uses a socket.
+//
+//   c++ -O1 -shared -fPIC tests/host/jitter.cpp -o target/jitter.so
+//   LD_PRELOAD=$PWD/target/jitter.so pytest -k hosts
 
 #include <dlfcn.h>
 #include <sys/socket.h>

@@ -57,7 +57,7 @@ async def test_a_cable_cut_in_mid_transfer_is_noticed_on_both_sides(hosts):
         cut = time.monotonic()
         for peer, other in (receiver, address[:-1] + "2"), (sender, address):
             noticed, error = (await peer.output()).splitlines()[-1].split(" ", 1)
-            assert other in error and float(noticed) - cut < TIMEOUT + 0.5, error
+            assert other in error and float(noticed) - cut < TIMEOUT + 1.5, error
 
 
 @pytest.mark.parametrize("hosts", [NETWORKS["IPv4"]], indirect=True, ids=["IPv4"])

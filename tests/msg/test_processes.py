@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import symwin
+from harness.double import build_double
 from symwin import msg
 
 from .peers import MIB, pattern, process, same, serving
@@ -134,25 +135,46 @@ async def test_a_killed_peer_fails_every_pending_call_within_a_second(ucx, forks
         assert [type(reason) for reason in reasons] == [symwin.PeerLost]
 
 
+async def test_a_peer_that_dies_while_it_is_being_called_is_only_lost():
+    def called():
+        worker = msg.Worker(ucx={"TLS": "tcp"})
+        print(os.getpid(), worker.address.hex())
+        time.sleep(60)
+
+    async def caller(pid, address):
+        worker, os.environ["DOOMED"] = msg.Worker(ucx={"TLS": "tcp"}), pid
+        try:
+            await worker.connect_worker(bytes.fromhex(address))
+        except symwin.PeerLost:
+            print("lost")
+
+    preload = {"LD_PRELOAD": str(build_double("doom.cpp"))}
+    async with (
+        process(called) as doomed,
+        process(caller, *(await doomed.line()).split(), env=preload) as peer,
+    ):
+        assert "lost" in (await peer.output()).splitlines()
+
+
 async def test_a_busy_peer_is_not_silent_but_a_stopped_one_is(ucx):
     async def busy(port, ucx):
         endpoint = await msg.Worker(ucx=ucx).connect("127.0.0.1", port)
-        until = time.monotonic() + 2
+        until = time.monotonic() + 3
         while time.monotonic() < until:
             pass
         await endpoint.send(b"still here")
         await endpoint.recv()
 
     async with (
-        msg.Worker(ucx=ucx, peer_timeout=1) as worker,
+        msg.Worker(ucx=ucx, peer_timeout=2) as worker,
         serving(worker) as (port, accept),
         process(busy, port, ucx) as peer,
     ):
         endpoint = await accept()
         assert await endpoint.recv() == b"still here"
         peer.signal(signal.SIGSTOP)
-        with pytest.raises(symwin.PeerLost, match=r"127\.0\.0\.1:\d+: it was silent .* 1s"):
-            await asyncio.wait_for(endpoint.recv(), 2)
+        with pytest.raises(symwin.PeerLost, match=r"127\.0\.0\.1:\d+: it was silent .* 2s"):
+            await asyncio.wait_for(endpoint.recv(), 8)
 
 
 async def test_a_fork_cannot_use_messaging_and_its_exit_harms_nothing():

@@ -21,6 +21,8 @@ const DEFAULTS: &[(&str, &str, &[&str])] = &[
     ("TCP_PUT_ENABLE", "n", &["tcp"]),
     // With the default of 8 KiB, a large message over TCP is mostly system calls.
     ("TCP_TX_SEG_SIZE", "64k", &["tcp"]),
+    // Otherwise UCX aborts the process if the peer goes between its `connect` and its first `send`.
+    ("TCP_CONN_NB", "y", &["tcp"]),
 ];
 
 /// Whether a `TLS` setting leaves any of `names`, the first three of which stand for them all.

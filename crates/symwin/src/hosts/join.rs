@@ -137,6 +137,7 @@ pub(crate) fn start(
         ferried: Arc::default(),
         windows,
     };
+    world.await_hub();
     let engine = match gpu {
         Some(local) => Engine::GpuHosts(super::gpu::Engine::start(&job, local, engine, config)?),
         None => Engine::Hosts(engine.into()),

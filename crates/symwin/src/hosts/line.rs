@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use symwin_msg::{Endpoint, Wait, Worker, WorkerAddress};
 
-use super::control::{GRACE, World};
+use super::control::World;
 use crate::job::{Job, Subject, TICK, WARN_AFTER};
 use crate::{Error, Result, lock};
 
@@ -80,7 +80,7 @@ impl Line {
             return Err(self.job.fail(error));
         }
         let since = Instant::now();
-        while !self.world.absent().contains(&peer) && since.elapsed() < 3 * GRACE {
+        while self.world.awaits_reason(peer, since) {
             self.job.check()?;
             std::thread::sleep(TICK / 10);
         }

@@ -250,8 +250,11 @@ impl Network {
             Ok(true) => return Ok(true),
             Ok(false) => {}
             // A peer that went because of a fault has said so, and that is the error to give.
-            Err((_, Error::Closed(_) | Error::PeerLost { .. } | Error::Timeout { .. }, since))
-                if since.elapsed() < GRACE => {}
+            Err((
+                peer,
+                Error::Closed(_) | Error::PeerLost { .. } | Error::Timeout { .. },
+                since,
+            )) if since.elapsed() < GRACE || self.world.awaits_reason(peer, since) => {}
             Err((peer, Error::Closed(_) | Error::PeerLost { .. } | Error::Timeout { .. }, _)) => {
                 return Err(self.job.fail(subject.lost_ranks(&self.job, vec![peer])));
             }

@@ -19,6 +19,12 @@ pub(crate) enum Fate {
     Silent,
 }
 
+impl Fate {
+    pub fn is_death(self) -> bool {
+        matches!(self, Self::Dead | Self::Silent)
+    }
+}
+
 /// A rank's part in one attempt to shrink.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Answer {

@@ -156,7 +156,7 @@ impl Thread {
         let dead = job.named(crate::blame::Ranks(job.dead().0 & !job.board.left().0));
         dead.into_iter().for_each(|rank| _ = state.facts.befall(rank, Fate::Dead));
         let has_lost_hub = self.listen(&mut state);
-        if let Some(Fate::Dead | Fate::Silent) = state.facts.fates.get(&world.rank) {
+        if state.facts.fates.get(&world.rank).is_some_and(|fate| fate.is_death()) {
             job.fail(Error::Aborted(
                 "this rank is cut off from the others, which have given it up".into(),
             ));
@@ -200,6 +200,7 @@ impl Thread {
                     }
                     survey.into_iter().for_each(|survey| state.survey = survey);
                     (spoke.has_answered, spoke.scouts) = (true, Vec::new());
+                    state.is_in_touch = true;
                 }
                 Ok(None) => break is_overdue(&spoke.link).then_some(Fate::Silent),
                 // A door hangs up on its oldest caller when it has too many.

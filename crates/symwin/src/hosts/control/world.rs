@@ -12,9 +12,12 @@ use crate::job::Subject;
 use crate::signature::Signature;
 use crate::{Error, Result, lock};
 
-/// Data and news take different ways. So what a rank sent before it went, or its reason for going,
-/// gets this long to arrive.
-pub(crate) const GRACE: Duration = Duration::from_millis(300);
+/// Data and news take different ways. So what a rank sent before it died, or its reason for going,
+/// gets this long to arrive. A death must be reported within a second.
+pub(crate) const GRACE: Duration = Duration::from_millis(400);
+/// The same for a rank that left of its own accord. There is no hurry then, and a short time would
+/// fail a sound job on a busy host.
+const LONG_GRACE: Duration = Duration::from_secs(2);
 /// How long an error waits for the hub to say what each rank last did.
 const SURVEY_TIME: Duration = Duration::from_secs(1);
 
@@ -36,6 +39,8 @@ pub(super) struct State {
     /// When this rank learnt each fate.
     pub learnt: BTreeMap<usize, Instant>,
     pub survey: (u64, Survey),
+    /// Whether a hub has ever answered.
+    pub is_in_touch: bool,
 }
 
 impl World {
@@ -49,6 +54,12 @@ impl World {
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
+    }
+
+    /// Waits until a hub has answered. From then on the news reaches this rank even if it stands
+    /// still, and so it cannot take the others for dead when they have gone on without it.
+    pub fn await_hub(&self) {
+        drop(self.changed.wait_timeout_while(self.state(), self.host_timeout, |s| !s.is_in_touch));
     }
 
     /// Makes the relay look for something to tell.
@@ -91,27 +102,33 @@ impl World {
         (answered >= asks && survey.last_calls.len() == self.size).then_some(survey)
     }
 
-    /// The peers whose fate `counts`, and has been known for `at_least`.
-    fn fated(&self, at_least: Duration, counts: impl Fn(Fate) -> bool) -> Vec<usize> {
+    /// The peers whose fate `counts`, given how long it has been known.
+    fn fated(&self, counts: impl Fn(Fate, Duration) -> bool) -> Vec<usize> {
         let state = self.state();
-        let is_ripe =
-            |rank| state.learnt.get(rank).is_some_and(|since| since.elapsed() >= at_least);
-        let fates = state.facts.fates.iter().filter(|(rank, fate)| counts(**fate) && is_ripe(rank));
+        let counts =
+            |rank, fate| state.learnt.get(rank).is_some_and(|at| counts(fate, at.elapsed()));
+        let fates = state.facts.fates.iter().filter(|(rank, fate)| counts(*rank, **fate));
         fates.map(|(&rank, _)| rank).filter(|&rank| rank != self.rank).collect()
     }
 
     /// The peers from which nothing more will come.
     pub fn gone(&self) -> Vec<usize> {
-        self.fated(GRACE, |_| true)
+        self.fated(|fate, age| age >= if fate.is_death() { GRACE } else { LONG_GRACE })
     }
 
     /// The peers that have died, or fallen silent, or dropped the communicator.
     pub fn absent(&self) -> Vec<usize> {
-        self.fated(Duration::ZERO, |fate| fate != Fate::Shrinking)
+        self.fated(|fate, _| fate != Fate::Shrinking)
     }
 
     pub fn dead(&self) -> Vec<usize> {
-        self.fated(Duration::ZERO, |fate| matches!(fate, Fate::Dead | Fate::Silent))
+        self.fated(|fate, _| fate.is_death())
+    }
+
+    /// Whether the reason may still come, for a connection to `peer` that broke at `since`. A rank
+    /// tells of a fault no later than of its going.
+    pub fn awaits_reason(&self, peer: usize, since: Instant) -> bool {
+        since.elapsed() < LONG_GRACE && !self.absent().contains(&peer)
     }
 
     /// As [`Job::lost_to_signals`](crate::job::Job::lost_to_signals).
