@@ -1,6 +1,6 @@
 """Runs the benchmarks that the manual quotes, and rewrites their tables and plots there.
 
-    OPENMPI=PREFIX MPICH=PREFIX python benchmarks/publish.py cpu messaging
+    OPENMPI=PREFIX MPICH=PREFIX python benchmarks/publish.py cpu hosts messaging
 
 A measured block of a page begins with `<!-- measured: GROUP -->` and a code block with its
 commands, and ends with `<!-- end -->`. What stands between is replaced by the commands' output.

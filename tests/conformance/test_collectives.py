@@ -38,6 +38,17 @@ def test_in_place_forms(world, kind):
                 check(r, memory, name, count, root=1, in_place=True)
 
 
+@pytest.mark.only("cpu")
+def test_the_reductions_of_two_ranks_in_place_on_either(world):
+    @world.ranks(2)
+    def _(r):
+        memory = [r.memory(2 * 1_200_000 + 1024) for _ in range(2)]
+        for name in ["all_reduce", "reduce", "reduce_scatter"]:
+            for count in [8192, 40_001, 131_072, 299_999]:
+                for turn in range(4):
+                    check(r, memory, name, count, root=count % 2, in_place=bool(turn >> r.rank & 1))
+
+
 def test_strided_buffers(world):
     @world.ranks(3)
     def _(r):

@@ -1,4 +1,6 @@
-//! Copying more than the caches hold.
+//! Copying what is not in this core's cache.
+
+use super::prefetch::{self, AHEAD, LINE};
 
 /// From this many bytes on, a buffer is taken to come from memory and not from a cache.
 pub const COLD_BYTES: usize = 4 << 20;
@@ -9,34 +11,45 @@ pub const COLD_BYTES: usize = 4 << 20;
 /// Both ranges are valid for `bytes`, and do not overlap.
 #[inline]
 pub unsafe fn copy_piece(from: *const u8, to: *mut u8, bytes: usize, whole: usize) {
+    // SAFETY: the caller vouches for both.
+    unsafe { copy(from, to, bytes, whole >= COLD_BYTES) }
+}
+
+/// Copies to or from lines that another core has just used.
+///
+/// # Safety
+/// As for [`copy_piece`].
+#[inline]
+pub unsafe fn copy_between_cores(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: the caller vouches for both.
+    unsafe { copy(from, to, bytes, bytes > 2 * AHEAD) }
+}
+
+#[inline]
+unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, _is_far: bool) {
     #[cfg(target_arch = "x86_64")]
-    if whole >= COLD_BYTES && std::arch::is_x86_feature_detected!("avx2") {
+    if _is_far && std::arch::is_x86_feature_detected!("avx2") {
         // SAFETY: the processor has AVX2, and the caller vouches for the rest.
         return unsafe { fetching_ahead(from, to, bytes) };
     }
-    let _ = whole;
     // SAFETY: the caller vouches for both.
     unsafe { from.copy_to_nonoverlapping(to, bytes) }
 }
 
-/// One core's rate from memory is set by how many lines it has on their way. The hardware's
-/// prefetcher stops at each page, so asking for both sides' lines early beats `memcpy` by a third.
+/// From memory it beats `memcpy` by a third.
 ///
 /// # Safety
 /// As for [`copy_piece`], on a processor with AVX2.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 unsafe fn fetching_ahead(from: *const u8, to: *mut u8, bytes: usize) {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-    const LINE: usize = 64;
-    const AHEAD: usize = 16 * LINE;
     let mut done = to.align_offset(LINE).min(bytes);
     // SAFETY: every access is within the two ranges.
     unsafe {
         from.copy_to_nonoverlapping(to, done);
         while done + AHEAD < bytes {
-            _mm_prefetch::<_MM_HINT_T0>(from.add(done + AHEAD).cast());
-            _mm_prefetch::<_MM_HINT_T0>(to.add(done + AHEAD).cast());
+            prefetch::to_read(from.add(done + AHEAD));
+            prefetch::to_write(to.add(done + AHEAD));
             from.add(done).copy_to_nonoverlapping(to.add(done), LINE);
             done += LINE;
         }

@@ -4,6 +4,7 @@ use symwin_kernels::experts::SCALE_GROUP;
 
 use super::Isa;
 use super::float::{BF16, F8E4M3, F16, Float};
+use super::prefetch::{self, AHEAD, LINE};
 use crate::DType;
 
 const TILE: usize = 64;
@@ -44,14 +45,10 @@ unsafe fn add_row<T: Float>(terms: &[Term], out: *mut T, length: usize, cast: fn
     }
 }
 
-/// Asks early for the lines of a later tile, since the hardware's prefetcher stops at each page.
 #[inline(always)]
-fn fetch_ahead<Tile>(_tile: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    for line in 0..size_of::<Tile>() / 64 {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch may name any address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(_tile.wrapping_add(1024 + 64 * line).cast()) };
+fn fetch_ahead<Tile>(tile: *const u8) {
+    for line in 0..size_of::<Tile>() / LINE {
+        prefetch::to_read(tile.wrapping_add(AHEAD + LINE * line));
     }
 }
 

@@ -8,10 +8,11 @@ mod float;
 pub mod futex;
 pub mod memory;
 mod norm;
+mod prefetch;
 mod reduce;
 mod reduction;
 
 pub use convert::convert;
-pub use copy::{COLD_BYTES, copy_piece};
+pub use copy::{COLD_BYTES, copy_between_cores, copy_piece};
 pub use norm::AddAndNormalize;
 pub use reduce::{Isa, Operands, Reducer, encode_scale};

@@ -3,6 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::float::{BF16, F8E4M3, F8E5M2, F16, Float};
+use super::prefetch::{self, AHEAD, LINE};
 use super::reduction::{Avg, Max, Min, Prod, Ranks, Reduction, ScaledSum, Sum};
 use crate::{DType, Op, Operator};
 
@@ -86,6 +87,8 @@ pub struct Operands<'a> {
     pub sources: &'a [*const u8],
     pub scales: &'a [u64],
     pub destinations: &'a [*mut u8],
+    /// Those of them that are not in this core's cache alone. Their lines are asked for early.
+    pub far: &'a [*mut u8],
 }
 
 /// A scale for [`Operands`], from the bytes of one element.
@@ -179,6 +182,12 @@ unsafe fn reduce<R: Reduction>(operands: &Operands<'_>, count: usize) {
     // SAFETY: the tiles cover exactly the first `count` elements.
     unsafe {
         for start in (0..whole).step_by(TILE) {
+            let later = start * size_of::<R::Element>() + AHEAD;
+            for far in operands.far.iter().filter(|_| later < whole * size_of::<R::Element>()) {
+                for line in 0..size_of::<[R::Element; TILE]>() / LINE {
+                    prefetch::to_write(far.add(later + line * LINE));
+                }
+            }
             tile::<R, TILE>(*operands, start);
         }
         if whole < count {
@@ -203,7 +212,7 @@ unsafe fn remainder<R: Reduction>(operands: Operands<'_>, mut rest: std::ops::Ra
 /// an odd one out moves up.
 #[inline(always)]
 unsafe fn tile<R: Reduction, const N: usize>(operands: Operands<'_>, start: usize) {
-    let Operands { sources, scales, destinations } = operands;
+    let Operands { sources, scales, destinations, .. } = operands;
     let ranks = Ranks::new(sources.len());
     let lift = |source: *const u8, rank: usize, i: usize| {
         // SAFETY: the caller vouches for `N` elements from `start`.
@@ -286,6 +295,7 @@ mod tests {
                                 sources: &sources[..ranks],
                                 scales: &[0x3fc0_0003; 7],
                                 destinations: &[output.as_mut_ptr()],
+                                far: &[],
                             },
                             COUNT,
                         );

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use symwin_hal::host::copy_piece;
+use symwin_hal::host::{copy_between_cores, copy_piece};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::channel::Header;
@@ -274,16 +274,25 @@ impl Rings {
             }
             let bytes = self.next_chunk(pending);
             // SAFETY: the slot is free and holds a chunk, and the message's poster vouches for its buffer.
-            unsafe {
-                copy_piece(pending.take(bytes), Header::data(slot, bytes), bytes, pending.bytes)
-            };
+            unsafe { copy_between_cores(pending.take(bytes), Header::data(slot, bytes), bytes) };
             header.signature.store(pending.signature, Relaxed);
             self.publish(&header.number, number);
             if pending.rest.is_empty() {
+                self.claim_next_slot(ring, pending.peer);
                 return true;
             }
         }
         false
+    }
+
+    /// Fetches the cache line that the next send will write, while this rank does other things.
+    #[inline]
+    fn claim_next_slot(&self, ring: usize, peer: usize) {
+        let Counts { sent, taken, .. } = self.counts[peer];
+        if sent - taken < SLOTS {
+            // SAFETY: `self` keeps the ring mapped.
+            unsafe { Header::at(self.slot(ring, sent + 1)) }.signature.store(0, Relaxed);
+        }
     }
 
     /// Takes what has arrived, and tells whether the message is done.
@@ -303,7 +312,7 @@ impl Rings {
                 let bytes = self.next_chunk(pending);
                 // SAFETY: the slot holds this chunk, and the message's poster vouches for its buffer.
                 unsafe {
-                    copy_piece(Header::data(slot, bytes), pending.take(bytes), bytes, pending.bytes)
+                    copy_between_cores(Header::data(slot, bytes), pending.take(bytes), bytes)
                 };
             } else if sent != pending.signature | OFFER {
                 return Err(self.job.dispute(pending.peer, sent & !OFFER, pending.signature));

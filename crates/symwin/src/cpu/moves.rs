@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use symwin_hal::host::{COLD_BYTES, copy_piece};
+use symwin_hal::host::{COLD_BYTES, copy_between_cores, copy_piece};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
@@ -17,7 +17,7 @@ use crate::{Result, View};
 
 /// The spans of the input and of the output, by peer.
 type Routes = [ByPeer<Range<usize>>; 2];
-type ByPeer<T> = SmallVec<[T; 8]>;
+pub(super) type ByPeer<T> = SmallVec<[T; 8]>;
 
 // What a rank tells at the start of a bulk call: the places of its input and its output among the
 // windows, its input's address and its longest span. Uneven counts add each span's start and length.
@@ -266,7 +266,7 @@ impl Engine {
                 let receivers = self.channel.peers().filter(|&peer| !sends[peer].is_empty());
                 for peer in receivers.take(if common { 1 } else { usize::MAX }) {
                     let part = of(&sends[peer]);
-                    copy(input.add(part.start), outgoing.add(row(peer)), part.len(), longest);
+                    copy_between_cores(input.add(part.start), outgoing.add(row(peer)), part.len());
                 }
                 copy(
                     input.add(of(&sends[me]).start),
@@ -278,7 +278,7 @@ impl Engine {
                 for peer in self.channel.peers() {
                     let (part, from) =
                         (of(&receives[peer]), self.channel.incoming(peer, HOST_STEP_BYTES));
-                    copy(from.add(row(me)), output.add(part.start), part.len(), longest);
+                    copy_between_cores(from.add(row(me)), output.add(part.start), part.len());
                 }
             }
         }

@@ -4,13 +4,14 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use symwin_hal::Operator;
-use symwin_hal::host::{Operands, Reducer};
+use symwin_hal::host::{COLD_BYTES, Operands, Reducer, copy_between_cores};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
+use super::moves::ByPeer;
 use crate::engine::Request;
 use crate::plan::HOST_STEP_BYTES;
-use crate::signature::Kind;
+use crate::signature::{Kind, Signature};
 use crate::spans::Spans;
 use crate::{MAX_RANKS, Result};
 
@@ -47,8 +48,20 @@ pub(super) fn piece(span: Range<usize>, number: usize, bytes: usize) -> Range<us
     start.min(span.end)..(start + bytes).min(span.end)
 }
 
+/// Whether, of two ranks, one that sums should have the kernel fetch the other's bytes. For fewer the
+/// system call costs too much, and for more it is better that the other rank copies meanwhile.
+fn is_fetched(call: Signature) -> bool {
+    let most = match call.kind {
+        Kind::Reduce => 256 << 10,
+        Kind::ReduceScatter => 512 << 10,
+        _ => 0,
+    };
+    (32 << 10..=most).contains(&call.bytes())
+}
+
 impl Engine {
-    /// Reduces `bytes` from `source(rank)` of every rank into each of `destinations`.
+    /// Reduces `bytes` from `source(rank)` of every rank into each of `destinations`, of which
+    /// those from `first_far` on are not in this core's cache alone.
     ///
     /// # Safety
     /// Every pointer is valid for `bytes`, and a destination is a source or overlaps none.
@@ -57,7 +70,7 @@ impl Engine {
         &self,
         request: &Request<'_>,
         source: impl Fn(usize) -> *const u8,
-        destinations: &[*mut u8],
+        (destinations, first_far): (&[*mut u8], usize),
         bytes: usize,
     ) {
         let (call, size, mut sources, mut scales) =
@@ -65,7 +78,8 @@ impl Engine {
         let scales = scales.fill(if call.op == Operator::ScaledSum { size } else { 0 }, |rank| {
             self.channel.scale(rank)
         });
-        let operands = Operands { sources: sources.fill(size, source), scales, destinations };
+        let far = destinations.get(first_far..).unwrap_or_default();
+        let operands = Operands { sources: sources.fill(size, source), scales, destinations, far };
         // SAFETY: the caller vouches for the pointers.
         unsafe {
             Reducer::new(call.dtype, call.op, self.isa)
@@ -78,7 +92,7 @@ impl Engine {
     pub(super) fn reduce_at_once(&mut self, request: &Request<'_>) -> Result<()> {
         let (input, bytes, me) = (request.input.as_ptr(), request.input.bytes(), self.job.rank);
         // SAFETY: the plan keeps a one-shot within a slot.
-        unsafe { input.copy_to_nonoverlapping(self.channel.outgoing(bytes), bytes) };
+        unsafe { copy_between_cores(input, self.channel.outgoing(bytes), bytes) };
         self.channel.step()?;
         let wanted = request.output.bytes();
         let start = if request.signature.kind == Kind::ReduceScatter { me * wanted } else { 0 };
@@ -87,7 +101,7 @@ impl Engine {
                 .wrapping_add(start)
         };
         // SAFETY: the peers agreed on the sizes, and the output is that part of the input or apart from it.
-        unsafe { self.reduce(request, source, &[request.output.as_ptr()], wanted) };
+        unsafe { self.reduce(request, source, (&[request.output.as_ptr()], 1), wanted) };
         Ok(())
     }
 
@@ -98,17 +112,27 @@ impl Engine {
         let reached =
             if request.signature.kind == Kind::AllReduce { request.output } else { request.input };
         let own = [request.input, reached].map(|view| request.windows.place(view));
-        self.channel.tell(&own.map(|place| place.word))?;
-        let mut buffers = [[0; 2]; MAX_RANKS];
-        for (rank, buffers) in buffers[..self.job.size].iter_mut().enumerate() {
-            match [0, 1].map(|side| {
-                own[side].locate(rank, self.channel.word(rank, side, 2), request.input.bytes())
-            }) {
-                [Some(input), Some(output)] => *buffers = [input, output],
-                _ => return self.reduce_through_slots(request),
-            }
+        // What is fetched lands in the output, so that must be apart from the input.
+        let address =
+            if request.output.may_overlap(request.input) { 0 } else { request.input.address };
+        self.channel.tell(&[own[0].word, own[1].word, address as u64])?;
+        let (size, word) = (self.job.size, |rank, index| self.channel.word(rank, index, 3));
+        let locate = |rank| {
+            let locate =
+                |side: usize| own[side].locate(rank, word(rank, side), request.input.bytes());
+            Some([locate(0)?, locate(1)?])
+        };
+        if let Some(buffers) = (0..size).map(locate).collect::<Option<ByPeer<_>>>() {
+            return self.reduce_in_windows(request, &spans, &buffers);
         }
-        self.reduce_in_windows(request, &spans, &buffers[..self.job.size])
+        if size == 2
+            && is_fetched(request.signature)
+            && (0..size).all(|rank| word(rank, 2) != 0)
+            && self.channel.messages.remote().suits(request.signature.bytes())
+        {
+            return self.fetch_and_reduce(request, word(1 - self.job.rank, 2) as usize);
+        }
+        self.reduce_through_slots(request)
     }
 
     /// No copy at all. In an all-reduce a rank reads its span of every input and writes it to every
@@ -136,6 +160,8 @@ impl Engine {
                 true => row.fill(buffers.len(), |rank| at(rank, 1)),
                 false => row.fill(1, |_| request.output.as_ptr().wrapping_add(of(outputs).start)),
             };
+            let destinations =
+                (destinations, if request.input.bytes() < COLD_BYTES { MAX_RANKS } else { 0 });
             // SAFETY: `locate` checked each buffer against its window, the step said that the
             // inputs are ready, and no other rank touches this span.
             unsafe {
@@ -145,8 +171,29 @@ impl Engine {
         self.channel.step()
     }
 
+    /// Of two ranks, each that has an output reads what it needs of the other's input, at `address`.
+    fn fetch_and_reduce(&mut self, request: &Request<'_>, address: usize) -> Result<()> {
+        let (me, output, wanted) = (self.job.rank, request.output.as_ptr(), request.output.bytes());
+        if wanted == 0 {
+            return self.channel.step();
+        }
+        let start = if request.signature.kind == Kind::ReduceScatter { me * wanted } else { 0 };
+        let (remote, own) =
+            (self.channel.messages.remote(), request.input.as_ptr().wrapping_add(start));
+        // SAFETY: it is the whole output.
+        unsafe { remote.read(&self.job, 1 - me, address + start, output, wanted) }?;
+        self.channel.step()?;
+        let source = |rank| if rank == me { own } else { output }.cast_const();
+        // SAFETY: the input has that many bytes from `start`, and is apart from the output.
+        unsafe { self.reduce(request, source, (&[output], 1), wanted) };
+        Ok(())
+    }
+
     /// A pipeline. A step publishes the next piece of each span for its owner and, in this rank's
     /// own position, its result for the piece before.
+    ///
+    /// Of two ranks, each writes that result over the other's piece, so half as many lines travel
+    /// between the cores. Only that slot's owner reads it, so it is free again as soon as ever.
     fn reduce_through_slots(&mut self, request: &Request<'_>) -> Result<()> {
         let (call, size) = (request.signature, self.job.size);
         // Of two ranks, the root is done sooner if it sums all, while the other only copies.
@@ -157,16 +204,25 @@ impl Engine {
         let slice = if is_shared_out { most } else { overlapping_piece(inputs.part).min(most) };
         let (pieces, forwards) =
             (inputs.part.div_ceil(slice), is_shared_out && call.kind != Kind::ReduceScatter);
-        // A result goes to this rank's output, to its slot for the others, or to both.
-        let wanted = match request.signature.kind {
+        // A result goes to this rank's output, to a slot for the others, or to both.
+        let wanted = match call.kind {
             Kind::AllReduce => 0..2,
             _ if outputs.peers.is_empty() => 1..2,
             _ => 0..1,
         };
+        let first_far = usize::from(wanted.start == 0 && request.input.bytes() < COLD_BYTES);
         // SAFETY: pieces stay within the buffers, and the plan keeps one of each span within a slot.
         unsafe {
             for number in 0..=pieces {
                 let outgoing = self.channel.outgoing(HOST_STEP_BYTES);
+                for owner in self.channel.peers() {
+                    let theirs = piece(inputs.of(owner), number, slice);
+                    copy_between_cores(
+                        input.add(theirs.start),
+                        outgoing.add(owner * slice),
+                        theirs.len(),
+                    );
+                }
                 if let Some(previous) = number.checked_sub(1) {
                     let mine = piece(inputs.of(me), previous, slice);
                     let source = |rank| match rank == me {
@@ -175,24 +231,29 @@ impl Engine {
                     };
                     let both = [
                         output.add(piece(outputs.of(me), previous, slice).start),
-                        outgoing.add(me * slice),
+                        if size == 2 {
+                            source(1 - me).cast_mut()
+                        } else {
+                            outgoing.add(me * slice)
+                        },
                     ];
-                    self.reduce(request, source, &both[wanted.clone()], mine.len());
+                    self.reduce(request, source, (&both[wanted.clone()], first_far), mine.len());
                 }
                 if number == pieces && !forwards {
                     break;
                 }
-                for owner in self.channel.peers() {
-                    let theirs = piece(inputs.of(owner), number, slice);
-                    input
-                        .add(theirs.start)
-                        .copy_to_nonoverlapping(outgoing.add(owner * slice), theirs.len());
-                }
                 self.channel.step()?;
                 for owner in self.channel.peers().filter(|_| number > 0) {
+                    let slot = match size {
+                        2 => self.channel.outgoing(HOST_STEP_BYTES).cast_const(),
+                        _ => self.channel.incoming(owner, HOST_STEP_BYTES),
+                    };
                     let theirs = piece(outputs.of(owner), number - 1, slice);
-                    let result = self.channel.incoming(owner, HOST_STEP_BYTES).add(owner * slice);
-                    result.copy_to_nonoverlapping(output.add(theirs.start), theirs.len());
+                    copy_between_cores(
+                        slot.add(owner * slice),
+                        output.add(theirs.start),
+                        theirs.len(),
+                    );
                 }
             }
         }

@@ -25,6 +25,9 @@ pub(super) const ROUND_BYTES: usize = 4 << 20;
 pub(super) const CHUNK_BYTES: usize = 256 << 10;
 /// How many rounds of a reduction are on their way behind the one that is awaited.
 const AHEAD: usize = 1;
+/// Up to this, two ranks trade half chunks with none ahead. An early chunk must be copied aside,
+/// which costs more than these few trips.
+const LOCKSTEP_BYTES: usize = 2 << 20;
 
 const DATA: Match = Match { tag: 0, mask: MESSAGE_BIT };
 
@@ -50,7 +53,7 @@ pub(super) struct Step<'a> {
 impl Step<'_> {
     pub fn reduce(&self, sources: &[*const u8], to: Piece) {
         let scales = self.opening.scales.get().expect("a call opens before it receives");
-        let operands = Operands { sources, scales, destinations: &[to.pointer()] };
+        let operands = Operands { sources, scales, destinations: &[to.pointer()], far: &[] };
         let reducer = Reducer::new(self.call.dtype, self.call.op, Isa::best());
         // SAFETY: each source has as many bytes as `to`, which is one of them or apart from all.
         unsafe { reducer.run(&operands, to.bytes / self.call.dtype.size()) }
@@ -137,7 +140,10 @@ impl Engine {
         output: Piece,
     ) -> Result<()> {
         let count = step.ranks.len();
-        let width = (ROUND_BYTES / count / 64 * 64).min(CHUNK_BYTES);
+        let (width, ahead) = match (count, input(0).bytes) {
+            (2, ..=LOCKSTEP_BYTES) => (CHUNK_BYTES / 2, 0),
+            _ => ((ROUND_BYTES / count / 64 * 64).min(CHUNK_BYTES), AHEAD),
+        };
         let cut = |piece: Piece, round: usize| piece.cut(round * width..(round + 1) * width);
         let (rounds, mut sends) = (input(0).bytes.div_ceil(width), VecDeque::new());
         // Chunks that came during the opening would have to be copied aside.
@@ -145,7 +151,7 @@ impl Engine {
             self.ensure_open(step)?;
         }
         for round in 0..rounds {
-            for later in round + sends.len()..rounds.min(round + 1 + AHEAD) {
+            for later in round + sends.len()..rounds.min(round + 1 + ahead) {
                 sends.push_back(self.send_all(step, |place| cut(input(place), later))?);
             }
             self.ensure_open(step)?;
