@@ -12,7 +12,7 @@ pub const COLD_BYTES: usize = 4 << 20;
 #[inline]
 pub unsafe fn copy_piece(from: *const u8, to: *mut u8, bytes: usize, whole: usize) {
     // SAFETY: the caller vouches for both.
-    unsafe { copy(from, to, bytes, whole >= COLD_BYTES) }
+    unsafe { copy::<false>(from, to, bytes, whole >= COLD_BYTES) }
 }
 
 /// Copies to or from lines that another core has just used.
@@ -22,15 +22,25 @@ pub unsafe fn copy_piece(from: *const u8, to: *mut u8, bytes: usize, whole: usiz
 #[inline]
 pub unsafe fn copy_between_cores(from: *const u8, to: *mut u8, bytes: usize) {
     // SAFETY: the caller vouches for both.
-    unsafe { copy(from, to, bytes, bytes > 2 * AHEAD) }
+    unsafe { copy::<false>(from, to, bytes, bytes > 2 * AHEAD) }
+}
+
+/// The same, from lines that this core will soon write. One trip then serves for both.
+///
+/// # Safety
+/// As for [`copy_piece`].
+#[inline]
+pub unsafe fn copy_and_claim(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: the caller vouches for both.
+    unsafe { copy::<true>(from, to, bytes, bytes > 2 * AHEAD) }
 }
 
 #[inline]
-unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, _is_far: bool) {
+unsafe fn copy<const CLAIMS: bool>(from: *const u8, to: *mut u8, bytes: usize, _is_far: bool) {
     #[cfg(target_arch = "x86_64")]
     if _is_far && std::arch::is_x86_feature_detected!("avx2") {
         // SAFETY: the processor has AVX2, and the caller vouches for the rest.
-        return unsafe { fetching_ahead(from, to, bytes) };
+        return unsafe { fetching_ahead::<CLAIMS>(from, to, bytes) };
     }
     // SAFETY: the caller vouches for both.
     unsafe { from.copy_to_nonoverlapping(to, bytes) }
@@ -42,13 +52,16 @@ unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, _is_far: bool) {
 /// As for [`copy_piece`], on a processor with AVX2.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-unsafe fn fetching_ahead(from: *const u8, to: *mut u8, bytes: usize) {
+unsafe fn fetching_ahead<const CLAIMS: bool>(from: *const u8, to: *mut u8, bytes: usize) {
     let mut done = to.align_offset(LINE).min(bytes);
     // SAFETY: every access is within the two ranges.
     unsafe {
         from.copy_to_nonoverlapping(to, done);
         while done + AHEAD < bytes {
-            prefetch::to_read(from.add(done + AHEAD));
+            match CLAIMS {
+                true => prefetch::to_write(from.add(done + AHEAD)),
+                false => prefetch::to_read(from.add(done + AHEAD)),
+            }
             prefetch::to_write(to.add(done + AHEAD));
             from.add(done).copy_to_nonoverlapping(to.add(done), LINE);
             done += LINE;

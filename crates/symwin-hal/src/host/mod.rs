@@ -13,6 +13,6 @@ mod reduce;
 mod reduction;
 
 pub use convert::convert;
-pub use copy::{COLD_BYTES, copy_between_cores, copy_piece};
+pub use copy::{COLD_BYTES, copy_and_claim, copy_between_cores, copy_piece};
 pub use norm::AddAndNormalize;
 pub use reduce::{Isa, Operands, Reducer, encode_scale};

@@ -17,7 +17,7 @@ pub(super) fn to_read(_address: *const u8) {
 
 /// It takes the line from other cores, so it must be one that the caller is about to write.
 #[inline(always)]
-pub(super) fn to_write(_address: *mut u8) {
+pub(super) fn to_write(_address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch may name any address, and a processor that lacks this one skips it.
     unsafe {

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use symwin_hal::Operator;
-use symwin_hal::host::{COLD_BYTES, Operands, Reducer, copy_between_cores};
+use symwin_hal::host::{COLD_BYTES, Operands, Reducer, copy_and_claim, copy_between_cores};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
@@ -244,16 +244,18 @@ impl Engine {
                 }
                 self.channel.step()?;
                 for owner in self.channel.peers().filter(|_| number > 0) {
-                    let slot = match size {
-                        2 => self.channel.outgoing(HOST_STEP_BYTES).cast_const(),
-                        _ => self.channel.incoming(owner, HOST_STEP_BYTES),
-                    };
                     let theirs = piece(outputs.of(owner), number - 1, slice);
-                    copy_between_cores(
-                        slot.add(owner * slice),
-                        output.add(theirs.start),
-                        theirs.len(),
-                    );
+                    let (row, to) = (owner * slice, output.add(theirs.start));
+                    if size == 2 {
+                        copy_and_claim(
+                            self.channel.outgoing(HOST_STEP_BYTES).add(row),
+                            to,
+                            theirs.len(),
+                        );
+                    } else {
+                        let result = self.channel.incoming(owner, HOST_STEP_BYTES).add(row);
+                        copy_between_cores(result, to, theirs.len());
+                    }
                 }
             }
         }
