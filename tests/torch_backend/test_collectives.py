@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp as Op
 
 import symwin
+from harness.rank import meet_on_host
 import symwin.torch
 
 
@@ -248,7 +250,8 @@ def test_torchs_timeout_names_the_rank_that_did_not_come(ranks, tmp_path):
                 dist.barrier(group)
             with pytest.raises(symwin.Timeout, match=r"0.2 s"):
                 dist.new_group([0, 1], timedelta(seconds=0.2), use_local_synchronization=True)
-        dist.barrier()
+        # Not a barrier, which the first rank's abort could fail on the other.
+        meet_on_host(tmp_path, SimpleNamespace(rank=rank, size=size))
         dist.distributed_c10d._abort_process_group()
 
 

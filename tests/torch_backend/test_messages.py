@@ -1,5 +1,6 @@
 """Send and receive through torch.distributed."""
 
+import contextlib
 import os
 import time
 from datetime import timedelta
@@ -95,7 +96,9 @@ def test_faults_name_the_peer(ranks):
     def _(rank, size, device):
         x, groups = torch.ones(3 + rank, device=device), [dist.new_group() for _ in range(2)]
         if rank == 0:
-            dist.send(x, 1, groups[0], tag=1)
+            # The receiver may have found the fault before this returns.
+            with contextlib.suppress(symwin.Mismatch):
+                dist.send(x, 1, groups[0], tag=1)
         else:
             with pytest.raises(symwin.Mismatch, match=r"rank 0 sent 3 .* rank 1 expected 4"):
                 dist.recv(x, 0, groups[0], tag=1)
