@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp as Op
 
 import symwin
-from harness.rank import meet_on_host
 import symwin.torch
+from harness.rank import meet_on_host
 
 
 def sample(rank, count, dtype, device):
