@@ -64,6 +64,25 @@ def test_survivors_of_a_death_in_mid_collective_shrink_and_go_on(world, victims)
 
 @pytest.mark.only("processes")
 @pytest.mark.only("cpu", "double")
+def test_a_rank_that_shrinks_after_a_death_is_not_blamed_for_it(world, tmp_path):
+    @world.ranks(4)
+    def outcomes(r):
+        die_among(tmp_path, r, [3])
+        await_fault(r)
+        meet_on_host(tmp_path, r, count=3)
+        if r.rank == 1:
+            with pytest.raises(symwin.PeerLost, match="process of rank 3 ended") as caught:
+                r.comm.recv(r.array(np.ones(1)), 0)
+                r.sync()
+            assert caught.value.ranks == [3]
+        with r.comm.shrink() as comm:
+            return comm.lost
+
+    assert outcomes == [[3], [3], [3], -9]
+
+
+@pytest.mark.only("processes")
+@pytest.mark.only("cpu", "double")
 def test_a_stopped_rank_is_named_excluded_and_told_so(world, tmp_path):
     @world.ranks(3)
     def _(r):

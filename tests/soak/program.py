@@ -6,6 +6,7 @@ import time
 
 import numpy as np
 
+import symwin
 from harness.collectives import COLLECTIVES, check
 from harness.reference import assert_same_bits, reduce, sample
 
@@ -85,8 +86,13 @@ class Program:
         """Makes, uses and closes a communicator and a window."""
         r, colors = self.r, self.shared.integers(2, size=self.r.size)
         r.sync()
-        with contextlib.closing(r.comm.split(int(colors[r.rank]))) as part:
-            x = r.part(part.window(5000, "int32").local).write(r.rank)
-            total = part.all_reduce(x).read()
-            assert (total == np.flatnonzero(colors == colors[r.rank]).sum()).all()
-            r.kept.pop()
+        members = np.flatnonzero(colors == colors[r.rank])
+        part = r.comm.split(int(colors[r.rank]))
+        try:
+            with contextlib.closing(part):
+                x = r.part(part.window(5000, "int32").local).write(r.rank)
+                assert (part.all_reduce(x).read() == members.sum()).all()
+                r.kept.pop()
+        except symwin.PeerLost as error:
+            error.ranks = members[error.ranks].tolist()
+            raise

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use crate::blame::listed;
 use crate::engine::Engine;
 use crate::job::Subject;
 use crate::signature::{Kind, Signature};
@@ -99,9 +100,10 @@ impl Comm {
         members: Vec<usize>,
     ) -> Result<Self> {
         let (config, job) = (self.derived_config(), self.job.clone());
+        let needed = members.clone();
         let trouble = Arc::new(move || {
             let mut dead = job.dead_anywhere();
-            dead.retain(|rank| members.contains(rank));
+            dead.retain(|rank| needed.contains(rank));
             job.check()
                 .err()
                 .or_else(|| (!dead.is_empty()).then(|| Subject::Creation.lost_ranks(&job, dead)))
@@ -111,7 +113,7 @@ impl Comm {
             .clone()
             .also_interrupt(move || watch.upgrade().is_some_and(|trouble| trouble().is_some()));
         let child = Self::new(id, rank, size, &watching).map(|child| Self { config, ..child });
-        child.map_err(|error| self.note(trouble().unwrap_or(error)))
+        child.map_err(|error| self.note(trouble().unwrap_or_else(|| renumbered(error, &members))))
     }
 
     /// Collective. Ranks with the same `color` get a communicator of their own, in the order of
@@ -231,5 +233,30 @@ impl Comm {
             persistent,
             windows: self.windows.bytes(),
         }
+    }
+}
+
+/// An error of a new communicator, with the numbers that its `members` have in the old one.
+fn renumbered(mut error: Error, members: &[usize]) -> Error {
+    if let Error::PeerLost { ranks, message } | Error::Timeout { ranks, message } = &mut error {
+        let old = |&rank: &usize| members.get(rank).copied().unwrap_or(rank);
+        let old: Vec<_> = ranks.iter().map(old).collect();
+        if old != *ranks {
+            *message += &format!("; in the communicator that it is made from, {}", listed(&old));
+            *ranks = old.into_iter().collect::<BTreeSet<_>>().into_iter().collect();
+        }
+    }
+    error
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_split_blames_ranks_by_the_numbers_that_its_caller_knows() {
+        let lost = |ranks| Error::PeerLost { ranks, message: "lost".into() };
+        assert_eq!(renumbered(lost(vec![0, 2]), &[5, 3, 1]).ranks(), [1, 5]);
+        assert_eq!(renumbered(lost(vec![1, 2]), &[0, 1]), lost(vec![1, 2]));
     }
 }

@@ -51,13 +51,12 @@ impl Comm {
         }
         let completed = self.engine.settle(self.calls)?;
         self.ended = true;
-        if let Some(world) = &job.world {
-            job.leave();
-            return self.shrink_across(world, exclude, completed, aborts);
-        }
         job.board.roll().answer(job.rank, 0, excluded, completed);
         // Peers that are still in a call of the old communicator now stop waiting for this rank.
         job.leave();
+        if let Some(world) = &job.world {
+            return self.shrink_across(world, exclude, completed, aborts);
+        }
 
         let attempts = (0..ATTEMPTS).map(|number| {
             job.board.roll().answer(job.rank, number, excluded, completed);

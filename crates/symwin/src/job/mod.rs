@@ -236,6 +236,19 @@ impl Job {
         dead
     }
 
+    /// Who is at fault when `gone` are missed. One that shrinks has most likely met a death first,
+    /// perhaps in another communicator, so the dead stand in its place.
+    fn to_blame(&self, mut gone: Vec<usize>) -> Vec<usize> {
+        let (dead, mut shrinking) = (self.dead_anywhere(), self.named(self.board.roll().trying()));
+        shrinking.extend(self.world.iter().flat_map(|world| world.shrinking()));
+        if !dead.is_empty() && gone.iter().any(|rank| shrinking.contains(rank)) {
+            gone.retain(|rank| !shrinking.contains(rank) && !dead.contains(rank));
+            gone.extend(dead);
+            gone.sort_unstable();
+        }
+        gone
+    }
+
     /// The ranks whose process has ended.
     pub fn dead(&self) -> Ranks {
         let cut = lifeline::are_cut(self.lifelines.iter().map(|(fd, _)| fd.as_fd()));

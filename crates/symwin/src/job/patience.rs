@@ -163,6 +163,7 @@ impl Subject {
     }
 
     pub fn lost_ranks(self, job: &Job, gone: Vec<usize>) -> Error {
+        let gone = job.to_blame(gone);
         let how = |rank: usize| match (
             rank.checked_sub(job.first).filter(|&own| own < job.size),
             &job.world,

@@ -121,6 +121,10 @@ impl World {
         self.fated(|fate, _| fate != Fate::Shrinking)
     }
 
+    pub fn shrinking(&self) -> Vec<usize> {
+        self.fated(|fate, _| fate == Fate::Shrinking)
+    }
+
     pub fn dead(&self) -> Vec<usize> {
         self.fated(|fate, _| fate.is_death())
     }
