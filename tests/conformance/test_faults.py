@@ -204,7 +204,9 @@ def test_a_child_that_outlives_its_parent_does_not_hide_the_death(world, tmp_pat
                 os._exit(0)
             os.kill(os.getpid(), signal.SIGKILL)
         try:
-            return fault(r, symwin.PeerLost, r.barrier).ranks
+            error = fault(r, symwin.PeerLost, r.barrier)
+            assert "the process of rank 1 ended" in str(error)
+            return error.ranks
         finally:
             (tmp_path / "done").touch()
 

@@ -16,16 +16,17 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, Shutdown, SocketFlags, SocketType};
+use symwin_hal::fork::Uninherited;
 use symwin_hal::{Error, Result};
 
 use super::link::{Link, Route};
 use super::{Engine, Held};
 use crate::wire::{Hello, Parsed};
 
-/// A socket that the worker's thread watches. A forked child may hold a copy, so closing it is not
-/// enough to end it.
+/// A socket that the worker's thread watches. A child that is being started may hold a copy, so
+/// closing it is not enough to end it.
 pub(super) struct Watched<S: AsFd> {
-    socket: S,
+    socket: Uninherited<S>,
     epoll: Arc<OwnedFd>,
 }
 
@@ -82,7 +83,7 @@ impl Engine {
     fn watch<S: AsFd>(&self, socket: S, label: u32) -> io::Result<Watched<S>> {
         let data = EventData::new_u64(label.into());
         epoll::add(&self.sockets, &socket, data, EventFlags::IN | EventFlags::ET)?;
-        Ok(Watched { socket, epoll: self.sockets.clone() })
+        Ok(Watched { socket: Uninherited::new(socket), epoll: self.sockets.clone() })
     }
 
     pub fn listen(&mut self, address: SocketAddr) -> Result<(u32, SocketAddr)> {

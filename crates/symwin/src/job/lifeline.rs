@@ -1,14 +1,13 @@
 //! Noticing that a process has ended. Each process holds the only write end of a pipe, and its
 //! peers hold the read end. Unlike a pid, that works across containers and is never reused.
 
-use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd};
-use std::sync::atomic::{AtomicI32, Ordering};
-use std::sync::{Mutex, Once};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::pipe::{PipeFlags, pipe_with};
 use serde::{Deserialize, Serialize};
-use symwin_hal::fork::Origin;
+use symwin_hal::fork::{Origin, Uninherited};
 
 use crate::{Error, Result, lock};
 
@@ -19,38 +18,23 @@ pub(crate) struct Process([u8; 16]);
 pub(crate) struct Lifeline {
     pub process: Process,
     read_end: OwnedFd,
+    _write_end: Uninherited<OwnedFd>,
     origin: Origin,
-}
-
-static WRITE_END: AtomicI32 = AtomicI32::new(-1);
-
-/// A child that outlives its parent must not keep the parent's lifeline whole.
-extern "C" fn let_go_in_child() {
-    let fd = WRITE_END.swap(-1, Ordering::Relaxed);
-    if fd >= 0 {
-        // SAFETY: the swap made this the only owner, and `close` is allowed after a fork.
-        unsafe { libc::close(fd) };
-    }
 }
 
 impl Lifeline {
     /// This process's lifeline, which lasts until it exits.
     pub fn own() -> Result<&'static Self> {
         static OWN: Mutex<Option<&'static Lifeline>> = Mutex::new(None);
-        static HOOK: Once = Once::new();
         let mut own = lock(&OWN);
         if let Some(own) = own.filter(|own| !own.origin.forked()) {
             return Ok(own);
         }
-        HOOK.call_once(|| {
-            // SAFETY: the handler is safe to run in a forked child.
-            unsafe { libc::pthread_atfork(None, None, Some(let_go_in_child)) };
-        });
         let process = Process(crate::bootstrap::random_token()?);
         let (read_end, write_end) =
             pipe_with(PipeFlags::CLOEXEC).map_err(|e| Error::os("pipe", e))?;
-        WRITE_END.store(write_end.into_raw_fd(), Ordering::Relaxed);
-        Ok(own.insert(Box::leak(Box::new(Self { process, read_end, origin: Origin::here() }))))
+        let (_write_end, origin) = (Uninherited::new(write_end), Origin::here());
+        Ok(own.insert(Box::leak(Box::new(Self { process, read_end, _write_end, origin }))))
     }
 
     /// The end to give to peers.

@@ -18,6 +18,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::Sha256;
+use symwin_hal::fork::Uninherited;
 
 use crate::{Error, Result};
 
@@ -39,7 +40,7 @@ enum Stage {
 }
 
 pub(super) struct Link {
-    socket: TcpStream,
+    socket: Uninherited<TcpStream>,
     secret: Secret,
     stage: Stage,
     limit: usize,
@@ -68,7 +69,7 @@ fn socket_for(address: SocketAddr) -> io::Result<std::os::fd::OwnedFd> {
 impl Link {
     fn new(socket: TcpStream, secret: Secret, stage: Stage, limit: usize) -> io::Result<Self> {
         socket.set_nonblocking(true).and(socket.set_nodelay(true))?;
-        let (incoming, outgoing, sent) = Default::default();
+        let (socket, (incoming, outgoing, sent)) = (Uninherited::new(socket), Default::default());
         Ok(Self { socket, secret, stage, limit, incoming, outgoing, sent, heard: Instant::now() })
     }
 
@@ -162,7 +163,7 @@ impl Link {
     /// Reads until `bytes` have come, and no further. Memory is taken as they come.
     fn fill(&mut self, bytes: usize) -> io::Result<Option<&[u8]>> {
         let (had, wanted) = (self.incoming.len(), bytes.saturating_sub(self.incoming.len()));
-        let read = (&self.socket).take(wanted as u64).read_to_end(&mut self.incoming);
+        let read = (&*self.socket).take(wanted as u64).read_to_end(&mut self.incoming);
         if self.incoming.len() > had {
             self.heard = Instant::now();
         }
@@ -192,7 +193,7 @@ impl AsFd for Link {
 
 /// A listener, and the callers who have not yet said who they are.
 pub(crate) struct Door {
-    listener: TcpListener,
+    listener: Uninherited<TcpListener>,
     secret: Secret,
     strangers: Vec<Link>,
 }
@@ -204,7 +205,7 @@ impl Door {
             net::sockopt::set_socket_reuseaddr(&socket, true)?;
             net::bind(&socket, &address)?;
             net::listen(&socket, crate::hosts::MAX_RANKS as i32)?;
-            io::Result::Ok(socket.into())
+            io::Result::Ok(Uninherited::new(socket.into()))
         };
         let listener =
             listen().map_err(|error| Error::os(format!("listening on {address}"), error))?;
