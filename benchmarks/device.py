@@ -3,7 +3,6 @@
     python benchmarks/device.py build
     symwin run --mps -n 2 -- python benchmarks/device.py latency      also with more ranks
     symwin run --mps -n 2 -- python benchmarks/device.py bandwidth
-    symwin run --mps -n 2 -- python benchmarks/device.py proxy        the ranks pose as two hosts
 
 It needs torch, Triton, CuTe DSL, nvcc and the NVSHMEM wheel that comes with torch. Each contender
 runs one block, and gets its best block size and form of the call.
@@ -23,7 +22,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import device_proxy
 import symwin
 from tables import binary, print_table
 
@@ -174,12 +172,10 @@ def bandwidth(comm: symwin.Comm) -> tuple[list[str], list[list[str]]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["build", "latency", "bandwidth", "proxy"])
+    parser.add_argument("what", choices=["build", "latency", "bandwidth"])
     what = parser.parse_args().what
     if what == "build":
         return build()
-    if what == "proxy":
-        return device_proxy.main()
     if what == "latency":
         # NVSHMEM shares a GPU only if the ranks' shares add up to no more than the whole.
         share = 100 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

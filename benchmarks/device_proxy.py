@@ -1,6 +1,8 @@
-"""Puts to another host, for `device.py proxy`: by a kernel, and by the host from either memory.
+"""Puts to another host: by a kernel, and by the host from either memory.
 
-Two ranks pose as two hosts. UCX_TLS=tcp keeps UCX from sharing memory between them.
+    symwin run --mps -n 2 -- python benchmarks/device_proxy.py
+
+Two ranks pose as two hosts. On one GPU without MPS they take turns, and it times their turns.
 """
 
 import argparse
@@ -83,7 +85,8 @@ def seconds(near: symwin.Comm, runs: list[tuple[Side, Callable[[], object]]]) ->
 def join(near: symwin.Comm, device: str) -> symwin.Comm:
     job = symwin.unique_id(interface="lo") if near.rank == 0 else bytes(128)
     job = near.broadcast(np.frombuffer(job, np.uint8).copy(), 0).tobytes()
-    os.environ["SYMWIN_HOST_ID"] = str(near.rank)
+    os.environ.update(SYMWIN_HOST_ID=str(near.rank), NCCL_HOSTID=f"rank-{near.rank}")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo")
     return symwin.Comm(job, near.rank, 2, device=device, timeout=60)
 
 
@@ -117,7 +120,7 @@ def measure(near: symwin.Comm, gpu: symwin.Comm, cpu: symwin.Comm) -> None:
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=1024)
 parser.add_argument("--threads", type=int, default=256)
-OPTIONS = parser.parse_args(None if __name__ == "__main__" else [])
+OPTIONS = parser.parse_args()
 
 
 def main() -> None:

@@ -113,6 +113,7 @@ def main() -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if arguments.pose:
         os.environ.update(SYMWIN_HOST_ID=str(rank), NCCL_HOSTID=f"rank-{rank}")
+        os.environ.update(NCCL_SOCKET_IFNAME="lo")
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     torch.cuda.set_stream(torch.cuda.Stream())
     dist.init_process_group("gloo")

@@ -139,8 +139,7 @@ def pytest_collection_modifyitems(config, items):
             world = ("double", world[1])
         is_local = item.get_closest_marker("one_host")
         if world and world[1] == "hosts":
-            is_local = is_local or (world[0] != "cpu" and item.path.name == "test_reduce_norm.py")
-            is_chosen = ON_DOUBLE_HOSTS.match(item.name) or {"hosts"} in marks
+            is_chosen = ON_DOUBLE_HOSTS.match(item.name) or any("hosts" in m for m in marks)
             is_slow = world[0] == "double" or (world[0], item.path.parent.name) == ("cpu", "device")
             if is_slow and os.environ.get("SYMWIN_TEST_HOSTS") != "all":
                 is_local = is_local or not is_chosen

@@ -9,9 +9,12 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 
 import symwin
+from harness.workers import Workers
+from harness.world import World
 
 SYMWIN = [sys.executable, "-m", "symwin"]
 OPERATIONS = ["all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "gather"]
@@ -167,6 +170,28 @@ def test_the_cache_is_used_and_may_be_damaged_or_unwritable(double, tmp_path):
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-100])
     assert [compilations(tmp_path), compilations(entry / "below a file")] == [(1, False), (1, True)]
+
+
+def test_after_warm_a_job_neither_compiles_nor_writes(double, tmp_path):
+    def files():
+        return {path: path.stat().st_mtime_ns for path in [tmp_path, *tmp_path.rglob("*")]}
+
+    def body(r):
+        x, residual, weight = (r.array(np.ones(8, np.float16)) for _ in range(3))
+        r.comm.all_reduce_rms_norm(r.comm.all_reduce(x), residual, weight)
+        r.comm.window(1, "uint8").put(1 - r.rank, r.array(np.ones(1, np.uint8)))
+        return residual.read()[0]
+
+    environment = {**double, "SYMWIN_CACHE": str(tmp_path)}
+    options = "warm -n 1,2 --nodes 1,2 --dtypes float16 --ops sum"
+    assert cli(*options.split(), **environment).returncode == 0
+    warmed = files()
+    for mode in "processes", "hosts":
+        workers = Workers(environment)
+        assert World(workers, "cuda:0", mode, real_gpu=False).run(2, body) == [5, 5]
+        workers.stop()
+    assert cli("info", "--include", **environment).returncode == 0
+    assert files() == warmed
 
 
 def test_processes_that_share_a_gpu_without_mps_get_one_warning(double):

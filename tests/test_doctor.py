@@ -22,7 +22,7 @@ def test_four_amd_gpus_of_which_one_has_no_peer_access(hipmock):
     status, routes = examine(**hipmock)
     working = ["CPU ranks", "HIP runtime", "hiprtc", "kernel cache", "processes on one GPU"]
     working += [f"hip:{ordinal}" for ordinal in range(4)] + ["UCX", "UCX shared memory", "UCX TCP"]
-    working += ["CPUs between hosts"]
+    working += ["CPUs between hosts", "GPUs between hosts"]
     assert {route: routes[route][:3] for route in working} == dict.fromkeys(working, "ok:")
     assert status == 1
     assert re.match(r"(?s)FAILED: .*no peer access to each other, so.*ACS", routes["between GPUs"])

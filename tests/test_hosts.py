@@ -16,7 +16,7 @@ import pytest
 import symwin
 from harness.namespaces import NETWORKS, bytes_sent, ip, two_hosts
 from harness.rank import meet_on_host
-from harness.reference import DTYPES, OPS, assert_same_bits, reduce, sample
+from harness.reference import DTYPES, FLOATS, OPS, assert_same_bits, reduce, sample
 from harness.workers import Workers
 from harness.world import World
 
@@ -38,17 +38,31 @@ def check_reductions(r, dtypes, count, ops=OPS):
             assert_same_bits(got, np.resize(reduce(period, op), count), f"{dtype} {op}")
 
 
-def test_summing_within_hosts_first_keeps_the_bits_and_saves_the_network(cluster):
-    @cluster.ranks(4)
-    def sent(r):
-        check_reductions(r, DTYPES, 9001)
-        check_reductions(r, ["bfloat16"], 1_100_000, ["sum"])
-        before = r.comm.network_stats()["sent_bytes"]
-        r.comm.all_reduce(np.ones(1 << 20, np.float32))
-        return r.comm.network_stats()["sent_bytes"] - before
+@pytest.mark.parametrize("each", [2, 4])
+def test_summing_within_hosts_first_keeps_the_bits_and_saves_the_network(cluster, each):
+    cases, count = [(dtype, op) for dtype in DTYPES for op in [*OPS, "scaled"]], 20_001
 
-    # In a hierarchical all-reduce on two hosts, each host sends the message once.
-    assert 2 * (4 << 20) <= sum(sent) <= 2.01 * (4 << 20)
+    @cluster.ranks(2 * each, layout=[0] * each + [1] * each)
+    def sent(r):
+        check_reductions(r, ["bfloat16"], 1_100_000, ["sum"])
+        counts = [r.comm.network_stats()["sent_bytes"]]
+        for dtype, op in cases:
+            if op == "scaled":
+                data = [sample(rank, 1001, dtype) for rank in range(r.size)]
+                scales = (2 + np.arange(r.size) % 5).astype(dtype)
+                got = r.comm.all_reduce(np.resize(data[r.rank], count), scale=2 + r.rank % 5)
+                assert_same_bits(got, np.resize(reduce(data, scales=scales), count), dtype)
+            else:
+                check_reductions(r, [dtype], count, [op])
+            counts.append(r.comm.network_stats()["sent_bytes"])
+        return np.diff(counts)
+
+    for (dtype, op), total in zip(cases, sum(sent), strict=True):
+        # In a hierarchical all-reduce on two hosts, each host sends the message once.
+        width = np.dtype(dtype).itemsize
+        is_wider = op == "avg" or (dtype in FLOATS and width < 4 and op not in ("min", "max"))
+        documented = 1 if not is_wider else 1.5 if width > 1 else 2 if each == 2 else 2.5
+        assert total / (2 * count * width) == pytest.approx(documented, rel=0.02), (dtype, op)
 
 
 def test_the_ranks_of_a_host_need_not_be_neighbours(cluster):

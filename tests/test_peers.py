@@ -39,7 +39,7 @@ class Process:
 
     def __call__(self, function, *arguments):
         self.worker.start(functools.partial(function, *arguments))
-        result, failure = self.worker.finish(60)
+        result, failure = self.worker.finish(time.monotonic() + 60)
         assert not failure, failure
         return result
 

@@ -10,6 +10,7 @@ from harness import reference
 FP8 = ml_dtypes.float8_e4m3fn
 EPS = 1e-3
 threads = pytest.mark.only("threads")
+threads_and_hosts = pytest.mark.only("threads", "hosts")
 
 
 def draw(size, tokens, hidden, dtype):
@@ -82,7 +83,20 @@ def test_each_kernel_between_processes(world, size):
                 check(rank, *arrays, expected, 0.5, shift * (rank.rank != 1))
 
 
-@threads
+@pytest.mark.only("hosts")
+def test_several_hosts_have_the_same_bits(world):
+    cases = []
+    for shape, out_dtype in [((2, 77), np.float16), ((7, 1024), FP8)]:
+        arrays = draw(3, *shape, np.float16)
+        cases.append((*arrays, expect(*arrays, out_dtype, 0.5), 0.5))
+
+    @world.ranks(3, timeout=120.0)
+    def _(rank):
+        for case in cases:
+            check(rank, *case, shift=rank.rank % 2)
+
+
+@threads_and_hosts
 def test_in_place_strided_and_replayed(world):
     inputs, residual, weight = draw(2, 3, 200, np.float16)
     added, first = expect(inputs, residual, weight, np.float16, 1.0)
@@ -107,7 +121,7 @@ def test_in_place_strided_and_replayed(world):
         reference.assert_same_bits(kept.read(), added)
 
 
-@threads
+@threads_and_hosts
 def test_ranks_that_cut_rows_differently_get_an_error(world):
     @world.ranks(2)
     def _(rank):

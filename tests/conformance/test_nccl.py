@@ -36,9 +36,6 @@ def test_every_collective_has_the_bits_of_one_host(world, layout):
             check(r, memory, name, 0)
             check(r, memory, name, 5, root=1, in_place=name not in ("uneven", "ring"))
             check(r, memory, name, 4999, root=r.size - 1, steps=(1 + r.rank % 2, 2 - r.rank % 2))
-        x, residual, weight = (r.array(np.ones(8, np.float32)) for _ in range(3))
-        with pytest.raises(symwin.Unsupported, match="on one host"):
-            r.comm.all_reduce_rms_norm(x, residual, weight)
 
 
 @across_hosts

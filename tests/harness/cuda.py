@@ -70,7 +70,13 @@ def free_bytes():
 
 class Stream:
     def __init__(self):
-        self.ptr = make("cuStreamCreate", 1)
+        self.ptr, self.graphs = make("cuStreamCreate", 1), []
+
+    def destroy(self):
+        """NCCL frees nothing while a graph has one of its calls."""
+        while self.graphs:
+            call("cuGraphExecDestroy", self.graphs.pop())
+        call("cuStreamDestroy_v2", self.ptr)
 
     def copy(self, source, target, nbytes):
         if nbytes:
@@ -89,3 +95,5 @@ class Stream:
         finally:
             call("cuStreamEndCapture", self.ptr, ctypes.byref(graph))
         replayable = make("cuGraphInstantiateWithFlags", graph, 0)
+        self.graphs.append(replayable)
+        call("cuGraphDestroy", graph)

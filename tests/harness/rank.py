@@ -134,7 +134,7 @@ class Rank:
     def release(self):
         """Freeing can wait for the whole GPU, so it comes after every rank has finished."""
         if self.use_gpu():
-            cuda.call("cuStreamDestroy_v2", self.stream.ptr)
+            self.stream.destroy()
             for address in self.allocations:
                 cuda.call("cuMemFree_v2", address)
         self.kept.clear()

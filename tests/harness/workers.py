@@ -4,9 +4,13 @@ import multiprocessing.connection
 import os
 import subprocess
 import sys
+import time
 import traceback
 
 import cloudpickle
+
+# The seconds that a worker gets to end by itself.
+PATIENCE = 40
 
 
 class Worker:
@@ -22,20 +26,20 @@ class Worker:
     def start(self, function):
         self.pipe.send_bytes(cloudpickle.dumps(function))
 
-    def finish(self, timeout):
+    def finish(self, deadline):
         """Gives (result, failure). A process that died gives its exit status as its result."""
-        if not self.pipe.poll(timeout):
-            return None, f"no answer in {timeout} s"
+        if not self.pipe.poll(max(0, deadline - time.monotonic())):
+            return None, "no answer in time"
         try:
             return self.pipe.recv()
         except (EOFError, ConnectionError):
             status = self.process.wait()
             return status, None if status == -9 else f"the process ended with {status}"
 
-    def stop(self):
+    def stop(self, deadline=None):
         self.pipe.close()
         try:
-            self.process.wait(40)
+            self.process.wait(max(0, deadline - time.monotonic()) if deadline else PATIENCE)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
@@ -51,7 +55,8 @@ class Workers:
         busy = [self.idle.pop(0) if self.idle else self.kind(self.environment) for _ in functions]
         for worker, function in zip(busy, functions, strict=True):
             worker.start(function)
-        outcomes = [worker.finish(timeout) for worker in busy]
+        deadline = time.monotonic() + timeout
+        outcomes = [worker.finish(deadline) for worker in busy]
         self.idle = busy + self.idle
         failures = [f"in process {i}: {why}" for i, (_, why) in enumerate(outcomes) if why]
         if failures:
@@ -62,8 +67,9 @@ class Workers:
     def stop(self):
         for worker in self.idle:
             worker.pipe.close()
+        deadline = time.monotonic() + PATIENCE
         while self.idle:
-            self.idle.pop().stop()
+            self.idle.pop().stop(deadline)
 
 
 def serve(pipe):

@@ -22,9 +22,9 @@ def as_threads(body, size, options):
 
 
 def as_host(host, function, *arguments):
-    os.environ["SYMWIN_HOST_ID"] = str(host)
-    # NCCL refuses two ranks on one GPU of one host, and reads this only once.
-    os.environ["NCCL_HOSTID"] = f"process-{os.getpid()}"
+    # NCCL refuses two ranks on one GPU of one host, and reads its variables only once.
+    os.environ.update(NCCL_HOSTID=f"process-{os.getpid()}", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(NCCL_GRAPH_REGISTER="0", SYMWIN_HOST_ID=str(host))
     return function(*arguments)
 
 

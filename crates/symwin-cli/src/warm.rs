@@ -1,16 +1,21 @@
 //! `symwin warm`
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use symwin::{DType, Error, Op, Result};
+use symwin::{DType, Error, MAX_RANKS_ACROSS_HOSTS, Op, Result};
 use symwin_hal::gpu::jit::{self, Compiler, Program};
 use symwin_hal::gpu::{Architecture, Driver};
+use symwin_kernels::bridge::subtree;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The rank counts to compile for
+    /// The ranks on a host to compile for
     #[arg(short = 'n', long, value_delimiter = ',', default_value = "2,4,8", value_parser = crate::rank_count())]
     ranks: Vec<usize>,
+    /// The numbers of hosts to compile for
+    #[arg(long, value_delimiter = ',', default_value = "1", value_parser = clap::value_parser!(u16).range(1..=MAX_RANKS_ACROSS_HOSTS as i64))]
+    nodes: Vec<u16>,
     /// The dtypes to compile for
     #[arg(long, value_delimiter = ',', default_value = "float32,bfloat16,float16")]
     dtypes: Vec<DType>,
@@ -36,26 +41,9 @@ pub fn main(arguments: &Arguments) -> Result<()> {
         |error| Error::os(format!("writing the kernel cache in {}", cache.display()), error),
     )?;
 
-    let mut programs = Program::FIXED.to_vec();
-    for (&ranks, dtype) in
-        arguments.ranks.iter().flat_map(|n| arguments.dtypes.iter().map(move |d| (n, d)))
-    {
-        let element = dtype.device_name();
-        let ops = arguments
-            .ops
-            .iter()
-            .map(|op| op.name())
-            .chain(arguments.scaled.then_some("scaled_sum"));
-        programs.extend(ops.map(|op| Program::Reduce { element, op, ranks }));
-        if [DType::F32, DType::BF16, DType::F16].contains(dtype) {
-            programs.extend([Program::ReduceNorm { element, ranks }, Program::Rows { element }]);
-        }
-        if arguments.experts && [DType::F64, DType::F32, DType::BF16, DType::F16].contains(dtype) {
-            programs.push(Program::Experts { element });
-        }
-    }
-    programs.sort();
-    programs.dedup();
+    crate::flags::include_folder()?;
+
+    let programs = programs(arguments);
     let total = programs.len() * targets.len();
     let progress = crate::progress(total);
     let work = Mutex::new(
@@ -83,6 +71,29 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     ))
 }
 
+fn programs(arguments: &Arguments) -> BTreeSet<Program> {
+    let mut programs = BTreeSet::from(Program::FIXED);
+    let ops = arguments.ops.iter().map(|op| op.name());
+    let ops = ops.chain(arguments.scaled.then_some("scaled_sum"));
+    let jobs = arguments.ranks.iter().flat_map(|&n| arguments.nodes.iter().map(move |&h| (n, h)));
+    for ((each, nodes), dtype) in jobs.flat_map(|j| arguments.dtypes.iter().map(move |d| (j, d))) {
+        let (element, ranks, is_far) = (dtype.device_name(), each * usize::from(nodes), nodes > 1);
+        programs.extend(ops.clone().map(|op| match is_far {
+            true => Program::Fold { element, op, ranks, group: subtree(element, op, each) },
+            false => Program::Reduce { element, op, ranks },
+        }));
+        if [DType::F32, DType::BF16, DType::F16].contains(dtype) {
+            let ranks = if is_far { 1 } else { ranks };
+            programs.extend([Program::ReduceNorm { element, ranks }, Program::Rows { element }]);
+        }
+        if arguments.experts && [DType::F64, DType::F32, DType::BF16, DType::F16].contains(dtype) {
+            let far = Program::FarExperts { element };
+            programs.insert(if is_far { far } else { Program::Experts { element } });
+        }
+    }
+    programs
+}
+
 fn targets(arguments: &Arguments) -> Result<Vec<Architecture>> {
     if !arguments.arch.is_empty() {
         return Ok(arguments.arch.clone());
@@ -92,5 +103,5 @@ fn targets(arguments: &Arguments) -> Result<Vec<Architecture>> {
     })?;
     let targets =
         (0..driver.device_count()?).map(|ordinal| Ok(driver.properties(ordinal)?.architecture));
-    Ok(targets.collect::<Result<std::collections::BTreeSet<_>>>()?.into_iter().collect())
+    Ok(targets.collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
 }

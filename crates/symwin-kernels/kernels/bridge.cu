@@ -138,10 +138,11 @@ SW_KERNEL(bridge_end, kBulkThreads, Step, step) {
   if (block.index() != 0) return;
   u64 number = step.counts[step.track];
   if (!ok) arch::store_relaxed(&progress.spoiled, 1);
+  if (!step.is_last) return;
   if (step.track == 0 && (ok || !arch::load_relaxed(&progress.first_spoiled))) {
     arch::store_relaxed(ok ? &progress.good : &progress.first_spoiled, number);
   }
-  if (step.is_last) arch::store_relaxed(&progress.tracks[step.track].ended, number);
+  arch::store_relaxed(&progress.tracks[step.track].ended, number);
 }
 
 SW_KERNEL(bridge_pack, kBulkThreads, Shuffle, shuffle) {

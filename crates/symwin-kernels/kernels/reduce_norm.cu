@@ -4,6 +4,8 @@
 // all-reduces its packs with the same block of every rank, adds the residual, and tells its cluster
 // the squares of each warp's packs. Squares add up in one tree over the row, neighbours first, so
 // the bits depend neither on the geometry nor on the batch.
+//
+// On several hosts the input is a sum already. SW_RANKS is then 1, whatever the launch's size.
 #include <symwin/cluster.cuh>
 #include <symwin/reduce.cuh>
 
@@ -86,7 +88,7 @@ class Round {
  public:
   SW_FN Round(Form form, Call& call, const NormLaunch& norm, u32 number)
       : form_(form), call_(call), norm_(norm), number_(number), items_(norm.batch * norm.share),
-        slice_(call.launch.slice), me_(call.launch.rank) {
+        slice_(call.launch.slice), me_(N == 1 ? 0 : call.launch.rank) {
     u32 area = form_.packets ? arch::block_index() : 2 * arch::block_index() + number % 2;
     start_ = area * (form_.two_shot ? 2 : 1) * N * slice_;
   }

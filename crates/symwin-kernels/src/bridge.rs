@@ -132,14 +132,16 @@ pub struct Fold {
 /// How many times as large as an element its accumulator is. Compiling `fold.cu` checks it.
 pub fn widening(element: &str, op: &str) -> usize {
     match (element, op) {
-        ("i8" | "u8", "avg") => 8,
-        ("i32" | "u32" | "i64" | "u64" | "f32" | "f64", "avg") => 2,
-        ("f16" | "bf16", "avg") => 4,
-        ("f8e4m3" | "f8e5m2", "avg") => 8,
-        ("f16" | "bf16", _) => 2,
-        ("f8e4m3" | "f8e5m2", _) => 4,
+        ("i8" | "u8", "avg") | ("f8e4m3" | "f8e5m2", _) => 4,
+        (_, "avg") | ("f16" | "bf16", _) => 2,
         _ => 1,
     }
+}
+
+/// The `group` of a fold, where hosts have `each` ranks: those if they are a subtree of the fixed
+/// tree whose accumulators are no larger than their elements, and else 1.
+pub fn subtree(element: &str, op: &str, each: usize) -> usize {
+    if each.is_power_of_two() && each >= widening(element, op) { each } else { 1 }
 }
 
 pub(crate) fn source() -> String {

@@ -33,6 +33,7 @@ impl<'a> RmsNorm<'a> {
 }
 
 /// The checked arguments of a call.
+#[derive(Clone)]
 pub(crate) struct NormCall<'a> {
     pub x: View<'a>,
     pub residual: View<'a>,
@@ -95,7 +96,7 @@ impl NormCall<'_> {
 
 impl Comm {
     /// Collective. Adds the sum of every rank's `x` to `residual`, and writes the RMSNorm of each
-    /// row of that to `out`. On a GPU it is one kernel.
+    /// row of that to `out`. On the GPUs of one host it is one kernel.
     ///
     /// The sum has the bits of [`all_reduce`](Self::all_reduce), and a row's result depends neither
     /// on the batch nor on the device. The buffers are `f32`, `bf16` or `f16`. `out` may be
@@ -109,9 +110,6 @@ impl Comm {
     ) -> Result<()> {
         let call = NormCall { x: x.into(), residual: residual.into().0, out: out.into().0, norm };
         call.check(self.device())?;
-        if self.device() != Device::Cpu {
-            self.check_one_host("all_reduce_rms_norm on a GPU")?;
-        }
         let signature = Signature::of_rms_norm(call.shape(), call.x.dtype());
         if self.device() == Device::Cpu && !call.x.is_empty() {
             return self.reduce_then_normalize(signature, &call);
@@ -124,7 +122,12 @@ impl Comm {
         self.check()?;
         let number = self.calls.wrapping_add(1);
         let outcome = match &mut self.engine {
-            Engine::Gpu(engine) if !call.x.is_empty() => engine.run_norm(number, signature, call),
+            Engine::Gpu(engine) if !call.x.is_empty() => {
+                engine.run_norm((number, signature), call, false)
+            }
+            Engine::GpuHosts(engine) if !call.x.is_empty() => {
+                engine.run_norm(number, signature, call)
+            }
             engine => Request::bare(number, signature, |request| engine.run(request)),
         };
         outcome.map_err(|error| self.note(error))?;

@@ -88,9 +88,10 @@ impl Doctor<'_> {
     fn attempt_apart(&self, trial: Trial, device: &str, remedy: &str) -> Finding {
         let mut job = self.job(trial, (2, device));
         match UniqueId::on_interface("lo") {
-            Ok(id) => job.env(trial::ID, hex::encode(id.as_bytes())).env("SYMWIN_INTERFACE", "lo"),
+            Ok(id) => job.env(trial::ID, hex::encode(id.as_bytes())),
             Err(error) => return Finding::Fails(error.to_string()),
         };
+        job.envs([("SYMWIN_INTERFACE", "lo"), ("NCCL_SOCKET_IFNAME", "lo")]);
         finding(job, remedy)
     }
 

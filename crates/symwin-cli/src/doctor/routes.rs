@@ -3,6 +3,7 @@
 use symwin::msg::Library;
 use symwin::{Device, Error, MAX_RANKS, Result};
 use symwin_hal::gpu::jit::{self, Compiler};
+use symwin_hal::gpu::nccl::Nccl;
 use symwin_hal::gpu::{Driver, Vendor};
 
 use super::Finding::{Absent, Fails, Works};
@@ -125,6 +126,19 @@ fn messaging(doctor: &mut Doctor<'_>, vendors: &[Vendor]) -> Result<()> {
         doctor.report(&format!("UCX {} buffers", ucx::memory(vendor)), finding)?;
     }
     let finding = doctor.attempt_apart(Trial::CpuRoutes, "cpu", job::UCX_REMEDY);
-    doctor.report("CPUs between hosts", finding)?;
+    if doctor.report("CPUs between hosts", finding)? {
+        vendors.iter().try_for_each(|&vendor| gpus_between_hosts(doctor, vendor))?;
+    }
     Ok(())
+}
+
+fn gpus_between_hosts(doctor: &mut Doctor<'_>, vendor: Vendor) -> Result<()> {
+    let remedy =
+        "NCCL carries this. It needs room in /dev/shm, and NCCL_DEBUG=INFO shows its routes.";
+    let finding = match Nccl::of(vendor) {
+        Err(error) => Absent(error.to_string()),
+        Ok(_) if mps::is_inherited() => Absent("it cannot be tried under MPS".into()),
+        Ok(_) => doctor.attempt_apart(Trial::GpuRoutes, vendor.name(), remedy),
+    };
+    doctor.report("GPUs between hosts", finding).map(drop)
 }

@@ -76,8 +76,10 @@ fn join(config: Config) -> Result<Comm> {
     let (Ok(id), Some(rank)) = (std::env::var(ID), Comm::launched_as()?) else {
         return Comm::from_env(&config);
     };
-    // SAFETY: a trial's process has no other thread yet.
-    unsafe { std::env::set_var("SYMWIN_HOST_ID", rank.to_string()) };
+    for name in ["SYMWIN_HOST_ID", "NCCL_HOSTID"] {
+        // SAFETY: a trial's process has no other thread yet.
+        unsafe { std::env::set_var(name, format!("host-{rank}")) };
+    }
     Comm::new(&UniqueId::from_bytes(&hex::decode(id).unwrap_or_default())?, rank, 2, &config)
 }
 

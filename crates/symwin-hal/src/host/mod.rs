@@ -1,18 +1,18 @@
 //! The CPU as a device: shared memory, sleeping, and vectorised reductions.
 
 pub mod backing;
-mod convert;
 mod copy;
 pub mod experts;
 mod float;
 pub mod futex;
 pub mod memory;
 mod norm;
+mod partial;
 mod prefetch;
 mod reduce;
 mod reduction;
 
-pub use convert::convert;
 pub use copy::{COLD_BYTES, copy_and_claim, copy_between_cores, copy_piece};
 pub use norm::AddAndNormalize;
+pub use partial::Partial;
 pub use reduce::{Isa, Operands, Reducer, encode_scale};

@@ -4,8 +4,8 @@ use std::mem::MaybeUninit;
 
 use super::float::{BF16, F8E4M3, F8E5M2, F16, Float};
 use super::prefetch::{self, AHEAD, LINE};
-use super::reduction::{Avg, Max, Min, Prod, Ranks, Reduction, ScaledSum, Sum};
-use crate::{DType, Op, Operator};
+use super::reduction::{Ranks, Reduction, Task, dispatch};
+use crate::{DType, Operator};
 
 /// The elements reduced together. They are read before any is written, so a destination may be
 /// one of the sources.
@@ -116,32 +116,7 @@ impl Reducer {
     #[cfg_attr(debug_assertions, inline(never))]
     #[cfg_attr(not(debug_assertions), inline)]
     pub fn new(dtype: DType, op: Operator, isa: Isa) -> Self {
-        macro_rules! by_op {
-            ($element:ty) => {
-                match op {
-                    Operator::ScaledSum => by_isa::<ScaledSum<$element>>(isa),
-                    Operator::Plain(Op::Sum) => by_isa::<Sum<$element>>(isa),
-                    Operator::Plain(Op::Prod) => by_isa::<Prod<$element>>(isa),
-                    Operator::Plain(Op::Min) => by_isa::<Min<$element>>(isa),
-                    Operator::Plain(Op::Max) => by_isa::<Max<$element>>(isa),
-                    Operator::Plain(Op::Avg) => by_isa::<Avg<$element>>(isa),
-                }
-            };
-        }
-        Self(match dtype {
-            DType::I8 => by_op!(i8),
-            DType::U8 => by_op!(u8),
-            DType::I32 => by_op!(i32),
-            DType::U32 => by_op!(u32),
-            DType::I64 => by_op!(i64),
-            DType::U64 => by_op!(u64),
-            DType::F16 => by_op!(F16),
-            DType::BF16 => by_op!(BF16),
-            DType::F32 => by_op!(f32),
-            DType::F64 => by_op!(f64),
-            DType::F8E4M3 => by_op!(F8E4M3),
-            DType::F8E5M2 => by_op!(F8E5M2),
-        })
+        Self(dispatch(dtype, op, isa))
     }
 
     /// Reduces `count` elements of `sources`, one for each rank, into every one of `destinations`.
@@ -156,23 +131,28 @@ impl Reducer {
     }
 }
 
-fn by_isa<R: Reduction>(isa: Isa) -> Loop {
-    macro_rules! compiled_for {
-        ($($features:literal)?) => {{
-            $(#[target_feature(enable = $features)])?
-            unsafe fn run<R: Reduction>(operands: &Operands<'_>, count: usize) {
-                // SAFETY: the contract is that of `Reducer::run`.
-                unsafe { reduce::<R>(operands, count) }
-            }
-            run::<R>
-        }};
-    }
-    match isa.0 {
-        Level::Baseline => compiled_for!(),
-        #[cfg(target_arch = "x86_64")]
-        Level::Avx2 => compiled_for!("avx2"),
-        #[cfg(target_arch = "x86_64")]
-        Level::Avx512 => compiled_for!("avx512bw,avx512vl"),
+impl Task for Isa {
+    type Output = Loop;
+
+    #[inline]
+    fn with<R: Reduction>(self) -> Loop {
+        macro_rules! compiled_for {
+            ($($features:literal)?) => {{
+                $(#[target_feature(enable = $features)])?
+                unsafe fn run<R: Reduction>(operands: &Operands<'_>, count: usize) {
+                    // SAFETY: the contract is that of `Reducer::run`.
+                    unsafe { reduce::<R>(operands, count) }
+                }
+                run::<R>
+            }};
+        }
+        match self.0 {
+            Level::Baseline => compiled_for!(),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => compiled_for!("avx2"),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => compiled_for!("avx512bw,avx512vl"),
+        }
     }
 }
 

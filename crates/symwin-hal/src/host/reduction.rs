@@ -3,7 +3,8 @@
 
 use std::marker::PhantomData;
 
-use super::float::{Float, Wide};
+use super::float::{BF16, F8E4M3, F8E5M2, F16, Float, Wide};
+use crate::{DType, Op, Operator};
 
 pub trait Reduction {
     type Element: Copy;
@@ -16,6 +17,42 @@ pub trait Reduction {
     }
     fn combine(a: Self::Acc, b: Self::Acc) -> Self::Acc;
     fn finish(acc: Self::Acc, ranks: Ranks) -> Self::Element;
+}
+
+/// Work that is written once for every reduction.
+pub trait Task {
+    type Output;
+    fn with<R: Reduction>(self) -> Self::Output;
+}
+
+#[inline(always)]
+pub fn dispatch<T: Task>(dtype: DType, op: Operator, task: T) -> T::Output {
+    macro_rules! by_op {
+        ($element:ty) => {
+            match op {
+                Operator::ScaledSum => task.with::<ScaledSum<$element>>(),
+                Operator::Plain(Op::Sum) => task.with::<Sum<$element>>(),
+                Operator::Plain(Op::Prod) => task.with::<Prod<$element>>(),
+                Operator::Plain(Op::Min) => task.with::<Min<$element>>(),
+                Operator::Plain(Op::Max) => task.with::<Max<$element>>(),
+                Operator::Plain(Op::Avg) => task.with::<Avg<$element>>(),
+            }
+        };
+    }
+    match dtype {
+        DType::I8 => by_op!(i8),
+        DType::U8 => by_op!(u8),
+        DType::I32 => by_op!(i32),
+        DType::U32 => by_op!(u32),
+        DType::I64 => by_op!(i64),
+        DType::U64 => by_op!(u64),
+        DType::F16 => by_op!(F16),
+        DType::BF16 => by_op!(BF16),
+        DType::F32 => by_op!(f32),
+        DType::F64 => by_op!(f64),
+        DType::F8E4M3 => by_op!(F8E4M3),
+        DType::F8E5M2 => by_op!(F8E5M2),
+    }
 }
 
 /// The number of ranks, in the forms that the average needs.
@@ -106,27 +143,56 @@ float_reductions! {
     Max: |a, b| if a == b { a.order_equal(b).1 } else if a.is_nan() | (a > b) { a } else { b };
 }
 
-// The sum is kept twice: as it is, and scaled down so that it cannot overflow.
-reduction!([F: Float] Avg<F> in [F::Wide; 2],
-    lift |x, ranks| [x.widen(), x.widen() * (1.0 / ranks.power_of_two).into()],
-    finish |[plain, scaled], ranks| {
-        let (sum, scale) = if plain.is_finite() { (plain, 1.0) } else { (scaled, ranks.power_of_two) };
-        F::narrow(sum / f32::from(ranks.count).into() * scale.into())
-    },
-    combine |a, b| [a[0] + b[0], a[1] + b[1]]
-);
+/// The mean, from the sum as it is and the sum of elements that were scaled down.
+#[inline(always)]
+fn mean<F: Float>([plain, scaled]: [F::Wide; 2], ranks: Ranks) -> F {
+    let (sum, scale) = if plain.is_finite() { (plain, 1.0) } else { (scaled, ranks.power_of_two) };
+    F::narrow(sum / f32::from(ranks.count).into() * scale.into())
+}
+
+#[inline(always)]
+fn scaled_down<F: Float>(x: F, ranks: Ranks) -> F::Wide {
+    x.widen() * (1.0 / ranks.power_of_two).into()
+}
+
+// A narrow float loses nothing when it is scaled down in f32, so that one sum gives both.
+macro_rules! float_averages {
+    ($($wide:ty),*; $($narrow:ty),*) => {
+        $(reduction!([] Avg<$wide> in [$wide; 2],
+            lift |x, ranks| [x, scaled_down(x, ranks)], finish mean,
+            combine |a, b| [a[0] + b[0], a[1] + b[1]]);)*
+        $(reduction!([] Avg<$narrow> in f32,
+            lift scaled_down, finish |sum, ranks| mean([sum * ranks.power_of_two, sum], ranks),
+            combine |a, b| a + b);)*
+    };
+}
+
+float_averages!(f32, f64; F16, BF16, F8E4M3, F8E5M2);
 
 macro_rules! integer_reductions {
-    ($($int:ty => $wide:ty),*) => {$(
-        integer_reductions!(@plain $int; Sum wrapping_add, Prod wrapping_mul, Min min, Max max);
-        reduction!([] Avg<$int> in $wide,
-            lift |x, _| x.into(),
-            finish |sum, ranks| (sum / <$wide>::from(ranks.count)) as $int,
-            combine |a, b| a + b);
+    ($($int:ty),*) => {$(
+        integer_reductions!($int; Sum wrapping_add, Prod wrapping_mul, Min min, Max max);
     )*};
-    (@plain $int:ty; $($name:ident $method:ident),*) => {$(
+    ($int:ty; $($name:ident $method:ident),*) => {$(
         reduction!([] $name<$int> in $int, lift |x, _| x, finish |x, _| x, combine <$int>::$method);
     )*};
 }
 
-integer_reductions!(i8 => i32, u8 => u32, i32 => i64, u32 => u64, i64 => i128, u64 => u128);
+integer_reductions!(i8, u8, i32, u32, i64, u64);
+
+// The high and low halves of the longest are summed apart, so that no sum carries into another.
+macro_rules! integer_averages {
+    ($($int:ty => $wide:ty),*; $($long:ty),*) => {
+        $(reduction!([] Avg<$int> in $wide,
+            lift |x, _| x.into(), finish |sum, ranks| (sum / <$wide>::from(ranks.count)) as $int,
+            combine |a, b| a + b);)*
+        $(reduction!([] Avg<$long> in [i64; 2],
+            lift |x, _| [(x >> 32) as i64, (x as u32).into()],
+            finish |[high, low], ranks| {
+                (((i128::from(high) << 32) + i128::from(low)) / i128::from(ranks.count)) as $long
+            },
+            combine |a, b| [a[0] + b[0], a[1] + b[1]]);)*
+    };
+}
+
+integer_averages!(i8 => i32, u8 => u32, i32 => i64, u32 => u64; i64, u64);

@@ -53,17 +53,28 @@ struct Reduction {
   }
 };
 
-// The sum is kept twice: as it is, and scaled down so that it cannot overflow.
+// The sum is needed twice: as it is, and scaled down so that it cannot overflow. A narrow float
+// loses nothing when it is scaled down in f32, so that one sum gives both.
 template <class T, u32 N>
 struct Reduction<T, Op::avg, N, false> {
   using Sum = Reduction<T, Op::sum, N>;
   using Wide = typename Sum::Acc;
-  struct Acc { Wide plain, scaled; };
-  static SW_FN Acc lift(T x) { return {widen(x), widen(x) * (Wide(1) / kPowerOfTwo<N>)}; }
-  static SW_FN Acc combine(Acc a, Acc b) { return {a.plain + b.plain, a.scaled + b.scaled}; }
+  static constexpr u32 kSums = sizeof(T) < sizeof(Wide) ? 1 : 2;
+  struct Acc { Wide scaled_and_plain[kSums]; };
+  static SW_FN Acc lift(T x) {
+    Wide scaled = widen(x) * (Wide(1) / kPowerOfTwo<N>);
+    if constexpr (kSums == 1) return {{scaled}};
+    else return {{scaled, widen(x)}};
+  }
+  static SW_FN Acc combine(Acc a, Acc b) {
+    SW_UNROLL for (u32 k = 0; k < kSums; ++k) a.scaled_and_plain[k] += b.scaled_and_plain[k];
+    return a;
+  }
   static SW_FN T finish(Acc acc) {
-    bool finite = acc.plain - acc.plain == 0;
-    Wide mean = (finite ? acc.plain : acc.scaled) / N;
+    Wide scaled = acc.scaled_and_plain[0];
+    Wide plain = kSums == 1 ? scaled * kPowerOfTwo<N> : acc.scaled_and_plain[kSums - 1];
+    bool finite = plain - plain == 0;
+    Wide mean = (finite ? plain : scaled) / N;
     return Sum::finish(finite ? mean : mean * kPowerOfTwo<N>);
   }
 };
@@ -83,19 +94,28 @@ struct Reduction<T, op, N, true> {
 // The sum is kept as whole * N + rest, which needs no wider type.
 template <class T, u32 N>
 struct Reduction<T, Op::avg, N, true> {
-  using Whole = decltype(+T());
-  struct Acc { Whole whole; i32 rest; };
-  static SW_FN Acc lift(T x) { return {Whole(x) / Whole(N), i32(Whole(x) % Whole(N))}; }
+  struct Acc { T whole; i32 rest; };
+  static SW_FN Acc lift(T x) { return {x / T(N), i32(x % T(N))}; }
   static SW_FN Acc combine(Acc a, Acc b) { return {a.whole + b.whole, a.rest + b.rest}; }
   static SW_FN T finish(Acc acc) {
-    Whole whole = acc.whole + Whole(acc.rest / i32(N));
-    if constexpr (Whole(-1) < Whole(1)) {
+    T whole = acc.whole + T(acc.rest / i32(N));
+    if constexpr (T(-1) < T(1)) {
       i32 rest = acc.rest % i32(N);
       whole += (whole < 0 && rest > 0) - (whole > 0 && rest < 0);
     }
-    return T(whole);
+    return whole;
   }
 };
+
+template <class T, u32 N>
+struct ByteAverage {
+  using Acc = i32;
+  static SW_FN Acc lift(T x) { return x; }
+  static SW_FN Acc combine(Acc a, Acc b) { return a + b; }
+  static SW_FN T finish(Acc acc) { return T(acc / i32(N)); }
+};
+template <u32 N> struct Reduction<i8, Op::avg, N, true> : ByteAverage<i8, N> {};
+template <u32 N> struct Reduction<u8, Op::avg, N, true> : ByteAverage<u8, N> {};
 
 }  // namespace detail
 

@@ -7,6 +7,7 @@ use symwin_hal::gpu::jit::{self, Compiler};
 use symwin_hal::gpu::{Gpu, Kernel};
 use symwin_kernels::Program;
 
+use super::traffic::Traffic;
 use crate::{Result, lock};
 
 #[derive(Default)]
@@ -73,8 +74,10 @@ impl Kernels {
         let kernels = match *loaded {
             Some(kernels) => kernels,
             None => {
+                let current = self.gpu.enter_beside_captures()?;
                 // SAFETY: the cubin is the compiler's, or passed the cache's checksum.
-                unsafe { self.gpu.enter_beside_captures()?.load(cubin, program.kernels()) }?.leak()
+                let load = || unsafe { current.load(cubin, program.kernels()) };
+                Traffic::of(self.gpu).loading(load)?.leak()
             }
         };
         *loaded = Some(kernels);

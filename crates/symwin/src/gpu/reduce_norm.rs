@@ -75,18 +75,20 @@ impl Plan {
 }
 
 impl Engine {
-    /// Queues call number `number`, which has at least one row.
+    /// Queues call number `number`, which has at least one row. If `is_summed`, its input is the
+    /// sum already.
     pub fn run_norm(
         &mut self,
-        number: u64,
-        signature: Signature,
+        (number, signature): (u64, Signature),
         call: &NormCall<'_>,
+        is_summed: bool,
     ) -> Result<()> {
         let current = &self.gpu.enter()?;
         self.flush(current)?;
         let ((tokens, hidden), run) = (call.shape(), PACK_BYTES / signature.dtype.size());
         let (packs, (factor, quantizes)) = (hidden.div_ceil(run), call.quantization());
-        let plan = Plan::new(self.topology, self.clustered, tokens, packs);
+        let ranks = if is_summed { 1 } else { self.topology.ranks };
+        let plan = Plan::new(Topology { ranks, ..self.topology }, self.clustered, tokens, packs);
         let [input, residual, weight, output] =
             [&call.x, &call.residual, &call.norm.weight, &call.out]
                 .map(|view| matrix(view, hidden, run));
@@ -110,7 +112,7 @@ impl Engine {
             weight,
             output,
         };
-        let (element, ranks) = (signature.dtype.device_name(), self.topology.ranks);
+        let element = signature.dtype.device_name();
         let index = match (aligned, plan.packets) {
             (true, false) => 0,
             (true, true) => 1 + usize::from(plan.two_shot),

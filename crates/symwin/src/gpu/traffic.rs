@@ -7,6 +7,8 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 use symwin_hal::fork::Origin;
@@ -28,14 +30,15 @@ pub(super) struct Traffic {
     gate: RwLock<()>,
     lanes: Mutex<Vec<Weak<Lane>>>,
     garbage: Mutex<Vec<Box<dyn Any + Send>>>,
+    loads: AtomicUsize,
 }
 
 impl Traffic {
     pub fn of(gpu: &'static Gpu) -> &'static Self {
         static ALL: Mutex<BTreeMap<usize, &'static Traffic>> = Mutex::new(BTreeMap::new());
         lock(&ALL).entry(gpu.ordinal).or_insert_with(|| {
-            let (gate, lanes, garbage) = Default::default();
-            Box::leak(Box::new(Self { gpu, origin: Origin::here(), gate, lanes, garbage }))
+            let (gate, lanes, garbage, loads) = Default::default();
+            Box::leak(Box::new(Self { gpu, origin: Origin::here(), gate, lanes, garbage, loads }))
         })
     }
 
@@ -49,6 +52,18 @@ impl Traffic {
     #[inline]
     pub fn admit(&self) -> RwLockReadGuard<'_, ()> {
         self.gate.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `load`, which may wait for every kernel that is in flight.
+    pub fn loading<T>(&self, load: impl FnOnce() -> T) -> T {
+        self.loads.fetch_add(1, Relaxed);
+        let loaded = load();
+        self.loads.fetch_sub(1, Relaxed);
+        loaded
+    }
+
+    pub fn is_loading(&self) -> bool {
+        self.loads.load(Relaxed) != 0
     }
 
     /// Closes the gate if nothing is in flight: of `job`, or of any.

@@ -8,19 +8,19 @@ use std::cell::OnceCell;
 use std::ops::Range;
 
 use symwin_hal::Operator;
-use symwin_hal::host::convert;
+use symwin_hal::host::Partial;
 
 use super::Engine;
 use super::opening::Records;
 use super::piece::{Piece, share};
 use super::trade::{Opening, ROUND_BYTES, Step};
+use crate::Result;
 use crate::call::Scale;
 use crate::cpu::Packed;
 use crate::engine::Request;
 use crate::job::Subject;
 use crate::signature::{Kind, Signature};
 use crate::spans::Spans;
-use crate::{DType, Op, Result};
 
 /// The most data that all ranks together put in an opening.
 const OPENING_BYTES: usize = 32 << 10;
@@ -90,8 +90,8 @@ impl Engine {
                 // Only the two ends of a wrong count see it, and no other rank may go on.
                 self.open(request.number, call, 0, &[]).map(drop)
             }
-            (Kind::AllReduce, _) => match self.subtree_dtype(call) {
-                Some(wide) => self.all_reduce_by_groups(request, step, wide, input, output),
+            (Kind::AllReduce, _) => match self.subtree_partial(call) {
+                Some(partial) => self.all_reduce_by_groups(request, step, partial, input, output),
                 None => self.all_reduce(step, input, output),
             },
             (Kind::Reduce, _) => self.reduce(step, input, output),
@@ -205,20 +205,13 @@ impl Engine {
         Ok(())
     }
 
-    /// The dtype of a group's partial result, if going through one gives the bits of the whole tree.
-    fn subtree_dtype(&self, call: Signature) -> Option<DType> {
-        let ranks = self.near().len();
-        let are_subtrees =
-            ranks > 1 && ranks.is_power_of_two() && self.groups.iter().all(|g| g.len() == ranks);
-        let is_narrow =
-            matches!(call.dtype, DType::F16 | DType::BF16 | DType::F8E4M3 | DType::F8E5M2);
-        match call.op {
-            Operator::Plain(Op::Sum | Op::Prod) if are_subtrees && is_narrow => Some(DType::F32),
-            Operator::Plain(Op::Sum | Op::Prod | Op::Min | Op::Max) if are_subtrees => {
-                Some(call.dtype)
-            }
-            _ => None,
-        }
+    /// A group's partial result, if going through one keeps the bits and saves the network. Half
+    /// of what crosses is then accumulators, where otherwise each rank of a group sends elements.
+    fn subtree_partial(&self, call: Signature) -> Option<Partial> {
+        let (ranks, partial) = (self.near().len(), Partial::new(call.dtype, call.op, self.size()));
+        let are_subtrees = ranks.is_power_of_two() && self.groups.iter().all(|g| g.len() == ranks);
+        let saves = partial.size() + call.dtype.size() < 2 * ranks * call.dtype.size();
+        (are_subtrees && saves).then_some(partial)
     }
 
     /// Each rank of a group takes a part, and reduces it with the rank in its place in every other.
@@ -226,55 +219,52 @@ impl Engine {
         &mut self,
         request: &Request<'_>,
         step: &Step<'_>,
-        wide: DType,
+        partial: Partial,
         input: Piece,
         output: Piece,
     ) -> Result<()> {
-        let (near, dtype, partial) = (self.near(), step.call.dtype, self.room(1));
-        let (place, staged) = (self.rank - near.start, self.room(0));
+        let (near, dtype) = (self.near(), step.call.dtype);
+        let (place, staged, kept) = (self.rank - near.start, self.room(0), self.room(1));
         let rail: Vec<_> = self.groups.iter().map(|group| group.start + place).collect();
-        let call = |kind, count, dtype| Signature { kind, count, dtype, ..step.call };
+        let op = Operator::Plain(partial.combine);
+        let combine = |kind, count| Signature { kind, count, dtype: partial.number, op, root: 0 };
         let across =
-            Step { call: call(Kind::AllReduce, 0, wide), ranks: &rail, own: self.group, ..*step };
-        let width = ROUND_BYTES / wide.size() * dtype.size();
+            Step { call: combine(Kind::AllReduce, 0), ranks: &rail, own: self.group, ..*step };
+        let within = |engine: &mut Self, signature: Signature, from: Piece, to: Piece| {
+            let (input, output) = (&from.view(signature.dtype), &to.view(signature.dtype));
+            engine.local.run(&Request { signature, input, output, ..*request })
+        };
+        let width = ROUND_BYTES / partial.size() * dtype.size();
         for start in (0..input.bytes).step_by(width) {
             let (input, output) =
                 (input.cut(start..start + width), output.cut(start..start + width));
             let count = input.bytes / dtype.size();
             let each = count.div_ceil(near.len());
             let (mut whole, mut result) = (input, output);
-            if wide != dtype || each * near.len() != count {
+            if !partial.is_plain() || each * near.len() != count {
                 (whole, result) = (
-                    staged.cut(0..each * near.len() * wide.size()),
+                    staged.cut(0..each * near.len() * partial.size()),
                     staged.cut(0..each * near.len() * dtype.size()),
                 );
-                // SAFETY: both have room for `count` elements, and the padding is in the scratch.
+                // SAFETY: both have room for `count`, and the padding is in the scratch.
                 unsafe {
-                    convert((dtype, input.pointer()), (wide, whole.pointer()), count);
-                    let padding = whole.cut(count * wide.size()..whole.bytes);
+                    partial.lift(input.pointer(), whole.pointer(), count, step.opening.scale);
+                    let padding = whole.cut(count * partial.size()..whole.bytes);
                     padding.pointer().write_bytes(0, padding.bytes);
                 }
             }
-            let within = |engine: &mut Self, signature: Signature, from: Piece, to: Piece| {
-                let (input, output) = (&from.view(signature.dtype), &to.view(signature.dtype));
-                engine.local.run(&Request { signature, input, output, ..*request })
-            };
-            let (own, rounded) = (
-                partial.cut(0..each * wide.size()),
+            let (own, finished) = (
+                kept.cut(0..each * partial.size()),
                 result.cut(place * each * dtype.size()..(place + 1) * each * dtype.size()),
             );
-            within(self, call(Kind::ReduceScatter, each, wide), whole, own)?;
-            if wide == dtype {
-                self.all_reduce(&across, own, rounded)?;
+            within(self, combine(Kind::ReduceScatter, each * partial.numbers), whole, own)?;
+            if partial.is_plain() {
+                self.all_reduce(&across, own, finished)?;
             } else {
-                self.all_reduce_and_round(&across, own, (rounded, dtype))?;
+                self.all_reduce_and_finish(&across, partial, own, finished)?;
             }
-            within(
-                self,
-                Signature { op: Operator::Plain(Op::Sum), ..call(Kind::AllGather, each, dtype) },
-                rounded,
-                result,
-            )?;
+            let gather = Signature { count: each, dtype, ..Signature::of(Kind::AllGather) };
+            within(self, gather, finished, result)?;
             if result.address != output.address {
                 result.copy_to(output);
             }
@@ -282,25 +272,27 @@ impl Engine {
         Ok(())
     }
 
-    /// An all-reduce whose results go round in the narrower `dtype`. It overwrites `input`.
-    fn all_reduce_and_round(
+    /// An all-reduce of accumulators, whose results go round as elements. It overwrites `input`.
+    fn all_reduce_and_finish(
         &mut self,
         step: &Step<'_>,
+        partial: Partial,
         input: Piece,
-        (output, dtype): (Piece, DType),
+        output: Piece,
     ) -> Result<()> {
-        let (wide, count) = (step.call.dtype, output.bytes / dtype.size());
-        let part = |piece: Piece, dtype: DType, place| {
+        let (dtype, count) = (step.opening.call.dtype, input.bytes / partial.size());
+        let part = |piece: Piece, size: usize, place| {
             let Range { start, end } = share(count, place, step.ranks.len());
-            piece.cut(start * dtype.size()..end * dtype.size())
+            piece.cut(start * size..end * size)
         };
-        let (total, rounded) = (part(input, wide, step.own), part(output, dtype, step.own));
-        self.reduce_scatter(step, |place| part(input, wide, place), total)?;
-        // SAFETY: both have the same elements, and are apart.
+        let (total, finished) =
+            (part(input, partial.size(), step.own), part(output, dtype.size(), step.own));
+        self.reduce_scatter(step, |place| part(input, partial.size(), place), total)?;
+        // SAFETY: both have the same count, and are apart.
         unsafe {
-            convert((wide, total.pointer()), (dtype, rounded.pointer()), total.bytes / wide.size())
+            partial.finish(total.pointer(), finished.pointer(), total.bytes / partial.size())
         };
         let narrow = Step { call: Signature { dtype, ..step.call }, ..*step };
-        self.all_gather(&narrow, |place| part(output, dtype, place))
+        self.all_gather(&narrow, |place| part(output, dtype.size(), place))
     }
 }

@@ -17,6 +17,7 @@ use crate::call::Scale;
 use crate::engine::Request;
 use crate::gpu::Engine;
 use crate::job::Subject;
+use crate::reduce_norm::NormCall;
 use crate::signature::{Kind, Signature};
 use crate::{DType, Op, Result, Stream, View};
 
@@ -36,6 +37,8 @@ pub(crate) struct Call<'a> {
     /// The copies of strided buffers, and that of the output, to unpack at the end.
     blocks: Vec<Arc<Block>>,
     staged_output: Option<Arc<Block>>,
+    /// The step that poisons it.
+    second_output: Option<Step>,
 }
 
 impl Bridge {
@@ -65,6 +68,7 @@ impl Bridge {
             needs_gate: true,
             blocks,
             staged_output,
+            second_output: None,
         };
         let moved = call.open().and_then(|()| body(&mut call)).and_then(|()| call.unstage());
         let outcome = call.end(moved);
@@ -130,7 +134,9 @@ impl Call<'_> {
         let only_reads = (request.signature.kind, request.signature.root)
             == (Kind::Broadcast, span.job.name(span.job.rank));
         let step = if only_reads { self.step } else { with_output(self.step, request.output) };
-        moved.and(self.launch(Role::End, step).map_err(|error| span.job.fail(error)))
+        let mut steps = self.second_output.into_iter().chain([step]);
+        let ended = steps.try_for_each(|step| self.launch(Role::End, step));
+        moved.and(ended.map_err(|error| span.job.fail(error)))
     }
 
     fn submit(&mut self, operations: &[Operation]) -> Result<()> {
@@ -175,6 +181,25 @@ impl Call<'_> {
         let (input, output) = (&view(from), &view(to));
         self.needs_gate = true;
         self.local.run(&Request { signature, input, output, counts, ..*self.request })
+    }
+
+    /// Has `all_reduce` sum the input into scratch, and gives that to the kernel of the norm.
+    pub fn sum_and_normalize(
+        &mut self,
+        norm: &NormCall<'_>,
+        all_reduce: impl FnOnce(&mut Call<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (request, count, dtype) = (self.request, norm.x.len(), norm.x.dtype());
+        self.second_output = Some(with_output(Step { is_last: 0, ..self.step }, &norm.residual));
+        let data = std::ptr::with_exposed_provenance(self.scratch(norm.x.bytes())? as usize);
+        // SAFETY: it is a block of the pool, of that size.
+        let x = unsafe { View::from_raw_parts(data, count, dtype, norm.x.device()) };
+        let signature = Signature { count, dtype, ..Signature::of(Kind::AllReduce) };
+        let request = &Request { signature, output: &x, ..*request };
+        let (bridge, local, blocks) = (&mut *self.bridge, &mut *self.local, Vec::new());
+        all_reduce(&mut Call { bridge, local, request, blocks, staged_output: None, ..*self })?;
+        let label = (request.number, self.request.signature);
+        self.local.run_norm(label, &NormCall { x, ..norm.clone() }, true)
     }
 
     /// Checks that each of `peers` expects what this rank has for it. The counts are the request's.

@@ -312,6 +312,10 @@ impl Bridge {
             local.queue.enqueue(current, |stream| lane.fork.record(current, stream))?;
             lane.fork.precede(current, lane.stream.get())?;
             lane.depart(current, step(lane), parcels)?;
+            // NCCL adds to the graph from a thread of its own, and only one thread at a time may.
+            if in_graph {
+                let _ = self.span.await_ready(1 + lane.index, Subject::Transfer);
+            }
         }
         let mut outcome = local.flush(current);
         for (lane, parcels) in flights() {
@@ -346,7 +350,7 @@ impl Bridge {
         let done = match self.open(ticket) {
             Some(started) => {
                 let ((dead, left), peer) = (self.span.absentees(), started.parcel.0.peer);
-                // The watchdog only looks for the peer of a message that is waited for.
+                // The watchdog only sees the lane's first message, which may be from another peer.
                 if dead.contains(&peer) || left.contains(&peer) {
                     self.span.awaited[started.lane].fetch_max(ticket, Relaxed);
                 }

@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 use symwin_kernels::abi::{self, MAX_MESSAGES};
 use symwin_kernels::bridge::{Note, TRACKS};
 
+use super::reprieve::{LINGER, Reprieve};
 use super::span::{CALLS, LANES, Span};
 use crate::blame::unanimous;
+use crate::gpu::traffic::Traffic;
 use crate::job::{Subject, TICK, WARN_AFTER, dispute};
 use crate::signature::Signature;
 use crate::{Error, Result, lock};
@@ -24,8 +26,6 @@ const NOTICE: Duration = Duration::from_millis(200);
 const ABORTING: Duration = Duration::from_millis(100);
 /// How long an error of NCCL waits for a better explanation.
 const DOUBT: Duration = Duration::from_millis(800);
-/// A kernel of NCCL ends before all its data has left the host, and an abort would lose that.
-pub(super) const LINGER: Duration = Duration::from_secs(1);
 
 /// When this is dropped, the thread stays until the rank's queued calls have run.
 pub(super) struct Watchdog {
@@ -38,7 +38,9 @@ impl Watchdog {
     pub fn start(span: &Arc<Span>) -> Result<Self> {
         let (mut watch, (end, ended)) =
             (Watch { span: span.clone(), stalls: Default::default() }, mpsc::channel());
+        let reprieve = Reprieve::new();
         let run = move || {
+            let _reprieve = reprieve;
             let linger = loop {
                 match ended.recv_timeout(TICK / 2) {
                     Err(RecvTimeoutError::Timeout) if watch.review() => {}
@@ -79,6 +81,8 @@ impl Drop for Watchdog {
 /// A step that has been seen under way.
 struct Stall {
     number: u64,
+    begun: Instant,
+    /// From when it has held something up.
     since: Instant,
     warned: bool,
     /// The notes of its messages at the last look, and the next look.
@@ -197,6 +201,7 @@ impl Watch {
         let is_over = || track.ended.load(Acquire) == number || track.begun.load(Acquire) != number;
         let fresh = Stall {
             number,
+            begun: Instant::now(),
             since: Instant::now(),
             warned: false,
             notes: Vec::new(),
@@ -230,7 +235,7 @@ impl Watch {
             (Subject::Call(number, label), span.peers())
         } else {
             let missing = stall.look_at_messages(span, index)?;
-            if label > span.awaited[comm - 1].load(Relaxed) {
+            if label > span.awaited[comm - 1].load(Relaxed) && !Traffic::of(span.gpu).is_loading() {
                 stall.since = Instant::now();
             }
             lost.extend(left);
@@ -239,7 +244,7 @@ impl Watch {
         };
         let waited = stall.since.elapsed();
         lost.sort_unstable();
-        if !lost.is_empty() && waited >= 2 * TICK && !is_over() {
+        if !lost.is_empty() && stall.begun.elapsed() >= 2 * TICK && !is_over() {
             return Err(subject.lost_ranks(job, lost));
         }
         if waited >= job.limits.timeout() && !is_over() {

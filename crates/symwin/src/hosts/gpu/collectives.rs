@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use symwin_hal::gpu::nccl::Operation;
-use symwin_kernels::bridge::{Role, Rows, Span, widening};
+use symwin_kernels::bridge::{Role, Rows, Span, subtree, widening};
 
 use crate::gpu::bridge::{Call, Cut};
 use crate::signature::{Kind, Signature};
@@ -27,6 +27,8 @@ pub(super) struct Place<'a> {
     pub near: Range<usize>,
     pub rank: usize,
     pub size: usize,
+    /// Whether NCCL is left what it can do.
+    pub any_order: bool,
 }
 
 impl Place<'_> {
@@ -40,13 +42,13 @@ impl Place<'_> {
         if self.groups.iter().all(|group| group.len() == each) { each } else { 1 }
     }
 
-    /// Queues what follows the opening. `any_order` leaves to NCCL what it can do.
-    pub fn run(&self, call: &mut Call<'_>, any_order: bool) -> Result<()> {
+    /// Queues what follows the opening.
+    pub fn run(&self, call: &mut Call<'_>) -> Result<()> {
         let signature = call.request.signature;
         let is_empty = signature.count == 0 && signature.kind != Kind::UnevenAllToAll;
         match signature.kind {
             kind if is_empty || !(kind.reduces() || kind.moves()) => Ok(()),
-            _ if any_order && signature.suits_nccl() => call.native(self.rank),
+            _ if self.any_order && signature.suits_nccl() => call.native(self.rank),
             Kind::AllToAll | Kind::UnevenAllToAll => self.all_to_all(call),
             Kind::Gather | Kind::Scatter => {
                 let [from, to] = call.contiguous(false, false)?;
@@ -108,7 +110,7 @@ impl Place<'_> {
         let (request, size, rails) = (call.request, self.size, self.rails());
         let Signature { kind, dtype, op, root, .. } = request.signature;
         let (bytes, wider) = (request.signature.bytes(), widening(dtype.device_name(), op.name()));
-        let subtree = if rails.is_power_of_two() && rails >= wider { rails } else { 1 };
+        let subtree = subtree(dtype.device_name(), op.name(), rails);
         let areas = call.scratch(2 * AREA_BYTES).map(|at| [at, at + AREA_BYTES as u64])?;
         let round = |width: usize, ways| Round {
             place: self,

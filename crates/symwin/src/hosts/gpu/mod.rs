@@ -18,10 +18,11 @@ pub(crate) use self::linger::Lingering;
 use crate::bootstrap::{Bootstrap, on_rank};
 use crate::device_comm::Anchor;
 use crate::engine::{Message, Request};
-use crate::gpu::bridge::Bridge;
+use crate::gpu::bridge::{Bridge, Call};
 use crate::job::{Job, Patience};
 use crate::memory::Symmetric;
 use crate::plan::Topology;
+use crate::reduce_norm::NormCall;
 use crate::signature::{Kind, Signature};
 use crate::{Config, Result, Stream, View, gpu};
 
@@ -95,12 +96,33 @@ impl Engine {
     }
 
     pub fn run(&mut self, request: &Request<'_>) -> Result<()> {
+        self.call(request, |place, call| place.run(call))
+    }
+
+    /// Queues an `all_reduce_rms_norm` that has at least one row: the sum, and then the rest.
+    pub fn run_norm(
+        &mut self,
+        number: u64,
+        signature: Signature,
+        norm: &NormCall<'_>,
+    ) -> Result<()> {
+        Request::bare(number, signature, |bare| {
+            let request = Request { input: &norm.x, output: &norm.out, ..*bare };
+            self.call(&request, |place, call| call.sum_and_normalize(norm, |sum| place.run(sum)))
+        })
+    }
+
+    fn call(
+        &mut self,
+        request: &Request<'_>,
+        body: impl Fn(&Place<'_>, &mut Call<'_>) -> Result<()>,
+    ) -> Result<()> {
         self.bridge.flush(&mut self.local)?;
         self.with_puts(request.signature.kind, |engine| {
             let Self { job, local, host, bridge, any_order, .. } = engine;
-            let (rank, size) = (job.name(job.rank), job.whole_size());
-            let place = Place { groups: &host.groups, near: host.near(), rank, size };
-            bridge.call(local, request, |call| place.run(call, *any_order))
+            let (rank, size, any_order) = (job.name(job.rank), job.whole_size(), *any_order);
+            let place = Place { groups: &host.groups, near: host.near(), rank, size, any_order };
+            bridge.call(local, request, |call| body(&place, call))
         })
     }
 
