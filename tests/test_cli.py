@@ -86,7 +86,7 @@ def test_run_starts_and_stops_a_private_mps_daemon(tmp_path):
         ("starting no-such-program", "run -n 1 -- no-such-program"),
         ("a size is", "bench --sizes 1X"),
         ("whole number of float32", "bench --sizes 6"),
-        ("there are 4 experts", "bench experts --device cpu --experts 4"),
+        ("there are 4 experts", "bench experts --device cpu --num-experts 4"),
         ("not an architecture", "warm --arch hopper"),
     ],
 )
@@ -107,7 +107,7 @@ def test_bench_checks_and_times(operation):
 
 
 def test_bench_experts_checks_every_layout():
-    options = "bench experts -n 3 --device cpu --tokens 1,129 --hidden 200 --experts 10 --json"
+    options = "bench experts -n 3 --device cpu --tokens 1,129 --hidden 200 --num-experts 10 --json"
     rows = json.loads(cli(*options.split(), "--memory", "plain").stdout)
     layouts = ["expert_major", "expert_major", "rank_major", "grouped", "flat"]
     assert [(r["op"], r["layout"]) for r in rows] == [("experts", layout) for layout in layouts]

@@ -6,6 +6,7 @@ import errno
 import functools
 import os
 import struct
+import time
 
 import numpy as np
 import pytest

@@ -1,5 +1,8 @@
 """Communication between GPUs over symmetric windows, with the same bits on the CPU."""
 
+import importlib as _importlib
+import typing as _typing
+
 from symwin._errors import (
     Aborted,
     Closed,
@@ -36,6 +39,17 @@ from symwin._versions import LibraryInfo, VersionInfo, show_versions, version_in
 from symwin import peer  # after _native, which provides its other half
 from symwin._experts import BatchArray, ExpertBatch, Experts, Routing
 
+if _typing.TYPE_CHECKING:
+    from symwin import msg
+else:
+
+    def __getattr__(name: str) -> object:
+        """Messaging brings asyncio with it, so it is imported on first use."""
+        if name != "msg":
+            raise AttributeError(f"module 'symwin' has no attribute {name!r}")
+        return _importlib.import_module("symwin.msg")
+
+
 __all__ = [
     "Aborted",
     "Batch",
@@ -66,6 +80,7 @@ __all__ = [
     "WindowPart",
     "__version__",
     "init",
+    "msg",
     "peer",
     "rms_norm",
     "show_versions",

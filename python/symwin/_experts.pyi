@@ -51,8 +51,8 @@ class Experts:
     def dispatch_backward(
         self,
         routing: Routing,
-        tokens: object,
-        weights: object = None,
+        grad_tokens: object,
+        grad_weights: object = None,
         *,
         out: object = None,
         weights_out: object = None,

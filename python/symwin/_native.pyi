@@ -82,7 +82,7 @@ class Comm:
         *,
         eps: float = 1e-6,
         out: None = None,
-        scale: float = 1.0,
+        out_scale: float = 1.0,
         stream: object = None,
     ) -> _Array: ...
     @overload
@@ -94,7 +94,7 @@ class Comm:
         *,
         eps: float = 1e-6,
         out: _Array,
-        scale: float = 1.0,
+        out_scale: float = 1.0,
         stream: object = None,
     ) -> _Array: ...
     @overload

@@ -40,7 +40,7 @@ def check(rank, inputs, residual, weight, expected, scale=1.0, shift=0):
     guarded = [rank.guarded(a.ravel(), shift=shift) for a in (residual, np.zeros_like(expected[1]))]
     residual, out = (buffer.like(lambda view: view.reshape(shape)) for buffer, _ in guarded)
     x, weight = rank.array(inputs[rank.rank]), rank.array(weight)
-    rank.comm.all_reduce_rms_norm(x, residual, weight, eps=EPS, out=out, scale=scale)
+    rank.comm.all_reduce_rms_norm(x, residual, weight, eps=EPS, out=out, out_scale=scale)
     rank.sync()
     reference.assert_same_bits(residual.read(), expected[0])
     reference.assert_same_bits(out.read(), expected[1])
@@ -147,7 +147,7 @@ def test_bad_arguments_are_named_and_harmless(world):
             ((x[:, :8], residual[:1, :8], weight[:8]), {}, "and the residual 8 of float16"),
             (small, {"out": small[1]}, "output .* overlaps the residual"),
             (small, {"out": rank.array(np.ones(16, np.float32))}, "output 16 of float32"),
-            (small, {"scale": 0.0}, "the scale is 0"),
+            (small, {"out_scale": 0.0}, "out_scale is 0"),
         ]:
             with pytest.raises(symwin.InvalidArgument, match=message):
                 rank.comm.all_reduce_rms_norm(*arrays, **options)

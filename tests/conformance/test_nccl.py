@@ -10,7 +10,7 @@ import pytest
 
 import symwin
 from harness.collectives import COLLECTIVES, check
-from harness.rank import await_fault, meet_on_host
+from harness.rank import await_fault, die_among, meet_on_host
 from harness.reference import assert_same_bits, bits, reduce, sample
 from harness.workers import Workers
 
@@ -151,6 +151,28 @@ def test_a_death_ends_the_kernels_of_nccl(world):
             return caught.value.ranks, comm.lost, comm.all_reduce(x.write(1)).read()[0]
 
     assert outcomes == [([2], [2], 2), ([2], [2], 2), -9]
+
+
+@across_hosts
+def test_a_death_ends_a_started_message_that_nobody_waits_for(world, tmp_path):
+    if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
+        pytest.skip("killing a client can wedge the MPS server")
+
+    @world.ranks(2, timeout=600.0)
+    def outcomes(r):
+        x = r.array(numbers(8))
+        r.comm.send(x, 0) if r.rank else r.comm.recv(x, 1)
+        r.sync()
+        started = r.rank or r.comm.irecv(x, 1)
+        die_among(tmp_path, r, [1])
+        while not is_poisoned(x):
+            time.sleep(0.05)
+        with pytest.raises(symwin.PeerLost) as caught:
+            started.wait(stream=r.stream)
+            r.sync()
+        return caught.value.ranks
+
+    assert outcomes == [[1], -9]
 
 
 @across_hosts

@@ -149,5 +149,6 @@ int main(void) {
   REQUIRE(symwin_size(comm) == 3 && symwin_device(comm) == -1);
   collectives(comm, rank), dtypes(comm), one_sided(comm, rank), faults(comm, rank);
   OK(symwin_close(comm));
+  if (symwin_handle_version() != SYMWIN_HANDLE_VERSION) return 1;
   printf("%s\n", symwin_version());
 }

@@ -164,13 +164,13 @@ async def test_put_and_get():
     memory, got = np.zeros(8, np.uint8), np.zeros((2, 2), np.uint8)
     async with msg.Worker() as worker, pair(worker) as (a, _):
         with worker.expose(memory) as region, await a.attach(region.key) as remote:
-            await remote.put(b"\1\2\3", 4)
+            await remote.put(b"\1\2\3", offset_bytes=4)
             await a.flush()
             assert memory.tolist() == [0, 0, 0, 0, 1, 2, 3, 0]
-            await remote.get(got[:, 1], 5)
+            await remote.get(got[:, 1], offset_bytes=5)
             assert got.tolist() == [[0, 2], [0, 3]]
             with pytest.raises(symwin.InvalidArgument, match="outside a region of 8"):
-                await remote.put(b"xx", 7)
+                await remote.put(b"xx", offset_bytes=7)
         with pytest.raises(symwin.Closed):
             await remote.put(b"x")
         with pytest.raises(symwin.InvalidArgument, match="contiguous"):

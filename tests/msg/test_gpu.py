@@ -111,9 +111,9 @@ async def test_put_and_get_on_device_memory(libraries):
     memory, got = cupy.zeros(MIB + 1, "uint8"), cupy.zeros(MIB, "uint8")
     async with pair() as (a, _):
         with msg.default_worker().expose(memory) as region, await a.attach(region.key) as remote:
-            await remote.put(cupy.asarray(pattern(MIB)), 1)
+            await remote.put(cupy.asarray(pattern(MIB)), offset_bytes=1)
             await a.flush()
-            await remote.get(got, 1)
+            await remote.get(got, offset_bytes=1)
     assert np.array_equal(got.get(), pattern(MIB)) and bool((memory[1:] == got).all())
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -40,6 +41,11 @@ async def test_every_size_comes_back_over_the_transport_asked_for(ucx):
             over_tcp = {lane.startswith("tcp/") for lane in endpoint.transports}
             assert over_tcp == {ucx["TLS"] == "tcp"}
         assert await peer.output() == ""
+
+
+def test_importing_symwin_is_enough():
+    program = "import symwin, sys; assert 'asyncio' not in sys.modules; symwin.msg.listen"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 async def test_local_peers_share_memory_by_default():

@@ -73,9 +73,9 @@ def test_put_and_get(play):
         memory, got = r.array(np.zeros(MIB + 1, np.uint8)), r.memory(MIB)
         async with pair() as (a, _):
             with msg.default_worker().expose(memory) as region, await a.attach(region.key) as far:
-                await far.put(r.array(pattern(MIB)), 1)
+                await far.put(r.array(pattern(MIB)), offset_bytes=1)
                 await a.flush()
-                await far.get(got, 1)
+                await far.get(got, offset_bytes=1)
         assert np.array_equal(got.read(), pattern(MIB))
         assert np.array_equal(memory.read()[1:], pattern(MIB))
 

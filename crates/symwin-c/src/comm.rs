@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
-use symwin::{Device, Error, Handle, Result, Stream, UniqueId};
+use symwin::{Control, Device, Error, Result, Stream, UniqueId};
 
 use crate::arguments::{Settings, boxed, config, duration, give, index, list, object};
 use crate::{export, invalid};
@@ -49,7 +49,7 @@ impl Shared {
 
 pub struct Comm {
     pub shared: Shared,
-    handle: Handle,
+    handle: Control,
     rank: usize,
     size: usize,
     device: Device,
@@ -57,7 +57,8 @@ pub struct Comm {
 
 impl Comm {
     fn wrap(comm: symwin::Comm) -> *mut Self {
-        let (handle, rank, size, device) = (comm.handle(), comm.rank(), comm.size(), comm.device());
+        let (handle, rank, size, device) =
+            (comm.control(), comm.rank(), comm.size(), comm.device());
         boxed(Self { shared: Shared(Arc::new(Mutex::new(Some(comm)))), handle, rank, size, device })
     }
 

@@ -45,6 +45,11 @@ pub fn guard(name: &str, body: impl FnOnce() -> Result<()>) -> c_int {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn symwin_handle_version() -> c_int {
+    symwin::DeviceHandle::VERSION.into()
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn symwin_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }

@@ -49,7 +49,7 @@ pub fn main(arguments: &Arguments) -> Result<()> {
     let work = Mutex::new(
         targets.iter().flat_map(|target| programs.iter().map(move |&program| (program, target))),
     );
-    let worker = || {
+    let worker = || -> Result<()> {
         while let Some((program, &target)) = work.lock().ok().and_then(|mut work| work.next()) {
             Compiler::of(target.vendor())?.cubin(program, &jit::target(target))?;
             progress.inc(1);

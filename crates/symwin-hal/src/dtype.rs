@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use crate::Error;
 
+// `symwin.h` numbers the values in this order, so new ones go last.
 macro_rules! named_enum {
     ($(#[$doc:meta])* $what:literal $type:ident { $($(#[$about:meta])* $variant:ident = $name:literal,)* }) => {
         $(#[$doc])*

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 /// The result of a symwin call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, with the values involved.
+/// What went wrong, with the values involved. Its serialised form is for the ranks of one job, and
+/// may change between releases.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {

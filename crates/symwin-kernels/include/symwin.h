@@ -19,37 +19,47 @@
 extern "C" {
 #endif
 
+/* Later releases may add values to these three. */
 typedef enum symwin_status {
-  SYMWIN_OK,
-  SYMWIN_INVALID_ARGUMENT,
-  SYMWIN_MISMATCH,
-  SYMWIN_TIMEOUT,
-  SYMWIN_PEER_LOST,
-  SYMWIN_ABORTED,
-  SYMWIN_CLOSED,
-  SYMWIN_TRUNCATED,
-  SYMWIN_UNSUPPORTED,
-  SYMWIN_MISSING_LIBRARY,
-  SYMWIN_NATIVE,
-  SYMWIN_INTERNAL
+  SYMWIN_OK = 0,
+  SYMWIN_INVALID_ARGUMENT = 1,
+  SYMWIN_MISMATCH = 2,
+  SYMWIN_TIMEOUT = 3,
+  SYMWIN_PEER_LOST = 4,
+  SYMWIN_ABORTED = 5,
+  SYMWIN_CLOSED = 6,
+  SYMWIN_TRUNCATED = 7,
+  SYMWIN_UNSUPPORTED = 8,
+  SYMWIN_MISSING_LIBRARY = 9,
+  SYMWIN_NATIVE = 10,
+  SYMWIN_INTERNAL = 11,
+  SYMWIN_STATUS_MAX_ENUM = 0x7fffffff
 } symwin_status;
 
 typedef enum symwin_dtype {
-  SYMWIN_INT8,
-  SYMWIN_UINT8,
-  SYMWIN_INT32,
-  SYMWIN_UINT32,
-  SYMWIN_INT64,
-  SYMWIN_UINT64,
-  SYMWIN_FLOAT16,
-  SYMWIN_BFLOAT16,
-  SYMWIN_FLOAT32,
-  SYMWIN_FLOAT64,
-  SYMWIN_FLOAT8_E4M3FN,
-  SYMWIN_FLOAT8_E5M2
+  SYMWIN_INT8 = 0,
+  SYMWIN_UINT8 = 1,
+  SYMWIN_INT32 = 2,
+  SYMWIN_UINT32 = 3,
+  SYMWIN_INT64 = 4,
+  SYMWIN_UINT64 = 5,
+  SYMWIN_FLOAT16 = 6,
+  SYMWIN_BFLOAT16 = 7,
+  SYMWIN_FLOAT32 = 8,
+  SYMWIN_FLOAT64 = 9,
+  SYMWIN_FLOAT8_E4M3FN = 10,
+  SYMWIN_FLOAT8_E5M2 = 11,
+  SYMWIN_DTYPE_MAX_ENUM = 0x7fffffff
 } symwin_dtype;
 
-typedef enum symwin_op { SYMWIN_SUM, SYMWIN_PROD, SYMWIN_MIN, SYMWIN_MAX, SYMWIN_AVG } symwin_op;
+typedef enum symwin_op {
+  SYMWIN_SUM = 0,
+  SYMWIN_PROD = 1,
+  SYMWIN_MIN = 2,
+  SYMWIN_MAX = 3,
+  SYMWIN_AVG = 4,
+  SYMWIN_OP_MAX_ENUM = 0x7fffffff
+} symwin_op;
 
 typedef struct symwin_comm symwin_comm;
 typedef struct symwin_window symwin_window;
@@ -65,7 +75,7 @@ typedef struct symwin_id {
 /* Start from SYMWIN_CONFIG_INIT. A field that is zero keeps its default. */
 typedef struct symwin_config {
   size_t size;         /* of this struct, so that it can grow */
-  const char* device;  /* "cpu", "cuda" or "cuda:N" */
+  const char* device;  /* "cpu", "cuda", "cuda:N", "hip" or "hip:N" */
   const char* name;    /* what errors and warnings begin with */
   double timeout;      /* in seconds */
   double host_timeout; /* the seconds for which a rank on another host may be silent */
@@ -75,6 +85,8 @@ typedef struct symwin_config {
 #define SYMWIN_CONFIG_INIT {sizeof(symwin_config), NULL, NULL, 0, 0, 0, 0}
 
 const char* symwin_version(void);
+/* That of the handles that it gives. A kernel works with them if it is its SYMWIN_HANDLE_VERSION. */
+int symwin_handle_version(void);
 /* The calling thread's last error: its message, and the ranks at fault. Both last until its next. */
 const char* symwin_last_error(void);
 const int* symwin_last_error_ranks(int* count);

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use symwin_hal::gpu::Stream;
 use symwin_hal::{Error, Result};
 
 /// Where bytes live.
@@ -48,10 +49,17 @@ impl Span {
         Self { address, len, memory: Memory::Host, device: 0, stream: 0 }
     }
 
-    /// `len` bytes on GPU number `device`. A call that takes the buffer first waits for the work
-    /// queued on `stream`, a `CUstream` or `hipStream_t`, where 0 is the default stream.
-    pub fn device(memory: Memory, device: u32, address: usize, len: usize, stream: usize) -> Self {
-        Self { address: address as *mut u8, len, memory, device, stream }
+    /// `len` bytes on GPU number `ordinal`. A call that takes the buffer first waits for the work
+    /// queued on `stream`.
+    pub fn device(
+        memory: Memory,
+        ordinal: usize,
+        address: *mut u8,
+        len: usize,
+        stream: Stream,
+    ) -> Self {
+        let device = ordinal.try_into().unwrap_or(u32::MAX);
+        Self { address, len, memory, device, stream: stream.as_raw() }
     }
 
     pub(crate) fn of(bytes: &[u8]) -> Self {

@@ -135,12 +135,12 @@ impl Endpoint {
     /// of the stream is [`Error::Closed`].
     ///
     /// Cancel safe: no byte is lost.
-    pub async fn read<B: BufferMut>(&self, buffer: B) -> Result<(B, usize)> {
+    pub async fn read_into<B: BufferMut>(&self, buffer: B) -> Result<(B, usize)> {
         self.read_at_least(buffer, 1).await
     }
 
     /// Fills `buffer` from the stream. If the stream ends short of that, its last bytes stay for
-    /// [`read`](Self::read).
+    /// [`read_into`](Self::read_into).
     ///
     /// Cancel safe: no byte is lost.
     pub async fn read_exact<B: BufferMut>(&self, buffer: B) -> Result<B> {

@@ -5,7 +5,8 @@
 //! makes it a blocking call. UCX 1.18 or newer is loaded on first use.
 //!
 //! ```
-//! use symwin_msg::{Wait, Worker};
+//! # mod symwin { pub use symwin_msg as msg; }
+//! use symwin::msg::{Wait, Worker};
 //!
 //! let worker = Worker::new()?;
 //! let listener = worker.listen("127.0.0.1:0")?;

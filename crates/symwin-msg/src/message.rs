@@ -62,11 +62,11 @@ impl Message {
         self.take().read().await
     }
 
-    /// Reads all frames, end to end, into the start of `buffer`.
+    /// Reads all frames, end to end, into the start of `buffer`, and gives their length.
     ///
     /// A buffer that is too short gets [`Error::Truncated`], and the message is discarded.
-    pub async fn read_into<B: BufferMut>(mut self, buffer: B) -> Result<B> {
-        self.take().read_into(buffer).await.map(|(buffer, _)| buffer)
+    pub async fn read_into<B: BufferMut>(mut self, buffer: B) -> Result<(B, usize)> {
+        self.take().read_into(buffer).await
     }
 
     /// Reads each frame into the start of its own buffer, which may be in any memory.
@@ -82,7 +82,7 @@ impl Message {
         let spans: Vec<_> = buffers.iter_mut().map(B::span_mut).collect();
         let mut pairs = frames.iter().zip(&spans);
         let claim =
-            pairs.try_fold(self.take(), |claim, (frame, &span)| claim.fit(frame.len, span))?;
+            pairs.try_fold(self.take(), |claim, (frame, &span)| claim.fit(frame.nbytes, span))?;
         // SAFETY: the buffers keep their spans writable, and each frame fits.
         unsafe { claim.read_to(Target::Frames(&spans), buffers) }.await
     }

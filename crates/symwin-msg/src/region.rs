@@ -37,14 +37,14 @@ impl Region {
     }
 
     /// Copies bytes out of the region, from `offset` on.
-    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+    pub fn read(&self, into: &mut [u8], offset: usize) -> Result<()> {
         let from = self.exposed.span.range(offset, into.len())?;
         // SAFETY: the range is inside the buffer, to which no reference exists.
         unsafe { device::copy(from, Span::host(into.as_mut_ptr(), into.len())) }
     }
 
     /// Copies `bytes` into the region at `offset`.
-    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+    pub fn write(&mut self, bytes: &[u8], offset: usize) -> Result<()> {
         let to = self.exposed.span.range(offset, bytes.len())?;
         // SAFETY: the range is inside the buffer, to which no reference exists.
         unsafe { device::copy(Span::of(bytes), to) }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
-use symwin::{Batch, Comm, Error, Handle, Result};
+use symwin::{Batch, Comm, Control, Error, Result};
 
 use crate::collective::Operator;
 use crate::lock;
@@ -22,7 +22,7 @@ pub struct Rank {
     pub rank: usize,
     pub size: usize,
     pub ordinal: usize,
-    pub handle: Handle,
+    pub handle: Control,
     /// Whether the caller has been given the communicator's fault.
     reported: AtomicBool,
     /// `None` once destroyed, for a thread that had already looked it up.
@@ -76,7 +76,7 @@ impl Key {
 impl Rank {
     pub fn adopt(comm: Comm) -> Key {
         let ordinal = comm.device().ordinal().unwrap_or_default();
-        let (key, rank, size, handle) = (Key::fresh(), comm.rank(), comm.size(), comm.handle());
+        let (key, rank, size, handle) = (Key::fresh(), comm.rank(), comm.size(), comm.control());
         let (comm, reported, owned) = (Mutex::new(Some(comm)), false.into(), Mutex::default());
         let rank = Self { key, rank, size, ordinal, handle, reported, comm, owned };
         lock(&RANKS).insert(key, Arc::new(rank));

@@ -93,13 +93,11 @@ impl Kernel {
         shared_bytes: i64,
         stream: Option<Object<'py>>,
     ) -> PyResult<()> {
-        let geometry = Geometry {
-            grid: triple("grid", &grid)?,
-            block: triple("block", &block)?,
-            cluster: cluster.map_or(Ok([1; 3]), |cluster| triple("cluster", &cluster))?,
-            shared_bytes: (shared_bytes.try_into())
-                .map_err(|_| invalid!("shared_bytes is {shared_bytes}, which no GPU has"))?,
-        };
+        let refuse = |_| invalid!("shared_bytes is {shared_bytes}, which no GPU has");
+        let mut geometry =
+            Geometry::new(1, 1).with_shared(shared_bytes.try_into().map_err(refuse)?);
+        (geometry.grid, geometry.block) = (triple("grid", &grid)?, triple("block", &block)?);
+        geometry.cluster = cluster.map_or(Ok([1; 3]), |cluster| triple("cluster", &cluster))?;
         let (py, mut streams) = (arguments.py(), Streams::new(stream)?);
         let values = arguments.iter().map(|argument| self.argument(&argument, &mut streams));
         let values = values.collect::<PyResult<Vec<_>>>()?;

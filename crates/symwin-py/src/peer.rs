@@ -1,14 +1,16 @@
 //! The native half of `symwin.peer`.
 
+use std::any::Any;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyDict, PyTuple};
-use symwin::peer::{self, EventHandle, Exporter, Handle, MemoryHandle};
-use symwin::{DType, Device, Error};
+use pyo3::types::PyTuple;
+use symwin::peer::{self, EventHandle, Exporter, IpcHandle, MemoryHandle};
+use symwin::{DType, Device, Error, View};
 
-use crate::array::{self, dlpack, interface};
+use crate::array;
+use crate::array::lend::{Lender, array_protocols};
 use crate::error::{detached, invalid, raise};
 use crate::options::{self, gpu, index};
 use crate::rows::Streams;
@@ -21,7 +23,7 @@ fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Object<'py>> {
 }
 
 /// The driver's bytes, in `field`, and the exporter of a handle of the class `name`.
-fn read(handle: &Object<'_>, name: &str, field: &str) -> PyResult<(Handle, Option<Exporter>)> {
+fn read(handle: &Object<'_>, name: &str, field: &str) -> PyResult<(IpcHandle, Option<Exporter>)> {
     if !handle.is_instance(&class(handle.py(), name)?)? {
         return Err(invalid!(
             "the handle must be of the class {name}, not {}",
@@ -29,8 +31,8 @@ fn read(handle: &Object<'_>, name: &str, field: &str) -> PyResult<(Handle, Optio
         ));
     }
     let (bytes, exporter) = (handle.getattr(field)?, handle.getattr("exporter")?);
-    let refuse = |_| invalid!("an IPC handle is {} bytes, not {bytes:?}", Handle::BYTES);
-    let bytes = Handle::from_bytes(&bytes.extract::<PyBackedBytes>().map_err(refuse)?);
+    let refuse = |_| invalid!("an IPC handle is {} bytes, not {bytes:?}", IpcHandle::BYTES);
+    let bytes = IpcHandle::from_bytes(&bytes.extract::<PyBackedBytes>().map_err(refuse)?);
     let refuse = |_| invalid!("{exporter:?} does not name an exporter");
     Ok((bytes.map_err(raise)?, exporter.extract::<Option<u128>>().map_err(refuse)?.map(Exporter)))
 }
@@ -128,20 +130,24 @@ fn open(handle: Object<'_>, device: Option<Object<'_>>) -> PyResult<Memory> {
     Ok(Memory { memory: Mutex::new(Some(memory.into())), shape, dtype, device })
 }
 
+impl Lender for Memory {
+    fn form(&self) -> (&[usize], DType, Device) {
+        (&self.shape, self.dtype, self.device)
+    }
+
+    fn lend<T>(
+        &self,
+        borrow: impl FnOnce(&View<'_>, Box<dyn Any + Send>) -> PyResult<T>,
+    ) -> PyResult<T> {
+        let memory = self.get()?;
+        borrow(&memory.view(), Box::new(memory.clone()))
+    }
+}
+
+array_protocols!(Memory);
+
 #[pymethods]
 impl Memory {
-    /// Its shape.
-    #[getter]
-    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, &self.shape)
-    }
-
-    /// The name of the elements' type.
-    #[getter]
-    fn dtype(&self) -> &'static str {
-        self.dtype.name()
-    }
-
     /// Lets go of the memory. Arrays made from it by DLPack keep it mapped while they live.
     fn close(&self, py: Python<'_>) {
         let memory = self.memory.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -155,31 +161,6 @@ impl Memory {
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, _exception: Bound<'_, PyTuple>) {
         self.close(_exception.py());
-    }
-
-    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
-    fn __dlpack__<'py>(
-        &self,
-        py: Python<'py>,
-        stream: Option<Object<'py>>,
-        max_version: Option<(u32, u32)>,
-        dl_device: Option<(i32, i32)>,
-        copy: Option<bool>,
-    ) -> PyResult<Object<'py>> {
-        // The work to wait for is the exporter's, which only an event can tell of.
-        drop(stream);
-        let versioned = dlpack::negotiate(self.device, max_version, dl_device, copy)?;
-        let memory = self.get()?;
-        dlpack::export(py, &memory.view(), &self.shape, Box::new(memory.clone()), versioned)
-    }
-
-    fn __dlpack_device__(&self) -> (i32, i32) {
-        dlpack::device_code(self.device).into()
-    }
-
-    #[getter]
-    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        interface::export(py, &self.get()?.view(), &self.shape)
     }
 
     fn __repr__(&self) -> String {

@@ -1,13 +1,14 @@
 //! `symwin.Window`, and the parts of it that other libraries can wrap.
 
+use std::any::Any;
 use std::sync::Arc;
 
-use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyTuple};
-use symwin::{Device, RawWindow, View};
+use pyo3::types::{PyBytes, PyTuple};
+use symwin::{DType, Device, RawWindow, View};
 
-use crate::array::{Held, dlpack, interface};
+use crate::array::Held;
+use crate::array::lend::{Lender, array_protocols};
 use crate::comm::Comm;
 use crate::error::{invalid, raise};
 use crate::options::index;
@@ -145,65 +146,26 @@ impl WindowPart {
     fn view(&self) -> PyResult<View<'_>> {
         self.window.peer(self.rank).map_err(raise)
     }
+}
 
-    fn interface<'py>(&self, py: Python<'py>, on_cpu: bool) -> PyResult<Bound<'py, PyDict>> {
-        let view = self.view()?;
-        if (view.device() == Device::Cpu) != on_cpu {
-            return Err(PyAttributeError::new_err(format!("the window is on {}", view.device())));
-        }
-        interface::export(py, &view, self.window.shape())
+impl Lender for WindowPart {
+    fn form(&self) -> (&[usize], DType, Device) {
+        let local = self.window.local();
+        (self.window.shape(), local.dtype(), local.device())
+    }
+
+    fn lend<T>(
+        &self,
+        borrow: impl FnOnce(&View<'_>, Box<dyn Any + Send>) -> PyResult<T>,
+    ) -> PyResult<T> {
+        borrow(&self.view()?, Box::new(self.window.clone()))
     }
 }
 
+array_protocols!(WindowPart);
+
 #[pymethods]
 impl WindowPart {
-    /// Its shape.
-    #[getter]
-    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.window.shape())
-    }
-
-    /// The name of the elements' type.
-    #[getter]
-    fn dtype(&self) -> &'static str {
-        self.window.local().dtype().name()
-    }
-
-    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
-    fn __dlpack__<'py>(
-        &self,
-        py: Python<'py>,
-        stream: Option<Bound<'py, PyAny>>,
-        max_version: Option<(u32, u32)>,
-        dl_device: Option<(i32, i32)>,
-        copy: Option<bool>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        // A window is ready when it is made. Later work on it is on the caller's own streams.
-        drop(stream);
-        let versioned = dlpack::negotiate(self.view()?.device(), max_version, dl_device, copy)?;
-        dlpack::export(
-            py,
-            &self.view()?,
-            self.window.shape(),
-            Box::new(self.window.clone()),
-            versioned,
-        )
-    }
-
-    fn __dlpack_device__(&self) -> (i32, i32) {
-        dlpack::device_code(self.window.local().device()).into()
-    }
-
-    #[getter]
-    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        self.interface(py, true)
-    }
-
-    #[getter]
-    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        self.interface(py, false)
-    }
-
     fn __repr__(&self) -> String {
         format!("<the part of rank {} of {:?}>", self.rank, self.window.raw)
     }

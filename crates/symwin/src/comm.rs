@@ -2,15 +2,13 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::blame::{listed, unanimous};
+use crate::blame::unanimous;
 use crate::bootstrap::Bootstrap;
 use crate::bootstrap::launcher::Place;
-use crate::config::checked_timeout;
 use crate::engine::{Engine, Request};
 use crate::job::{Job, Patience, Subject};
 use crate::memory::Windows;
@@ -47,10 +45,6 @@ pub struct Comm {
     /// Whether it has been shrunk.
     pub(crate) ended: bool,
 }
-
-/// Lets other threads watch and abort a [`Comm`], even while it waits.
-#[derive(Clone)]
-pub struct Handle(Arc<Job>);
 
 impl Comm {
     /// Collective. Joins the job `id` as `rank` of `size`.
@@ -149,11 +143,6 @@ impl Comm {
     /// On a GPU, errors also count each replay of a captured call, and this does not.
     pub fn calls(&self) -> u64 {
         self.calls
-    }
-
-    /// A handle for the timeout and for aborting, which other threads may hold.
-    pub fn handle(&self) -> Handle {
-        Handle(self.job.clone())
     }
 
     /// Sets the stream of later GPU calls. `None`, the default, is a stream of the communicator's
@@ -355,46 +344,8 @@ pub(crate) fn check_place(rank: usize, size: usize, across_hosts: bool) -> Resul
     Ok(())
 }
 
-impl Handle {
-    /// How long any one wait may last.
-    pub fn timeout(&self) -> Duration {
-        self.0.limits.timeout()
-    }
-
-    /// Changes the timeout of this rank, for waits that are under way too.
-    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
-        checked_timeout(timeout).map(|timeout| self.0.limits.set_timeout(timeout))
-    }
-
-    /// The communicator's fault, without waiting. It also tells of a dead rank that no call has
-    /// needed yet.
-    pub fn poll(&self) -> Result<()> {
-        self.0.check()?;
-        let dead = self.0.dead_anywhere();
-        if dead.is_empty() {
-            return Ok(());
-        }
-        let or_silent = if self.0.world.is_some() { " or fell silent" } else { "" };
-        let message = format!("the process of {} ended{or_silent}", listed(&dead));
-        Err(Error::PeerLost { ranks: dead, message })
-    }
-
-    /// Fails the communicator on every rank, and ends their waits, on the host and in kernels.
-    /// This rank gets [`Error::Aborted`], and the others [`Error::PeerLost`].
-    pub fn abort(&self) {
-        self.0.aborts.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        self.0.fail(Error::Aborted("the communicator was aborted".into()));
-    }
-}
-
 impl std::fmt::Debug for Comm {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Comm(rank={}, size={}, device={})", self.rank(), self.size(), self.device)
-    }
-}
-
-impl std::fmt::Debug for Handle {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Handle(rank={}, size={})", self.0.name(self.0.rank), self.0.whole_size())
     }
 }

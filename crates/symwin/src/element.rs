@@ -5,11 +5,11 @@ use bytemuck::{Pod, Zeroable};
 use crate::{DType, bf16, f16};
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Pod {}
 }
 
 /// A type that collectives can carry.
-pub trait Element: Pod + Send + Sync + sealed::Sealed {
+pub trait Element: Copy + Send + Sync + sealed::Sealed {
     /// Its name at run time.
     const DTYPE: DType;
 }

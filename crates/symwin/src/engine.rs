@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::blame::unanimous;
 use crate::bootstrap::Bootstrap;
 use crate::call::Scale;
-use crate::device_comm::Anchor;
+use crate::handle::Anchor;
 use crate::hosts::gpu::islands::{Island, start_apart};
 use crate::job::{Job, Lifeline, Limits, Patience, Process};
 use crate::memory::{Symmetric, Windows};

@@ -20,6 +20,9 @@
 //!
 //! No wait is endless, ranks that disagree get an [`Error`] that names them, and a reduction gives
 //! the same bits whatever the device, the size of the message or the kind of memory.
+//!
+//! [`struct@f16`] and [`bf16`] are those of `half` 2. Items that this documentation hides serve symwin's
+//! own crates, and may change in any release.
 
 mod array;
 mod batch;
@@ -29,12 +32,15 @@ mod call;
 mod collective;
 mod comm;
 mod config;
+mod control;
 mod cpu;
+mod creation;
 mod device;
 mod device_comm;
 mod element;
 mod engine;
 mod gpu;
+mod handle;
 mod hosts;
 mod job;
 mod kernel;
@@ -52,6 +58,7 @@ mod shrink;
 mod signal;
 mod signature;
 mod spans;
+mod stats;
 mod transfer;
 mod view;
 mod window;
@@ -60,20 +67,23 @@ pub use array::Array;
 pub use batch::Batch;
 pub use bootstrap::UniqueId;
 pub use call::{Call, Reduction};
-pub use comm::{Comm, Handle};
+pub use comm::Comm;
 pub use config::Config;
+pub use control::Control;
 #[doc(hidden)]
 pub use cpu::interpreter;
+pub use creation::Creation;
 pub use device::Device;
-pub use device_comm::{DeviceComm, DeviceHandle, Resources};
+pub use device_comm::{DeviceComm, Resources};
 pub use element::{Element, F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
+pub use handle::DeviceHandle;
 pub use kernel::Kernel;
-pub use lifecycle::{Creation, MemoryStats, NetworkStats};
 pub use reduce_norm::RmsNorm;
 pub use rows::{rms_norm, softmax};
 pub use shrink::Shrunk;
 pub use signal::{Signal, Signals};
+pub use stats::{MemoryStats, NetworkStats};
 pub use symwin_hal::gpu::{Geometry, Stream};
 pub use symwin_hal::{DType, Error, Op, Result};
 #[doc(inline)]

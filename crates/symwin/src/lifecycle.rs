@@ -1,83 +1,15 @@
-//! New communicators from old ones, creation in the background, and giving memory back.
+//! New communicators from old ones, and giving memory back.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::blame::listed;
-use crate::engine::Engine;
 use crate::job::Subject;
 use crate::signature::{Kind, Signature};
 use crate::{Comm, Config, Error, MAX_RANKS, Result, UniqueId, invalid};
 
-/// A communicator that is being made in the background. Dropping it gives up.
-#[derive(Debug)]
-pub struct Creation {
-    thread: JoinHandle<Result<Comm>>,
-    _wanted: Arc<()>,
-}
-
-impl Creation {
-    /// Whether [`wait`](Self::wait) would return at once.
-    pub fn is_done(&self) -> bool {
-        self.thread.is_finished()
-    }
-
-    /// Waits for the communicator, at most until its timeout.
-    pub fn wait(self) -> Result<Comm> {
-        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    }
-}
-
-/// The memory that one rank holds for a communicator, in bytes, on the communicator's device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct MemoryStats {
-    /// The collectives' scratch, which [`Comm::suspend`] gives back.
-    pub scratch: usize,
-    /// The scratch that is given back now.
-    pub suspended: usize,
-    /// The buffers of send and receive, which stay since they may hold messages.
-    pub persistent: usize,
-    /// This rank's parts of the live windows.
-    pub windows: usize,
-}
-
-/// What one rank has done between hosts. On one host it is all zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct NetworkStats {
-    /// The bytes that it has sent to other hosts, without UCX's headers. Of what a GPU has queued
-    /// for NCCL, it leaves out the replays of graphs and the data of NCCL's own collectives.
-    pub sent_bytes: u64,
-    /// The ranks that it has a connection to. One counts twice if both UCX and NCCL reach it.
-    pub connections: usize,
-}
-
 impl Comm {
-    /// Collective. Like [`new`](Self::new), but returns at once, so that one thread can make
-    /// several ranks, or do other work while the others come.
-    pub fn begin(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Creation> {
-        crate::comm::check_place(rank, size, id.lobby().is_some())?;
-        let (id, config, wanted) = (*id, config.clone(), Arc::new(()));
-        let handle = Arc::downgrade(&wanted);
-        let create = move || {
-            // The communicator keeps this check, which does nothing once it has been made.
-            let making = Arc::new(handle);
-            let watch = Arc::downgrade(&making);
-            let abandoned =
-                move || watch.upgrade().is_some_and(|handle| handle.strong_count() == 0);
-            let comm = Self::new(&id, rank, size, &config.clone().also_interrupt(abandoned));
-            comm.map(|comm| Self { config, ..comm })
-        };
-        let thread = std::thread::Builder::new().spawn(create);
-        Ok(Creation {
-            thread: thread.map_err(|error| Error::os("starting a thread", error))?,
-            _wanted: wanted,
-        })
-    }
-
     /// For `symwin doctor`: this process's local rank, if a launcher has started it with others.
     #[doc(hidden)]
     pub fn launched_as() -> Result<Option<usize>> {
@@ -209,30 +141,6 @@ impl Comm {
         })??;
         self.suspended = false;
         Ok(())
-    }
-
-    /// What this rank has done between hosts.
-    pub fn network_stats(&self) -> NetworkStats {
-        let Some(engine) = self.engine.hosts() else { return NetworkStats::default() };
-        let (sent_bytes, connections) = engine.traffic();
-        let (through_nccl, peers) = match &self.engine {
-            Engine::GpuHosts(engine) => engine.bridge.traffic(),
-            _ => (0, 0),
-        };
-        let sent_bytes = sent_bytes + engine.ferried_bytes() + through_nccl;
-        NetworkStats { sent_bytes, connections: connections + peers }
-    }
-
-    /// The memory that this rank holds.
-    pub fn memory_stats(&self) -> MemoryStats {
-        let (scratch, persistent) = self.engine.memory();
-        let suspended = if self.suspended { scratch } else { 0 };
-        MemoryStats {
-            scratch: scratch - suspended,
-            suspended,
-            persistent,
-            windows: self.windows.bytes(),
-        }
     }
 }
 

@@ -16,7 +16,7 @@ pub use symwin_hal::gpu::Link;
 use symwin_hal::gpu::{self, Gpu};
 
 pub use crate::gpu::exporter::Exporter;
-pub use crate::gpu::ipc::{Event, EventHandle, Handle, Memory, MemoryHandle, export, open};
+pub use crate::gpu::ipc::{Event, EventHandle, IpcHandle, Memory, MemoryHandle, export, open};
 use crate::{Device, Error, Result, Stream, View, ViewMut, invalid};
 
 /// The numbers of two different GPUs.

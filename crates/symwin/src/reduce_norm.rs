@@ -27,7 +27,7 @@ impl<'a> RmsNorm<'a> {
 
     /// Multiplies the result by `1 / scale` before it is rounded, as for an fp8 output.
     #[must_use]
-    pub fn scaled(self, scale: f32) -> Self {
+    pub fn out_scale(self, scale: f32) -> Self {
         Self { scale, ..self }
     }
 }
@@ -69,7 +69,7 @@ impl NormCall<'_> {
             ));
         }
         if !(*scale > 0.0 && scale.is_normal()) {
-            return Err(invalid!("the scale is {scale}, and must be positive and finite"));
+            return Err(invalid!("out_scale is {scale}, and must be positive and finite"));
         }
         for (role, view, other) in
             [("residual", residual, x.dtype()), ("output", out, DType::F8E4M3)]

@@ -190,7 +190,7 @@ impl Comm {
                 Ok((mapping.base().expose_provenance() + offset, Box::new(mapping)))
             }
             (Offer::Allocation { handle, offset }, _) => {
-                let (allocation, offset_bytes) = (ipc::Handle::from_bytes(handle)?, *offset);
+                let (allocation, offset_bytes) = (ipc::IpcHandle::from_bytes(handle)?, *offset);
                 // The exchange that follows tells if the exporter has gone.
                 let handle = ipc::MemoryHandle { allocation, offset_bytes, bytes, exporter: None };
                 // SAFETY: whoever registers a buffer keeps it.

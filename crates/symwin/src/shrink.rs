@@ -10,7 +10,7 @@ use crate::job::Job;
 use crate::job::roll::ATTEMPTS;
 use crate::{Comm, Config, Error, Result, UniqueId, invalid};
 
-/// What [`Comm::shrink`] gives. Every survivor gets the same `lost` and `completed`.
+/// What [`Comm::shrink`] gives. Every survivor gets the same `lost` and `last_completed`.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Shrunk {
@@ -19,7 +19,7 @@ pub struct Shrunk {
     /// The old numbers of the ranks that are not in it.
     pub lost: Vec<usize>,
     /// The number of the last collective that every survivor completed, as [`Comm::calls`] counts.
-    pub completed: u64,
+    pub last_completed: u64,
 }
 
 impl Comm {
@@ -107,7 +107,7 @@ impl Attempt {
             )
         })?;
         let lost = (0..job.size).filter(|&rank| !survivors.contains(rank)).collect();
-        Ok(succeeded.then(|| Shrunk { comm, lost, completed: roll.completed(survivors) }))
+        Ok(succeeded.then(|| Shrunk { comm, lost, last_completed: roll.completed(survivors) }))
     }
 
     fn call_roll(&self) -> Result<Ranks> {

@@ -21,6 +21,7 @@ pub struct Transfer<B> {
 
 /// A send or receive that was not started, with its buffer.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Refused<B> {
     /// Why.
     pub error: Error,
@@ -35,6 +36,12 @@ impl<B> std::fmt::Display for Refused<B> {
 }
 
 impl<B: std::fmt::Debug> std::error::Error for Refused<B> {}
+
+impl<B> From<Refused<B>> for Error {
+    fn from(refused: Refused<B>) -> Self {
+        refused.error
+    }
+}
 
 /// The buffer of a [`Transfer`].
 pub(crate) struct Held {

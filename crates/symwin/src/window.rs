@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use symwin_kernels::device::Handle;
 
-use crate::device_comm::Anchor;
 use crate::engine::Engine;
+use crate::handle::Anchor;
 use crate::hosts::{Part, Tenancy};
 use crate::memory::Symmetric;
 use crate::signature::{Kind, MAX_COUNT, Signature};

@@ -57,7 +57,7 @@ fn blocks_meet_in_their_clusters_and_a_bad_launch_states_its_limit() -> Result<(
     for (outcome, limit) in [
         (launch(Geometry::new(6, threads).in_clusters_of(4), &[&address]), "must be a multiple"),
         (launch(Geometry::new(32, threads).in_clusters_of(32), &[&address]), "the limit is 16"),
-        (launch(Geometry { shared_bytes: 1 << 20, ..one }, &[&address]), "of shared memory"),
+        (launch(one.with_shared(1 << 20), &[&address]), "of shared memory"),
         (launch(one, &[]), "[8] bytes, and got []"),
         (launch(one, &[&address, &address]), "[8] bytes, and got [8, 8]"),
     ] {

@@ -30,7 +30,7 @@ class Region:
 
 
 class RemoteRegion:
-    """A peer's `Region`. Offsets are in bytes."""
+    """A peer's `Region`."""
 
     def __init__(self, native: _msg.RemoteRegion) -> None:
         self._native: _msg.RemoteRegion | None = native
@@ -42,13 +42,13 @@ class RemoteRegion:
             raise Closed("the remote region is closed")
         return self._native
 
-    async def put(self, buffer: object, offset: int = 0) -> None:
+    async def put(self, buffer: object, *, offset_bytes: int = 0) -> None:
         """Copies `buffer` into the region. It is known to be there only after `Endpoint.flush`."""
-        await finish(self._attached().put(buffer, offset))
+        await finish(self._attached().put(buffer, offset_bytes))
 
-    async def get(self, buffer: object, offset: int = 0) -> None:
+    async def get(self, buffer: object, *, offset_bytes: int = 0) -> None:
         """Fills `buffer` from the region."""
-        await finish(self._attached().get(buffer, offset))
+        await finish(self._attached().get(buffer, offset_bytes))
 
     def close(self) -> None:
         """Lets the owner free the region, once the puts made so far have landed."""

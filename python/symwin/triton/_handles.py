@@ -10,7 +10,7 @@ from symwin import _inline
 
 
 class Handle(NamedTuple):
-    """The words of a `symwin_handle`: signals, a counter, or a communicator."""
+    """The words of a `symwin_handle`: signals, a counter, or a communicator. All are private."""
 
     base: Any
     stride: Any

@@ -25,7 +25,7 @@ pub struct Shape {
     #[arg(long, default_value_t = 8)]
     top_k: usize,
     /// The experts of all ranks
-    #[arg(long, default_value_t = 256)]
+    #[arg(long = "num-experts", value_name = "N", default_value_t = 256)]
     experts: usize,
 }
 

@@ -47,7 +47,7 @@ pub struct Arguments {
     /// The number of ranks [default: one for each GPU, and at least 2]
     #[arg(short = 'n', long, value_parser = crate::rank_count())]
     ranks: Option<usize>,
-    /// cpu, cuda or cuda:N [default: the best present]
+    /// cpu, cuda, cuda:N, hip or hip:N [default: the best present]
     #[arg(long, value_parser = crate::device_name)]
     device: Option<String>,
     /// Sizes of the longer buffer in bytes, with K, M or G for powers of 1024

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use symwin::msg::{Buffer, BufferMut, Context, Endpoint, Options, Span, Wait, Worker};
-use symwin::{Array, Comm, Config, Device, Error, Result, UniqueId};
+use symwin::{Array, Comm, Config, Device, Error, Result, Stream, UniqueId};
 use symwin_hal::gpu::Driver;
 
 use crate::ucx;
@@ -194,10 +194,10 @@ fn gpu_message() -> Result<String> {
     let (memory, ordinal) = (ucx::memory(Driver::get()?.vendor), comm.device().ordinal());
     let new = || {
         let array = comm.array::<u8>(BYTES)?;
-        let address = array.view().as_ptr().addr();
+        let address = array.view().as_ptr();
         Ok::<_, Error>(OnGpu(
             array,
-            Span::device(memory, ordinal.unwrap_or(0) as u32, address, BYTES, 0),
+            Span::device(memory, ordinal.unwrap_or(0), address, BYTES, Stream::DEFAULT),
         ))
     };
     let (mut message, inbox, mut got) = (new()?, new()?, vec![0u8; BYTES]);

@@ -12,6 +12,7 @@ use crate::{Error, Result};
 
 /// The shape of a launch. Each triple is x, y and z.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Geometry {
     /// The blocks of the grid.
     pub grid: [u32; 3],
@@ -35,11 +36,18 @@ impl Geometry {
         Self { cluster: [blocks, 1, 1], ..self }
     }
 
+    /// The same with `bytes` of dynamic shared memory for each block.
+    #[must_use]
+    pub const fn with_shared(self, bytes: u32) -> Self {
+        Self { shared_bytes: bytes, ..self }
+    }
+
     fn is_clustered(&self) -> bool {
         self.cluster != [1; 3]
     }
 
-    fn with_config<T>(
+    #[inline]
+    pub(super) fn with_config<T>(
         &self,
         stream: Stream,
         overlap: bool,
@@ -53,7 +61,7 @@ impl Geometry {
             attribute(CLUSTER_DIMENSION, x | y << 32, z),
             attribute(OVERLAP_WITH_EARLIER_KERNEL, 1, 0),
         ];
-        let attributes = &both[usize::from(!self.is_clustered())..=usize::from(overlap)];
+        let attributes = &both[usize::from(!self.is_clustered())..1 + usize::from(overlap)];
         call(&LaunchConfig {
             grid: self.grid,
             block: self.block,

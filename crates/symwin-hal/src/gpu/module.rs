@@ -2,8 +2,9 @@
 
 use std::ffi::CString;
 
+use super::cluster::Geometry;
 use super::device::Current;
-use super::driver::{Handle, LaunchAttribute, LaunchConfig, call};
+use super::driver::{Handle, call};
 use super::stream::Stream;
 use crate::Result;
 
@@ -42,24 +43,14 @@ impl Current {
         parameter: &P,
         stream: Stream,
     ) -> Result<()> {
-        const OVERLAP_WITH_EARLIER_KERNEL: i32 = 6;
-        let attribute =
-            LaunchAttribute { id: OVERLAP_WITH_EARLIER_KERNEL, value: [1, 0, 0, 0, 0, 0, 0, 0] };
-        let config = LaunchConfig {
-            grid: [blocks, 1, 1],
-            block: [threads, 1, 1],
-            shared_bytes: 0,
-            stream: stream.as_raw(),
-            attributes: &attribute,
-            attribute_count: self.gpu.properties.architecture.is_hopper_or_later().into(),
-        };
+        let overlap = self.gpu.properties.architecture.is_hopper_or_later();
         let parameters = [std::ptr::from_ref(parameter).cast()];
         // SAFETY: the driver copies the parameter before it returns; the caller vouches for the rest.
-        unsafe {
+        Geometry::new(blocks, threads).with_config(stream, overlap, |config| unsafe {
             call!(
                 self.gpu.driver,
-                cuLaunchKernelEx(&config, kernel.0, parameters.as_ptr(), std::ptr::null())
+                cuLaunchKernelEx(config, kernel.0, parameters.as_ptr(), std::ptr::null())
             )
-        }
+        })
     }
 }

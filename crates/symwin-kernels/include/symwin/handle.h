@@ -1,5 +1,6 @@
 /* What a kernel gets for a window, a signal or a communicator. It is plain data, passed by value,
- * and the same in every language. Kernels use it through the types of symwin/device.cuh. */
+ * and the same in every language. Kernels use it through the types of symwin/device.cuh.
+ * Its size is fixed for good, and its fields are not for callers. */
 #ifndef SYMWIN_HANDLE_H
 #define SYMWIN_HANDLE_H
 

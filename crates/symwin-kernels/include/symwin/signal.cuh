@@ -139,6 +139,9 @@ struct Signal : Word {
 
 // From Comm::counter(). It counts this rank's puts whose source may be written again.
 struct Counter : Signal {
+  template <class... Arguments> void add(Arguments...) const = delete;
+  void by(u64) const = delete;
+
  private:
   template <class T>
   friend struct Remote;

@@ -99,7 +99,7 @@ impl Letter {
 
     pub fn single(link: u32, header: Header, payload: Payload) -> Self {
         let len = payload.len();
-        let frames = smallvec![Frame { len, memory: header.memory }];
+        let frames = smallvec![Frame { nbytes: len, memory: header.memory }];
         let part = Part { frame: 0, offset: 0, position: 0, len, bytes: payload.into() };
         let envelope = Envelope { tag: header.word, header: Vec::new(), frames };
         Self::with(link, header, envelope, smallvec![part])
@@ -107,7 +107,7 @@ impl Letter {
 
     pub fn new(link: u32, header: Header, layout: Layout<'_>) -> Self {
         let (mut parts, mut start) = (Parts::new(), 0);
-        for (frame, &(Frame { len, .. }, inline)) in layout.frames.iter().enumerate() {
+        for (frame, &(Frame { nbytes: len, .. }, inline)) in layout.frames.iter().enumerate() {
             for offset in (0..len).step_by(PART_BYTES) {
                 let len = PART_BYTES.min(len - offset);
                 let bytes =

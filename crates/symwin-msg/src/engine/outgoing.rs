@@ -82,7 +82,7 @@ impl Engine {
             room -= if small { len } else { 0 };
             // SAFETY: the caller vouches for this host memory, and the layout ends with the call.
             let inline = small.then(|| unsafe { std::slice::from_raw_parts(address, len) });
-            (Frame { len, memory }, inline)
+            (Frame { nbytes: len, memory }, inline)
         };
         let layout = Layout { header: to.header, frames: frames.iter().map(describe).collect() };
         self.post(

@@ -34,7 +34,8 @@ fn inject(from: &Endpoint, kind: Kind, word: u64, body: Vec<u8>) {
 }
 
 fn layout(lens: &[usize]) -> Vec<u8> {
-    let frames = lens.iter().map(|&len| (Frame { len, memory: Memory::Host }, None)).collect();
+    let frames =
+        lens.iter().map(|&len| (Frame { nbytes: len, memory: Memory::Host }, None)).collect();
     Layout { header: &[], frames }.encode()
 }
 

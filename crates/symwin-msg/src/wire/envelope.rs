@@ -17,8 +17,8 @@ const INLINE: u8 = 0x80;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Frame {
-    /// The length in bytes.
-    pub len: usize,
+    /// Its size.
+    pub nbytes: usize,
     /// Where the sender had it. It may be received into any memory.
     pub memory: Memory,
 }
@@ -52,7 +52,7 @@ impl Envelope {
 
     /// The length of all frames together.
     pub fn nbytes(&self) -> usize {
-        self.frames.iter().map(|frame| frame.len).sum()
+        self.frames.iter().map(|frame| frame.nbytes).sum()
     }
 }
 
@@ -79,7 +79,7 @@ impl<'a> Layout<'a> {
         let mut body: Vec<u8> = counts.into_iter().flat_map(|n| (n as u64).to_le_bytes()).collect();
         for (frame, inline) in &self.frames {
             body.push(frame.memory as u8 | if inline.is_some() { INLINE } else { 0 });
-            body.extend((frame.len as u64).to_le_bytes());
+            body.extend((frame.nbytes as u64).to_le_bytes());
         }
         body.extend(self.header);
         self.frames.iter().filter_map(|frame| frame.1).for_each(|bytes| body.extend(bytes));
@@ -105,7 +105,7 @@ impl<'a> Layout<'a> {
         let frames = table.map(|entry| {
             let (bits, len) = entry?;
             let inline = (bits & INLINE != 0).then(|| reader.bytes(len)).transpose()?;
-            Ok((Frame { len, memory: memory_from(bits & !INLINE)? }, inline))
+            Ok((Frame { nbytes: len, memory: memory_from(bits & !INLINE)? }, inline))
         });
         let frames = frames.collect::<Parsed<_>>()?;
         reader.end().map(|()| Self { header, frames })

@@ -41,7 +41,7 @@ fn layout() -> impl Strategy<Value = Vec<u8>> {
     let frames = prop::collection::vec((bytes(9), memory(), any::<bool>()), 0..16);
     (bytes(9), frames).prop_map(|(header, frames)| {
         let frames = frames.iter().map(|(bytes, memory, inline)| {
-            (Frame { len: bytes.len(), memory: *memory }, inline.then_some(&bytes[..]))
+            (Frame { nbytes: bytes.len(), memory: *memory }, inline.then_some(&bytes[..]))
         });
         let layout = Layout { header: &header, frames: frames.collect() };
         let body = layout.encode();
@@ -89,7 +89,7 @@ proptest! {
     #[test]
     fn any_layout_is_refused_or_within_the_limits(body in prop_oneof![mutated(layout()), bytes(64)]) {
         if let Ok(layout) = Layout::decode(&body, &LIMITS) {
-            let total: usize = layout.frames.iter().map(|(frame, _)| frame.len).sum();
+            let total: usize = layout.frames.iter().map(|(frame, _)| frame.nbytes).sum();
             prop_assert!(layout.frames.len() <= LIMITS.max_frames);
             prop_assert!(total <= LIMITS.max_message_bytes);
             prop_assert_eq!(layout.encode(), body);

@@ -30,7 +30,7 @@ fn what_was_sent_before_a_close_outlives_the_sender() {
 #[test]
 fn a_close_ends_the_waits_of_both_sides() {
     Pair::each(|Pair { a, b, .. }| {
-        let waits = [&a, &b].map(|end| (started(end.recv(0)), started(end.read(vec![0; 1]))));
+        let waits = [&a, &b].map(|end| (started(end.recv(0)), started(end.read_into(vec![0; 1]))));
         let unwanted = started(b.send(pattern(LARGE), 9));
         a.close().done();
         for (receive, read) in waits {

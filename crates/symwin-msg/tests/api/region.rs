@@ -15,10 +15,10 @@ fn puts_and_gets_touch_only_their_range() {
             remote.put(pattern(len), 3).done();
             a.flush().done();
             let mut seen = vec![0; len + 5];
-            region.read(0, &mut seen).unwrap();
+            region.read(&mut seen, 0).unwrap();
             assert!(seen == [&[255; 3][..], &pattern(len), &[255; 2]].concat());
 
-            region.write(2, &[7]).unwrap();
+            region.write(&[7], 2).unwrap();
             assert!(remote.get(vec![0; len + 1], 2).done() == [&[7][..], &pattern(len)].concat());
         }
     });
@@ -32,7 +32,7 @@ fn a_close_flushes_its_puts() {
         remote.put(pattern(1 << 20), 0).done();
         a.close().done();
         let mut seen = vec![0; 1 << 20];
-        region.read(0, &mut seen).unwrap();
+        region.read(&mut seen, 0).unwrap();
         assert!(seen == pattern(1 << 20));
     });
 }
@@ -46,7 +46,7 @@ fn bad_ranges_and_keys_are_refused() {
         let remote = a.attach(region.key()).done();
         assert!(refused(remote.put("123", 6).outcome().map(drop)));
         assert!(refused(remote.get(vec![0; 2], usize::MAX).outcome().map(drop)));
-        assert!(refused(region.read(8, &mut [0])));
+        assert!(refused(region.read(&mut [0], 8)));
         assert!(refused(a.attach(ours.expose(vec![0]).unwrap().key()).outcome().map(drop)));
         assert!(refused(owner.expose(Vec::new()).map(drop)));
         assert_eq!(remote.get(vec![1; 8], 0).done(), [0; 8]);

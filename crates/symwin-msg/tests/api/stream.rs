@@ -28,7 +28,7 @@ fn a_read_that_cannot_be_filled_takes_nothing() {
         assert!(matches!(short, Err(Error::Timeout { .. })));
         a.close().done();
         assert!(matches!(b.read_exact(vec![0; 4]).outcome(), Err(Error::Closed(_))));
-        assert_eq!(b.read(vec![0; 4]).done(), (b"abc\0".to_vec(), 3));
-        assert!(matches!(b.read(vec![0; 4]).outcome(), Err(Error::Closed(_))));
+        assert_eq!(b.read_into(vec![0; 4]).done(), (b"abc\0".to_vec(), 3));
+        assert!(matches!(b.read_into(vec![0; 4]).outcome(), Err(Error::Closed(_))));
     });
 }

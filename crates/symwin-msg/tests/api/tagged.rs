@@ -88,7 +88,8 @@ fn frames_keep_their_bounds() {
             scope(|scope| {
                 scope.spawn(|| [0, 1].map(|tag| a.send_frames(frames.clone(), tag).done()));
                 let message = b.claim(0).done();
-                let buffers = message.envelope().frames().iter().map(|f| vec![0; f.len]).collect();
+                let buffers =
+                    message.envelope().frames().iter().map(|f| vec![0; f.nbytes]).collect();
                 assert!(message.read_frames::<Vec<u8>>(buffers).done() == frames);
                 assert!(b.recv(1).done() == frames.concat());
             });
@@ -162,7 +163,7 @@ fn memory_that_ucx_cannot_reach_is_refused() {
     // SAFETY: the test's transports reach no device, so the span is never followed.
     unsafe impl Buffer for OnDevice {
         fn span(&self) -> Span {
-            Span::device(self.0, 0, 4096, 8, 0)
+            Span::device(self.0, 0, 4096 as _, 8, symwin_hal::gpu::Stream::DEFAULT)
         }
     }
     let mut options = Options::default();

@@ -7,6 +7,7 @@ mod buffer;
 pub mod cupy;
 pub mod dlpack;
 pub mod interface;
+pub mod lend;
 pub mod torch;
 
 use pyo3::prelude::*;

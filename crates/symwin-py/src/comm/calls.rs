@@ -98,8 +98,8 @@ impl Comm {
     /// Adds the sum of every rank's `x` to `residual`, and returns the RMSNorm of that. Collective.
     ///
     /// The result replaces `x`, or goes to `out`, which may be float8_e4m3fn. It is multiplied by
-    /// `1 / scale` before it is rounded. A row's bits depend neither on the batch nor on the device.
-    #[pyo3(signature = (x, residual, weight, *, eps=1e-6, out=None, scale=1.0, stream=None))]
+    /// `1 / out_scale` before it is rounded. A row's bits depend on neither batch nor device.
+    #[pyo3(signature = (x, residual, weight, *, eps=1e-6, out=None, out_scale=1.0, stream=None))]
     fn all_reduce_rms_norm<'py>(
         &self,
         x: Object<'py>,
@@ -107,7 +107,7 @@ impl Comm {
         weight: Object<'py>,
         eps: f32,
         out: Maybe<'py>,
-        scale: f32,
+        out_scale: f32,
         stream: Maybe<'py>,
     ) -> PyResult<Object<'py>> {
         let (mut turn, out) = (self.turn(x.py(), stream)?, out.unwrap_or_else(|| x.clone()));
@@ -115,7 +115,7 @@ impl Comm {
         let (mut residual, mut output) = (turn.borrow(&residual)?, turn.borrow(&out)?);
         crate::rows::check_weight(&x, &(&weights).into())?;
         residual.check_writable().and(output.check_writable())?;
-        let norm = symwin::RmsNorm::new(&weights, eps).scaled(scale);
+        let norm = symwin::RmsNorm::new(&weights, eps).out_scale(out_scale);
         turn.run(|comm| comm.all_reduce_rms_norm(&input, &mut residual, &mut output, norm))?;
         Ok(out)
     }

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
-use symwin::{Device, DeviceHandle, Handle};
+use symwin::{Control, Device, DeviceHandle};
 
 use crate::batch;
 use crate::call::{State, Turn};
@@ -28,7 +28,7 @@ type This<'py> = Bound<'py, Comm>;
 #[pyclass(frozen, weakref, module = "symwin")]
 pub struct Comm {
     state: Mutex<State>,
-    handle: Handle,
+    handle: Control,
     device: Device,
     /// This rank's number, from 0.
     #[pyo3(get)]
@@ -57,7 +57,8 @@ pub fn init(py: Python<'_>, options: Option<&Bound<'_, PyDict>>) -> PyResult<Com
 
 impl Comm {
     pub fn wrap(comm: symwin::Comm) -> Self {
-        let (handle, rank, size, device) = (comm.handle(), comm.rank(), comm.size(), comm.device());
+        let (handle, rank, size, device) =
+            (comm.control(), comm.rank(), comm.size(), comm.device());
         let state = Mutex::new(State { comm: Some(comm), owner: Owner::Unknown });
         Self { state, handle, device, rank, size, lost: Vec::new(), last_completed: None }
     }
@@ -203,7 +204,7 @@ impl Comm {
         self.close(py)?;
         Ok(Self {
             lost: shrunk.lost,
-            last_completed: Some(shrunk.completed),
+            last_completed: Some(shrunk.last_completed),
             ..Self::wrap(shrunk.comm)
         })
     }

@@ -3,13 +3,12 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple, PyType};
+use pyo3::types::{PyTuple, PyType};
 use symwin::{DType, Device, View, moe};
 
 use super::{Experts, Maybe, Object, lock, rows};
-use crate::array::{dlpack, interface};
+use crate::array::lend::{Lender, array_protocols};
 
 /// The tokens that one dispatch brought this rank. Its arrays are valid until its combine.
 #[pyclass(frozen, module = "symwin")]
@@ -124,58 +123,25 @@ impl BatchArray {
         let view = unsafe { View::from_raw_parts(whole.as_ptr(), count, dtype, whole.device()) };
         Self { view, shape: shape.to_vec(), owner: memory }
     }
+}
 
-    fn interface<'py>(&self, py: Python<'py>, on_cpu: bool) -> PyResult<Bound<'py, PyDict>> {
-        if (self.view.device() == Device::Cpu) != on_cpu {
-            return Err(PyAttributeError::new_err(format!("it is on {}", self.view.device())));
-        }
-        interface::export(py, &self.view, &self.shape)
+impl Lender for BatchArray {
+    fn form(&self) -> (&[usize], DType, Device) {
+        (&self.shape, self.view.dtype(), self.view.device())
+    }
+
+    fn lend<T>(
+        &self,
+        borrow: impl FnOnce(&View<'_>, Box<dyn Any + Send>) -> PyResult<T>,
+    ) -> PyResult<T> {
+        borrow(&self.view, Box::new(self.owner.clone()))
     }
 }
 
+array_protocols!(BatchArray);
+
 #[pymethods]
 impl BatchArray {
-    /// Its shape.
-    #[getter]
-    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, &self.shape)
-    }
-
-    /// The name of the elements' type.
-    #[getter]
-    fn dtype(&self) -> &'static str {
-        self.view.dtype().name()
-    }
-
-    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
-    fn __dlpack__<'py>(
-        &self,
-        py: Python<'py>,
-        stream: Maybe<'py>,
-        max_version: Option<(u32, u32)>,
-        dl_device: Option<(i32, i32)>,
-        copy: Option<bool>,
-    ) -> PyResult<Object<'py>> {
-        // It is written on the stream of its call, like an array of the caller's own.
-        drop(stream);
-        let versioned = dlpack::negotiate(self.view.device(), max_version, dl_device, copy)?;
-        dlpack::export(py, &self.view, &self.shape, Box::new(self.owner.clone()), versioned)
-    }
-
-    fn __dlpack_device__(&self) -> (i32, i32) {
-        dlpack::device_code(self.view.device()).into()
-    }
-
-    #[getter]
-    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        self.interface(py, true)
-    }
-
-    #[getter]
-    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        self.interface(py, false)
-    }
-
     fn __repr__(&self) -> String {
         let (shape, dtype, device) = (&self.shape, self.view.dtype(), self.view.device());
         format!("BatchArray(shape={shape:?}, dtype={dtype}, device={device})")

@@ -310,16 +310,17 @@ impl Experts {
 
     /// Returns the gradients of a dispatch's `x` and `weights`, given those of its batch's
     /// `tokens` and `weights`. Without the latter, the second is `None`. Collective.
-    #[pyo3(signature = (routing, tokens, weights=None, *, out=None, weights_out=None, stream=None))]
+    #[pyo3(signature = (routing, grad_tokens, grad_weights=None, *, out=None, weights_out=None, stream=None))]
     fn dispatch_backward<'py>(
         &self,
         routing: &Routing,
-        tokens: Object<'py>,
-        weights: Maybe<'py>,
+        grad_tokens: Object<'py>,
+        grad_weights: Maybe<'py>,
         out: Maybe<'py>,
         weights_out: Maybe<'py>,
         stream: Maybe<'py>,
     ) -> PyResult<(Object<'py>, Maybe<'py>)> {
+        let (tokens, weights) = (grad_tokens, grad_weights);
         let (py, like) = (tokens.py(), tokens.get_type());
         let moe::Settings { hidden, top_k, .. } = self.settings;
         let count = self.call(py, |experts, _| {
@@ -343,8 +344,8 @@ impl Experts {
         };
         turn.run(|comm| {
             let weights = pair.as_mut().map(|(given, home)| ((&*given).into(), home.into()));
-            let tokens = ((&gradient).into(), (&mut target).into());
-            lock(&self.experts).dispatch_backward(comm, &routing.lock(), tokens, weights)
+            let (mut experts, routing) = (lock(&self.experts), routing.lock());
+            experts.dispatch_backward(comm, &routing, &gradient, &mut target, weights)
         })?;
         Ok((out, weights_out))
     }

@@ -158,7 +158,7 @@ impl Endpoint {
             let whole = loan.len;
             let read = match exact {
                 true => endpoint.read_exact(loan).await.map(|loan| (loan, whole)),
-                false => endpoint.read(loan).await,
+                false => endpoint.read_into(loan).await,
             };
             let (loan, len) = read.map_err(raise)?;
             loan.write_back().map(|()| len)

@@ -143,7 +143,7 @@ fn hold_plain(object: &Bound<'_, PyAny>, purpose: Use) -> PyResult<Option<(Hold,
             // The call waits for the stream too, but with the GIL, which the stream's work may need.
             // It is also the one to report a failure.
             let _ = py.detach(|| Gpu::open(ordinal)?.enter()?.drain(stream));
-            Span::device(memory, ordinal as u32, address as usize, len, stream.as_raw())
+            Span::device(memory, ordinal, address, len, stream)
         }
         _ => Span::host(address, len),
     };

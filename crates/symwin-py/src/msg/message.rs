@@ -16,7 +16,7 @@ use crate::error::{invalid, raise};
 pub type Described<'py> = (u64, Bound<'py, PyBytes>, Vec<(usize, String)>);
 
 pub fn describe<'py>(py: Python<'py>, envelope: &Envelope) -> Described<'py> {
-    let frames = envelope.frames().iter().map(|frame| (frame.len, frame.memory.to_string()));
+    let frames = envelope.frames().iter().map(|frame| (frame.nbytes, frame.memory.to_string()));
     (envelope.tag(), PyBytes::new(py, envelope.header()), frames.collect())
 }
 
@@ -72,7 +72,7 @@ impl Reading {
             }
             Self::Frames(allocators) => {
                 let made =
-                    frames.iter().map(|f| allocate(allocators.bind(py), f.memory, f.len, alarm));
+                    frames.iter().map(|f| allocate(allocators.bind(py), f.memory, f.nbytes, alarm));
                 let (objects, loans): (Vec<_>, _) = made.collect::<PyResult<_>>()?;
                 Prepared::Frames { loans, result: PyList::new(py, objects)?.into_any().unbind() }
             }
@@ -86,7 +86,7 @@ impl Reading {
         let nbytes = message.envelope().nbytes();
         match Python::attach(|py| self.prepare(py, message.envelope(), alarm))? {
             Prepared::Whole { loan, result } => {
-                message.read_into(loan).await.map_err(raise)?.write_back()?;
+                message.read_into(loan).await.map_err(raise)?.0.write_back()?;
                 result.map_or_else(
                     || Python::attach(|py| pyo3::IntoPyObjectExt::into_py_any(nbytes, py)),
                     Ok,

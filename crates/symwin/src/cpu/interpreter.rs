@@ -14,7 +14,7 @@ use std::time::Duration;
 use super::one_sided::{self, Count, has_reached, word};
 use super::wait::{Awaited, wait};
 use crate::blame::Ranks;
-use crate::device_comm::Anchor;
+use crate::handle::Anchor;
 use crate::hosts::{Order, Orders, Vigil};
 use crate::job::{Job, Subject};
 

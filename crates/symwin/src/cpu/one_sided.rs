@@ -12,7 +12,7 @@ use super::strided::for_each_run;
 use super::wait::{Awaited, wait};
 use crate::Result;
 use crate::blame::Ranks;
-use crate::device_comm::Anchor;
+use crate::handle::Anchor;
 use crate::job::{Job, Subject};
 use crate::one_sided::{Access, Range};
 

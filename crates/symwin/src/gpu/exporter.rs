@@ -6,7 +6,8 @@ use rustix::process::{Pid, getpid, test_kill_process};
 
 use crate::{Error, Result};
 
-/// Names the process that made a handle. The number means nothing else; send it with the handle.
+/// Names the process that made a handle. The number means nothing else, and its form may
+/// change between releases; send it with the handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Exporter(pub u128);
 

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use symwin_hal::gpu::{self, Current, Extent, Gpu, IpcHandle, Unshareable};
+use symwin_hal::gpu::{self, Current, Extent, Gpu, Unshareable};
 
 use super::exporter::Exporter;
 use super::traffic::{Deferred, Traffic};
@@ -17,9 +17,9 @@ use crate::{DType, Device, Error, Result, Stream, View, ViewMut, invalid, lock};
 /// The driver's name for an allocation or an event, the same as any other library's: send its
 /// bytes to a process on the same host.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Handle([u8; Self::BYTES]);
+pub struct IpcHandle([u8; Self::BYTES]);
 
-impl Handle {
+impl IpcHandle {
     /// Its size.
     pub const BYTES: usize = 64;
 
@@ -35,9 +35,9 @@ impl Handle {
     }
 }
 
-impl fmt::Debug for Handle {
+impl fmt::Debug for IpcHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Handle({:02x?}…)", &self.0[..8])
+        write!(f, "IpcHandle({:02x?}…)", &self.0[..8])
     }
 }
 
@@ -45,7 +45,7 @@ impl fmt::Debug for Handle {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MemoryHandle {
     /// The whole allocation.
-    pub allocation: Handle,
+    pub allocation: IpcHandle,
     /// Where the range begins in it.
     pub offset_bytes: usize,
     /// The length of the range.
@@ -58,15 +58,15 @@ pub struct MemoryHandle {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct EventHandle {
     /// The event.
-    pub event: Handle,
+    pub event: IpcHandle,
     /// As in a [`MemoryHandle`].
     pub exporter: Option<Exporter>,
 }
 
 /// The last handle made for each address, and the GPU and allocation that it is of.
-static EXPORTED: Mutex<BTreeMap<u64, (Handle, Device, Extent)>> = Mutex::new(BTreeMap::new());
+static EXPORTED: Mutex<BTreeMap<u64, (IpcHandle, Device, Extent)>> = Mutex::new(BTreeMap::new());
 /// For a handle and a GPU: where it is mapped, and for how many views.
-static OPENED: Mutex<BTreeMap<(Handle, usize), (u64, usize)>> = Mutex::new(BTreeMap::new());
+static OPENED: Mutex<BTreeMap<(IpcHandle, usize), (u64, usize)>> = Mutex::new(BTreeMap::new());
 
 /// A handle by which other processes can [`open`] a contiguous buffer on a GPU. It gives them the
 /// whole allocation that the buffer is a part of.
@@ -81,7 +81,7 @@ pub fn export<'a>(buffer: impl Into<View<'a>>) -> Result<MemoryHandle> {
         let extent = current.extent_of(address)?;
         let allocation = match exported.get(&extent.base) {
             Some(&(handle, _, known)) if known == extent => handle,
-            _ => Handle(current.export_memory(extent.base)?.0),
+            _ => IpcHandle(current.export_memory(extent.base)?.0),
         };
         exported.insert(extent.base, (allocation, view.device(), extent));
         let offset_bytes = (address - extent.base) as usize;
@@ -127,16 +127,16 @@ fn explain_open(mut error: Error) -> Error {
 /// One view's share of a mapping.
 struct Lease {
     gpu: &'static Gpu,
-    handle: Handle,
+    handle: IpcHandle,
     base: u64,
 }
 
 impl Lease {
-    fn new(gpu: &'static Gpu, current: &Current, handle: Handle) -> Result<Self> {
+    fn new(gpu: &'static Gpu, current: &Current, handle: IpcHandle) -> Result<Self> {
         let (key, mut opened) = ((handle, gpu.ordinal), lock(&OPENED));
         let (base, views) = match opened.get(&key) {
             Some(&known) => known,
-            None => (current.open_memory(IpcHandle(handle.0)).map_err(explain_open)?, 0),
+            None => (current.open_memory(gpu::IpcHandle(handle.0)).map_err(explain_open)?, 0),
         };
         opened.insert(key, (base, views + 1));
         Ok(Self { gpu, handle, base })
@@ -236,7 +236,7 @@ impl fmt::Debug for Memory {
 }
 
 /// The events of this process whose handles it has given out.
-static SHARED: Mutex<BTreeMap<Handle, Weak<Shared>>> = Mutex::new(BTreeMap::new());
+static SHARED: Mutex<BTreeMap<IpcHandle, Weak<Shared>>> = Mutex::new(BTreeMap::new());
 
 struct Shared {
     event: gpu::Event,
@@ -266,8 +266,8 @@ impl Event {
         let shared = match own {
             Some(shared) => shared,
             None => {
-                let event =
-                    gpu::Event::open(&current, IpcHandle(handle.event.0)).map_err(explain_open)?;
+                let event = gpu::Event::open(&current, gpu::IpcHandle(handle.event.0))
+                    .map_err(explain_open)?;
                 Arc::new(Shared { event, handle: (*handle).into() })
             }
         };
@@ -284,7 +284,7 @@ impl Event {
         if let Some(&handle) = self.shared.handle.get() {
             return Ok(handle);
         }
-        let event = Handle(self.shared.event.export(&self.enter()?)?.0);
+        let event = IpcHandle(self.shared.event.export(&self.enter()?)?.0);
         all.retain(|_, event| event.strong_count() > 0);
         all.insert(event, Arc::downgrade(&self.shared));
         Ok(*self.shared.handle.get_or_init(|| EventHandle { event, exporter: Exporter::own() }))

@@ -10,7 +10,7 @@ use symwin_kernels::proxy::{Kernel, SLOT_BYTES};
 
 use super::{Engine, parameters};
 use crate::Result;
-use crate::device_comm::Anchor;
+use crate::handle::Anchor;
 use crate::one_sided::{Access, Range};
 use crate::signature::Kind;
 

@@ -11,7 +11,7 @@ use symwin_kernels::proxy::{self, DESK_BYTES};
 use super::Engine;
 use super::traffic::Deferred;
 use crate::Result;
-use crate::device_comm::Anchor;
+use crate::handle::Anchor;
 use crate::memory::Symmetric;
 
 /// The threads of a block that serves: enough to keep the bus busy, and few enough to find room.

@@ -64,7 +64,7 @@ fn load(gpu: &'static Gpu, dtype: DType) -> Result<(&'static [Kernel], Room)> {
         let limits = current.lift_limits(kernel)?;
         (threads, shared_bytes) =
             (threads.min(limits.threads), shared_bytes.min(limits.shared_bytes));
-        let fullest = Geometry { shared_bytes, ..Geometry::new(16, threads) };
+        let fullest = Geometry::new(16, threads).with_shared(shared_bytes);
         let most = if limits.clusters { current.largest_cluster(kernel, &fullest)? } else { 1 };
         blocks = blocks.min(most.max(1));
     }
@@ -140,11 +140,9 @@ pub(crate) fn normalize(
     for first_row in (0..rows).step_by(most) {
         let (launch, clusters) =
             (&RowLaunch { first_row: first_row as u64, ..launch }, most.min(rows - first_row));
-        let geometry = Geometry {
-            shared_bytes: ((held + LINE_PACKS) * PACK_BYTES) as u32,
-            ..Geometry::new((clusters * blocks) as u32, threads as u32)
-                .in_clusters_of(blocks as u32)
-        };
+        let geometry = Geometry::new((clusters * blocks) as u32, threads as u32)
+            .in_clusters_of(blocks as u32)
+            .with_shared(((held + LINE_PACKS) * PACK_BYTES) as u32);
         let parameters = [std::ptr::from_ref(launch).cast()];
         // SAFETY: the kernel takes a `RowLaunch` and awaits earlier kernels. The views vouch for
         // the buffers.

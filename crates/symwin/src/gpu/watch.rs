@@ -12,7 +12,8 @@ use super::rings::Rings;
 use super::traffic::Deferred;
 use crate::blame::Ranks;
 use crate::bootstrap::Bootstrap;
-use crate::device_comm::{Anchor, refuse};
+use crate::device_comm::refuse;
+use crate::handle::Anchor;
 use crate::job::{Job, Patience, Subject, WARN_AFTER};
 use crate::{Error, Result, lock};
 

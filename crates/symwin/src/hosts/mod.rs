@@ -35,7 +35,7 @@ use self::network::Network;
 pub(crate) use self::one_sided::{Order, Orders};
 pub(crate) use self::parts::{Part, Tenancy};
 use crate::bootstrap::Bootstrap;
-use crate::device_comm::Anchor;
+use crate::handle::Anchor;
 use crate::job::Patience;
 use crate::memory::Symmetric;
 use crate::plan::Topology;

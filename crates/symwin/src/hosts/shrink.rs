@@ -49,7 +49,11 @@ impl Comm {
             match Self::new(&UniqueId::from_bytes(&id?)?, rank, survivors.len(), &watching) {
                 Ok(comm) => {
                     let lost = (0..world.size).filter(|rank| !survivors.contains(rank)).collect();
-                    return Ok(Shrunk { comm: Self { config, ..comm }, lost, completed });
+                    return Ok(Shrunk {
+                        comm: Self { config, ..comm },
+                        lost,
+                        last_completed: completed,
+                    });
                 }
                 Err(Error::PeerLost { .. } | Error::Timeout { .. }) => {}
                 Err(error) if !is_doomed() => return Err(error),

@@ -161,9 +161,11 @@ impl Experts {
         &mut self,
         comm: &mut Comm,
         routing: &Routing,
-        (gradient, ViewMut(out)): (View<'a>, ViewMut<'a>),
+        gradient: impl Into<View<'a>>,
+        out: impl Into<ViewMut<'a>>,
         weights: Option<(View<'a>, ViewMut<'a>)>,
     ) -> Result<()> {
+        let (gradient, ViewMut(out)) = (gradient.into(), out.into());
         self.check_comm(comm)?;
         let (plan, rows) = (self.plan.clone(), self.rows(Some(routing))?);
         let (weights, ids) = weights.map(|(given, ViewMut(out))| (given, out)).unzip();

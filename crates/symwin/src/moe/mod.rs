@@ -50,6 +50,7 @@ use crate::{Comm, Device, Result, invalid};
 /// How far a batch in flight has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub enum Phase {
     /// It awaits [`Experts::complete_dispatch`].
     DispatchSent,
@@ -129,6 +130,7 @@ impl Experts {
     }
 
     /// How far `batch` has come, or `None` if it has been combined or released.
+    #[doc(hidden)]
     pub fn phase(&self, batch: &Batch) -> Result<Option<Phase>> {
         if !Arc::ptr_eq(&batch.lease.plan, &self.plan) {
             return Err(invalid!("batch {} was dispatched by other experts", batch.serial));
