@@ -12,6 +12,7 @@ from collections.abc import Callable
 from multiprocessing.queues import SimpleQueue
 
 import symwin
+from tables import print_table
 
 Report = Callable[[float, float], None]
 
@@ -90,13 +91,16 @@ def main() -> None:
     if options.compile:
         time_compiler()
     began, ready = zip(*run(start, 8, options.device), strict=True)
-    print(f"8 ranks start in {max(ready) - min(began):.3f} s")
     busy = max(after - before for before, after in run(wait, 2, options.device))
-    print(f"A rank that waits for a second uses {busy:.1%} of a core")
     (died, _), *survivors = sorted(run(lose, 4, options.device))
     noticed, shrunk = (max(times) for times in zip(*survivors, strict=True))
-    print(f"All survivors know of a death after {noticed - died:.3f} s")
-    print(f"They have shrunk {shrunk - noticed:.3f} s later")
+    rows = [
+        ["8 ranks start", f"{max(ready) - min(began):.3f} s"],
+        ["A rank that waits for a second", f"{busy:.1%} of a core"],
+        ["From a rank's death until every survivor has raised", f"{noticed - died:.3f} s"],
+        ["From then until they have shrunk", f"{shrunk - noticed:.3f} s"],
+    ]
+    print_table(["", ""], rows)
 
 
 if __name__ == "__main__":

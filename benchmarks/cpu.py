@@ -16,7 +16,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from tables import MEMORIES, Ratios, binary, plot_ratios, print_ratios, print_table
+from tables import MEMORIES, Ratios, binary, cores, plot_ratios, print_ratios, print_table
 
 SIZES = [8, 1 << 10, 16 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]
 Times = dict[str, list[float]]
@@ -79,11 +79,15 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as folder:
         contenders = [symwin_times, *(build_mpi(name, at, folder) for name, at in peers.items())]
-        where = f"{options.ranks} ranks on {len(os.sched_getaffinity(0))} cores"
+
+        def floor(_: str, ranks: int, sizes: list[int]) -> Times:
+            return {"floor": contenders[1]("floor", ranks, sizes)["Open MPI"]}
+
+        where = f"{options.ranks} ranks on {cores()}"
         ratios: dict[str, Ratios] = {}
         for operation in options.operations:
             best: Times = {}
-            for contender in contenders * options.rounds:
+            for contender in [*contenders, *[floor] * (operation == "ring")] * options.rounds:
                 for name, times in contender(operation, options.ranks, options.sizes).items():
                     best[name] = list(map(min, times, best.get(name, times)))
             theirs = [min(times) for times in zip(*(best[peer] for peer in peers), strict=True)]

@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from cpu import compile_mpi
-from tables import binary, print_table
+from tables import binary, cores, print_table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from harness.namespaces import NETWORKS, bytes_sent, two_hosts
@@ -131,8 +131,7 @@ def main() -> None:
         + [f"{us / own:.2f}x" for us in peers]
         for nbytes, own, *peers in zip(options.sizes, *best.values(), strict=True)
     ]
-    cores = len(os.sched_getaffinity(0))
-    print(f"all_reduce, 2 hosts of {options.ranks} rank(s), on {cores} cores; µs")
+    print(f"all_reduce, 2 hosts of {options.ranks} rank(s), on {cores()}; µs")
     print_table(["size", *best, *(f"ratio, {name}" for name in list(best)[1:])], rows)
 
 

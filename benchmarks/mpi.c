@@ -1,16 +1,23 @@
 // Times an MPI collective on floats exactly as `symwin bench` times its own on the CPU.
 // Usage: mpi OPERATION BYTES...   Prints the microseconds of a call for each size.
+// The operation "floor" is a ring with nothing but the one copy by the kernel, and no waiting.
+#define _GNU_SOURCE
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 enum { kRepeats = 9 };
-enum Operation { kAllReduce, kReduce, kReduceScatter, kBroadcast, kAllGather, kGather, kScatter, kAllToAll, kRing };
+enum Operation {
+  kAllReduce, kReduce, kReduceScatter, kBroadcast, kAllGather, kGather, kScatter, kAllToAll, kRing, kFloor
+};
 static const char* const kNames[] = {"all_reduce", "reduce",  "reduce_scatter", "broadcast", "all_gather",
-                                     "gather",     "scatter", "all_to_all",     "ring"};
+                                     "gather",     "scatter", "all_to_all",     "ring",      "floor"};
 static int rank, size;
+static struct Source { pid_t process; struct iovec x; } source;
 
 static void call(enum Operation operation, float* x, float* out, int count, int root) {
   MPI_Comm all = MPI_COMM_WORLD;
@@ -27,6 +34,11 @@ static void call(enum Operation operation, float* x, float* out, int count, int 
     case kRing:
       MPI_Sendrecv(x, count, MPI_FLOAT, (rank + 1) % size, 0, out, count, MPI_FLOAT,
                    (rank + size - 1) % size, 0, all, MPI_STATUS_IGNORE);
+      break;
+    case kFloor:
+      if (process_vm_readv(source.process, &(struct iovec){out, source.x.iov_len}, 1, &source.x, 1, 0) < 0) {
+        perror("process_vm_readv"), MPI_Abort(all, 1);
+      }
   }
 }
 
@@ -49,12 +61,15 @@ int main(int argc, char** argv) {
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   enum Operation operation = kAllReduce;
   while (strcmp(kNames[operation], argv[1]) != 0) {
-    if (++operation > kRing) MPI_Abort(MPI_COMM_WORLD, 2);
+    if (++operation > kFloor) MPI_Abort(MPI_COMM_WORLD, 2);
   }
   for (int i = 2; i < argc; ++i) {
     long bytes = atol(argv[i]), calls = (32 << 20) / (bytes + 4096) / size;
     if (calls < 2) calls = 2;
     float *x = zeros(bytes), *out = zeros(bytes);
+    source = (struct Source){getpid(), {x, bytes}};
+    MPI_Sendrecv_replace(&source, sizeof source, MPI_BYTE, (rank + 1) % size, 0, (rank + size - 1) % size, 0,
+                         MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     double times[kRepeats];
     int root = 0;
     call(operation, x, out, bytes / 4, root);

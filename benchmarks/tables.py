@@ -1,5 +1,7 @@
 """Printing results as the Markdown tables and plots of docs/performance.md."""
 
+import os
+import re
 from pathlib import Path
 
 MEMORIES = ("window", "plain")
@@ -12,6 +14,12 @@ def binary(nbytes: int) -> str:
         if nbytes and nbytes % (1 << shift) == 0:
             return f"{nbytes >> shift} {unit}"
     return f"{nbytes} B"
+
+
+def cores() -> str:
+    """This process's cores, and what they are."""
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores" + (f" of an {model[1]}" if model else "")
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

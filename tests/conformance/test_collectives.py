@@ -49,6 +49,36 @@ def test_the_reductions_of_two_ranks_in_place_on_either(world):
                     check(r, memory, name, count, root=count % 2, in_place=bool(turn >> r.rank & 1))
 
 
+@pytest.mark.only("cpu")
+@pytest.mark.only("threads")
+@pytest.mark.parametrize("kind", ["plain", "window"])
+def test_buffers_that_are_too_long_for_the_caches(world, kind):
+    count = (2 << 20) + 12
+
+    @world.ranks(2)
+    def _(r):
+        memory = [r.memory(8 * count + 1024, kind) for _ in range(2)]
+        for name in ["reduce", "reduce_scatter", "broadcast", "gather", "ring"]:
+            check(r, memory, name, count, root=1)
+        check(r, memory, "reduce", count, in_place=True)
+        # An all-to-all in place goes through the slots.
+        check(r, memory, "all_to_all", count, in_place=True)
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.only("threads")
+def test_a_long_reduce_into_a_window_that_another_rank_has_dropped(world):
+    @world.ranks(3)
+    def _(r):
+        x = r.array(np.full(1 << 20, 1 + r.rank, np.float32), "window")
+        window = r.comm.window(1 << 20, "float32")
+        out = np.from_dlpack(window.local) if r.rank == 0 else None
+        if r.rank == 2:
+            del window
+        r.comm.reduce(x, 0, out=out)
+        assert r.rank or (out == 6).all()
+
+
 def test_strided_buffers(world):
     @world.ranks(3)
     def _(r):

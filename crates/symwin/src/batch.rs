@@ -177,7 +177,7 @@ impl<'a> Part<'a> {
     }
 
     fn run(mut self) -> Result<()> {
-        run(self.comm, &mut self.calls)
+        self.comm.check().and_then(|()| run(self.comm, &mut self.calls))
     }
 }
 
@@ -208,11 +208,36 @@ fn check(comm: &mut Comm, calls: &mut [Checked<'_>]) -> Result<()> {
     comm.check()
 }
 
-/// Starts the messages, runs the collectives while they progress, and completes the messages.
+/// An exchange of short messages needs no list of what is under way: its sends go, and then its
+/// receives come. The first call that cannot be done at once leaves the rest to [`run_in_full`].
+#[inline]
 fn run(comm: &mut Comm, calls: &mut [Checked<'_>]) -> Result<()> {
+    let mut passed = [0; 2];
+    if calls.iter().any(|(call, _)| call.kind != Kind::Message) {
+        return run_in_full(comm, calls, passed);
+    }
+    for sends in [true, false] {
+        for (index, (call, signature)) in calls.iter().enumerate() {
+            if call.sends == sends && !comm.pass(call, *signature)? {
+                return run_in_full(comm, calls, passed);
+            }
+            passed[usize::from(sends)] = index + 1;
+        }
+    }
+    Ok(())
+}
+
+/// Starts the messages, runs the collectives while they progress, and completes the messages.
+/// The receives and the sends before the indices in `passed` are done.
+fn run_in_full(comm: &mut Comm, calls: &mut [Checked<'_>], passed: [usize; 2]) -> Result<()> {
+    let is_done = |index, call: &Call<'_>| index < passed[usize::from(call.sends)];
+    let has_begun = calls.iter().enumerate().any(|(index, (call, _))| is_done(index, call));
     let mut tickets = 0..0;
     let mut start = || {
-        for (call, signature) in calls.iter().filter(|(call, _)| call.kind == Kind::Message) {
+        for (index, (call, signature)) in calls.iter().enumerate() {
+            if call.kind != Kind::Message || is_done(index, call) {
+                continue;
+            }
             // SAFETY: the buffers are borrowed until `run` returns, and by then every message is
             // complete or the communicator has failed.
             let ticket = unsafe { comm.post(call, *signature) }?;
@@ -222,7 +247,7 @@ fn run(comm: &mut Comm, calls: &mut [Checked<'_>]) -> Result<()> {
         collectives.try_for_each(|(call, _)| comm.make(call))
     };
     match start() {
-        Err(error) if !tickets.is_empty() => Err(comm.fail(error)),
+        Err(error) if has_begun || !tickets.is_empty() => Err(comm.fail(error)),
         outcome => outcome.and_then(|()| tickets.try_for_each(|ticket| comm.complete(ticket))),
     }
 }

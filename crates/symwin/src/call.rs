@@ -179,6 +179,12 @@ impl<'a> Call<'a> {
 }
 
 impl Call<'_> {
+    /// That of a send or receive.
+    #[inline]
+    pub(crate) fn buffer(&self) -> &View<'_> {
+        if self.sends { &self.input } else { &self.output }
+    }
+
     /// Refuses bad arguments, and drops the buffers that only the root needs.
     #[inline]
     pub(crate) fn validate(&mut self, comm: &Comm) -> Result<(Signature, Scale)> {
@@ -186,7 +192,7 @@ impl Call<'_> {
         let (kind, rank, size) = (self.kind, comm.rank(), comm.size());
         comm.check_rank(if kind == Message { "peer" } else { "root" }, self.peer)?;
         if kind == Message {
-            let buffer = if self.sends { &self.input } else { &self.output };
+            let buffer = self.buffer();
             check_buffer(buffer, !self.sends, comm.device())?;
             let signature =
                 Signature { count: buffer.len(), dtype: buffer.dtype(), ..Signature::of(kind) };

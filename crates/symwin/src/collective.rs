@@ -129,12 +129,15 @@ impl Comm {
 
     pub(crate) fn make(&mut self, call: &mut Call<'_>) -> Result<()> {
         let (signature, scale) = call.validate(self)?;
+        self.check()?;
         if signature.kind == Kind::Message {
+            if self.pass(call, signature)? {
+                return Ok(());
+            }
             // SAFETY: the message is completed, or withdrawn by a fault, before the borrow ends.
             let ticket = unsafe { self.post(call, signature) }?;
             return self.complete(ticket);
         }
-        self.check()?;
         let (input, output, counts) = (&call.input, &call.output, call.counts.as_deref());
         let number = self.calls.wrapping_add(1);
         let request =

@@ -7,7 +7,7 @@ use std::any::Any;
 use std::marker::PhantomData;
 use std::sync::{Arc, Weak};
 
-use crate::engine::Message;
+use crate::engine::{Engine, Message};
 use crate::signature::Signature;
 use crate::{Call, Comm, Error, Result, View, ViewMut, invalid};
 
@@ -131,6 +131,14 @@ impl Comm {
         position.ok_or_else(|| invalid!("the transfer belongs to another communicator"))
     }
 
+    /// Does a validated message at once if it can, and tells whether it has. Only a short one on
+    /// the CPU of one host can. An error fails the communicator.
+    #[inline]
+    pub(crate) fn pass(&mut self, call: &Call<'_>, signature: Signature) -> Result<bool> {
+        let Engine::Cpu(engine) = &mut self.engine else { return Ok(false) };
+        engine.pass(call, signature).map_err(|error| self.fail(error))
+    }
+
     /// Hands a validated message to the engine.
     ///
     /// # Safety
@@ -139,7 +147,7 @@ impl Comm {
     pub(crate) unsafe fn post(&mut self, call: &Call<'_>, signature: Signature) -> Result<u64> {
         self.check()?;
         // SAFETY: the caller vouches for the buffer.
-        let view = unsafe { if call.sends { &call.input } else { &call.output }.clone().detach() };
+        let view = unsafe { call.buffer().clone().detach() };
         self.engine.post(Message { view, signature, peer: call.peer, sends: call.sends })
     }
 

@@ -9,10 +9,12 @@ pub mod memory;
 mod norm;
 mod partial;
 mod prefetch;
+mod processor;
 mod reduce;
 mod reduction;
 
-pub use copy::{COLD_BYTES, copy_and_claim, copy_between_cores, copy_piece};
+pub use copy::{COLD_BYTES, copy_and_claim, copy_between_cores, copy_out, copy_piece};
 pub use norm::AddAndNormalize;
 pub use partial::Partial;
+pub use processor::Processor;
 pub use reduce::{Isa, Operands, Reducer, encode_scale};

@@ -9,22 +9,25 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use symwin_hal::host::{copy_between_cores, copy_piece};
+use symwin_hal::host::{copy_between_cores, copy_out, copy_piece};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::channel::Header;
+use super::pieces::overlapping_piece;
 use super::remote::{Remote, check_lender};
 use super::strided::Packed;
-use super::wait::{Awaited, review, wait};
-use crate::Result;
+use super::wait::{Awaited, review, spin, wait};
 use crate::blame::Ranks;
 use crate::bootstrap::Bootstrap;
 use crate::engine::Message;
 use crate::job::{Job, Patience, Subject};
 use crate::memory::{Symmetric, Windows};
 use crate::plan::Topology;
+use crate::signature::Signature;
+use crate::{Result, View};
 
 const SLOTS: u64 = 8;
+const LEAST_CHUNK_BYTES: usize = 4096;
 /// A shorter message gains too little from an offer to wait for its receive.
 const OFFERED_BYTES: usize = 16 << 10;
 /// The bit of a slot's signature that marks an offer.
@@ -92,6 +95,7 @@ impl Messages {
         patience: &mut Patience<'_>,
     ) -> Result<Self> {
         let chunk_bytes = Topology::host(job.size).message_slot() * PACK_BYTES;
+        assert!(chunk_bytes >= LEAST_CHUNK_BYTES);
         let memory = super::memory::share(
             job,
             bootstrap,
@@ -172,6 +176,31 @@ impl Messages {
         Ok(self.tickets)
     }
 
+    /// The short way, for a message of one chunk while no other is under way. It tells whether the
+    /// message has gone or come, after a short wait at most. If not, nothing has happened.
+    #[inline]
+    pub fn pass(
+        &mut self,
+        view: &View<'_>,
+        signature: Signature,
+        peer: usize,
+        sends: bool,
+    ) -> Result<bool> {
+        let bytes = view.bytes();
+        if bytes > LEAST_CHUNK_BYTES || !view.layout.is_contiguous() || !self.pending.is_empty() {
+            return Ok(false);
+        }
+        let (signature, stage, rest) =
+            (signature.pack(), Stage::Chunks, view.address..view.address + bytes);
+        let pending =
+            &mut Pending { ticket: 0, signature, peer, sends, stage, rest, bytes, packed: None };
+        if sends {
+            Ok(self.rings.send(pending))
+        } else {
+            spin(self.crowded, || self.rings.receive(pending))
+        }
+    }
+
     /// Moves what can be moved without waiting. Only the first message of a pair and direction can.
     pub fn pump(&mut self) -> Result<()> {
         let (mut blocked, mut index) = ([0u64; 2], 0);
@@ -225,16 +254,15 @@ impl Rings {
         ring + Header::PADDED + (chunk % SLOTS) as usize * (Header::PADDED + self.chunk_bytes)
     }
 
-    /// The size of a message's next chunk. Short messages have short ones, so that the sender's
-    /// copy overlaps the receiver's.
     #[inline]
     fn next_chunk(&self, pending: &Pending) -> usize {
-        let most = (pending.bytes / 8).next_multiple_of(4096).max(4096).min(self.chunk_bytes);
-        most.min(pending.rest.len())
+        overlapping_piece(pending.bytes, LEAST_CHUNK_BYTES)
+            .min(self.chunk_bytes)
+            .min(pending.rest.len())
     }
 
     /// Fills slots while there are free ones, and tells whether the message is done.
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, pending: &mut Pending) -> bool {
         let ring = self.ring(self.job.rank, pending.peer);
         // SAFETY: `self` keeps the ring mapped.
@@ -296,7 +324,7 @@ impl Rings {
     }
 
     /// Takes what has arrived, and tells whether the message is done.
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, pending: &mut Pending) -> Result<bool> {
         let ring = self.ring(pending.peer, self.job.rank);
         for _ in 0..SLOTS / 2 {
@@ -312,7 +340,7 @@ impl Rings {
                 let bytes = self.next_chunk(pending);
                 // SAFETY: the slot holds this chunk, and the message's poster vouches for its buffer.
                 unsafe {
-                    copy_between_cores(Header::data(slot, bytes), pending.take(bytes), bytes)
+                    copy_out(Header::data(slot, bytes), pending.take(bytes), bytes, pending.bytes)
                 };
             } else if sent != pending.signature | OFFER {
                 return Err(self.job.dispute(pending.peer, sent & !OFFER, pending.signature));
@@ -330,6 +358,7 @@ impl Rings {
     }
 
     /// Tells whether this rank can reach the sender's buffer.
+    #[inline(never)]
     fn read_offer(&self, slot: usize, pending: &mut Pending) -> Result<bool> {
         // SAFETY: the slot holds an offer, and its data is aligned.
         let [address, word] =

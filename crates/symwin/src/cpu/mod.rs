@@ -7,6 +7,7 @@ mod memory;
 mod messages;
 mod moves;
 mod one_sided;
+mod pieces;
 mod reduce;
 mod remote;
 mod strided;
@@ -26,7 +27,7 @@ use crate::job::{Job, Patience};
 use crate::memory::{Symmetric, Windows};
 use crate::plan::{Algorithm, Topology};
 use crate::signature::{Kind, Signature};
-use crate::{Result, View};
+use crate::{Call, Result, View};
 
 pub(crate) struct Engine {
     job: Arc<Job>,
@@ -118,6 +119,12 @@ impl Engine {
     pub fn post(&mut self, message: Message) -> Result<u64> {
         self.check_room(1)?;
         self.channel.messages.post(message)
+    }
+
+    /// As [`Messages::pass`](messages::Messages::pass).
+    #[inline]
+    pub fn pass(&mut self, call: &Call<'_>, signature: Signature) -> Result<bool> {
+        self.channel.messages.pass(call.buffer(), signature, call.peer, call.sends)
     }
 
     #[inline]

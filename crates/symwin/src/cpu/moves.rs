@@ -4,11 +4,11 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use symwin_hal::host::{COLD_BYTES, copy_between_cores, copy_piece};
+use symwin_hal::host::{COLD_BYTES, Processor, copy_between_cores, copy_out, copy_piece};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
-use super::reduce::{WINDOW_PIECE_BYTES, overlapping_piece, piece};
+use super::pieces::{LEAST_STEP_BYTES, WINDOW_PIECE_BYTES, overlapping_piece, piece};
 use crate::engine::Request;
 use crate::plan::HOST_STEP_BYTES;
 use crate::signature::{Kind, Signature};
@@ -150,6 +150,7 @@ impl Engine {
         // Two copies on two cores are faster where a sender would be idle while memory is read.
         let through_kernel = self.channel.messages.remote().suits(longest)
             && match call.kind {
+                _ if Processor::get().has_distant_cores => true,
                 Kind::Broadcast => false,
                 Kind::Gather => longest < COLD_BYTES,
                 _ => true,
@@ -254,7 +255,7 @@ impl Engine {
             request.signature.kind.is_common(),
             self.topology().plan(request.signature).slice * PACK_BYTES,
         );
-        let slice = overlapping_piece(longest).min(most);
+        let slice = overlapping_piece(longest, LEAST_STEP_BYTES).min(most);
         let row = |receiver: usize| if common { 0 } else { receiver * slice };
         // Even with nothing to move there is a step, at which a rank learns of another's dispute.
         for number in 0..longest.div_ceil(slice).max(1) {
@@ -278,7 +279,7 @@ impl Engine {
                 for peer in self.channel.peers() {
                     let (part, from) =
                         (of(&receives[peer]), self.channel.incoming(peer, HOST_STEP_BYTES));
-                    copy_between_cores(from.add(row(me)), output.add(part.start), part.len());
+                    copy_out(from.add(row(me)), output.add(part.start), part.len(), longest);
                 }
             }
         }

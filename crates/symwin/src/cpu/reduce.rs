@@ -1,14 +1,16 @@
 //! All-reduce, reduce and reduce-scatter on the CPU. Every buffer here is contiguous.
 
 use std::mem::MaybeUninit;
-use std::ops::Range;
 
 use symwin_hal::Operator;
-use symwin_hal::host::{COLD_BYTES, Operands, Reducer, copy_and_claim, copy_between_cores};
+use symwin_hal::host::{
+    COLD_BYTES, Operands, Processor, Reducer, copy_and_claim, copy_between_cores,
+};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
 use super::moves::ByPeer;
+use super::pieces::{LEAST_STEP_BYTES, WINDOW_PIECE_BYTES, overlapping_piece, piece};
 use crate::engine::Request;
 use crate::plan::HOST_STEP_BYTES;
 use crate::signature::{Kind, Signature};
@@ -32,26 +34,13 @@ impl<T: Copy> Row<T> {
     }
 }
 
-/// Work on windows goes in pieces. Each fits the cache, and a rank that its peers have given up on
-/// stops writing to them within one.
-pub(super) const WINDOW_PIECE_BYTES: usize = 128 << 10;
-
-/// The size of a span's pieces, so that its sender's copy overlaps its receiver's work.
-pub(super) fn overlapping_piece(bytes: usize) -> usize {
-    (bytes / 8).next_multiple_of(4096).max(16 << 10)
-}
-
-/// The `number`th piece of `span`, which may be empty.
-#[inline]
-pub(super) fn piece(span: Range<usize>, number: usize, bytes: usize) -> Range<usize> {
-    let start = span.start + number * bytes;
-    start.min(span.end)..(start + bytes).min(span.end)
-}
+const FETCHED_PIECE_BYTES: usize = 1 << 20;
 
 /// Whether, of two ranks, one that sums should have the kernel fetch the other's bytes. For fewer the
 /// system call costs too much, and for more it is better that the other rank copies meanwhile.
 fn is_fetched(call: Signature) -> bool {
     let most = match call.kind {
+        Kind::Reduce | Kind::ReduceScatter if Processor::get().has_distant_cores => usize::MAX,
         Kind::Reduce => 256 << 10,
         Kind::ReduceScatter => 512 << 10,
         _ => 0,
@@ -112,17 +101,24 @@ impl Engine {
         let reached =
             if request.signature.kind == Kind::AllReduce { request.output } else { request.input };
         let own = [request.input, reached].map(|view| request.windows.place(view));
+        let is_long_reduce =
+            request.signature.kind == Kind::Reduce && request.input.bytes() >= COLD_BYTES;
+        let target = if is_long_reduce { request.windows.place(request.output).word } else { 0 };
         // What is fetched lands in the output, so that must be apart from the input.
         let address =
             if request.output.may_overlap(request.input) { 0 } else { request.input.address };
-        self.channel.tell(&[own[0].word, own[1].word, address as u64])?;
-        let (size, word) = (self.job.size, |rank, index| self.channel.word(rank, index, 3));
+        self.channel.tell(&[own[0].word, own[1].word, address as u64, target])?;
+        let (size, word) = (self.job.size, |rank, index| self.channel.word(rank, index, 4));
         let locate = |rank| {
             let locate =
                 |side: usize| own[side].locate(rank, word(rank, side), request.input.bytes());
             Some([locate(0)?, locate(1)?])
         };
         if let Some(buffers) = (0..size).map(locate).collect::<Option<ByPeer<_>>>() {
+            let target = word(request.signature.root, 3);
+            if target != 0 && self.reduce_into_window(request, &spans.0, &buffers, target)? {
+                return Ok(());
+            }
             return self.reduce_in_windows(request, &spans, &buffers);
         }
         if size == 2
@@ -171,6 +167,33 @@ impl Engine {
         self.channel.step()
     }
 
+    /// Each rank writes its span of a reduce to the root's output, at `target` among the windows.
+    /// Tells whether all could: a rank that has dropped that window cannot, but then it is not
+    /// the inputs', and those are as they were.
+    fn reduce_into_window(
+        &mut self,
+        request: &Request<'_>,
+        spans: &Spans,
+        buffers: &[[usize; 2]],
+        target: u64,
+    ) -> Result<bool> {
+        let output = request.windows.reach(request.signature.root, target, request.input.bytes());
+        if let Some((output, _mapped)) = &output {
+            for number in 0..spans.part.div_ceil(WINDOW_PIECE_BYTES) {
+                self.job.check()?;
+                let span = piece(spans.of(self.job.rank), number, WINDOW_PIECE_BYTES);
+                let at = |buffer: usize| {
+                    std::ptr::with_exposed_provenance_mut::<u8>(buffer + span.start)
+                };
+                let source = |rank: usize| at(buffers[rank][0]).cast_const();
+                // SAFETY: as in `reduce_in_windows`, and `reach` checked the output.
+                unsafe { self.reduce(request, source, (&[at(*output)], 0), span.len()) };
+            }
+        }
+        self.channel.tell(&[output.is_some().into()])?;
+        Ok((0..self.job.size).all(|rank| self.channel.word(rank, 0, 1) != 0))
+    }
+
     /// Of two ranks, each that has an output reads what it needs of the other's input, at `address`.
     fn fetch_and_reduce(&mut self, request: &Request<'_>, address: usize) -> Result<()> {
         let (me, output, wanted) = (self.job.rank, request.output.as_ptr(), request.output.bytes());
@@ -178,14 +201,20 @@ impl Engine {
             return self.channel.step();
         }
         let start = if request.signature.kind == Kind::ReduceScatter { me * wanted } else { 0 };
-        let (remote, own) =
-            (self.channel.messages.remote(), request.input.as_ptr().wrapping_add(start));
-        // SAFETY: it is the whole output.
-        unsafe { remote.read(&self.job, 1 - me, address + start, output, wanted) }?;
-        self.channel.step()?;
-        let source = |rank| if rank == me { own } else { output }.cast_const();
-        // SAFETY: the input has that many bytes from `start`, and is apart from the output.
-        unsafe { self.reduce(request, source, (&[output], 1), wanted) };
+        let own = request.input.as_ptr().wrapping_add(start);
+        // Each piece is summed while it is in the cache, and the last while the peer goes on.
+        for done in (0..wanted).step_by(FETCHED_PIECE_BYTES) {
+            let (to, bytes) = (output.wrapping_add(done), FETCHED_PIECE_BYTES.min(wanted - done));
+            let remote = self.channel.messages.remote();
+            // SAFETY: it is a part of the output.
+            unsafe { remote.read(&self.job, 1 - me, address + start + done, to, bytes) }?;
+            if done + bytes == wanted {
+                self.channel.step()?;
+            }
+            let source = |rank| if rank == me { own.wrapping_add(done) } else { to }.cast_const();
+            // SAFETY: the input has `wanted` bytes from `start`, and is apart from the output.
+            unsafe { self.reduce(request, source, (&[to], 1), bytes) };
+        }
         Ok(())
     }
 
@@ -201,7 +230,11 @@ impl Engine {
         let (inputs, outputs) = &Spans::pair(call, self.job.rank, size, is_shared_out);
         let (input, output, me) = (request.input.as_ptr(), request.output.as_ptr(), self.job.rank);
         let most = self.topology().plan(call).slice * PACK_BYTES;
-        let slice = if is_shared_out { most } else { overlapping_piece(inputs.part).min(most) };
+        let slice = if is_shared_out {
+            most
+        } else {
+            overlapping_piece(inputs.part, LEAST_STEP_BYTES).min(most)
+        };
         let (pieces, forwards) =
             (inputs.part.div_ceil(slice), is_shared_out && call.kind != Kind::ReduceScatter);
         // A result goes to this rank's output, to a slot for the others, or to both.

@@ -27,7 +27,19 @@ pub(super) trait Awaited {
     }
 }
 
-/// `crowded` says that ranks outnumber cores, so spinning would only delay a peer.
+/// Polls for a short time, and tells whether that was enough. `crowded` says that ranks outnumber
+/// cores, so spinning would only delay a peer.
+#[inline(always)]
+pub(super) fn spin(crowded: bool, mut poll: impl FnMut() -> Result<bool>) -> Result<bool> {
+    for _ in 0..if crowded { 1 } else { SPINS } {
+        if poll()? {
+            return Ok(true);
+        }
+        std::hint::spin_loop();
+    }
+    Ok(false)
+}
+
 #[inline]
 pub(super) fn wait(
     job: &Job,
@@ -37,11 +49,8 @@ pub(super) fn wait(
 ) -> Result<()> {
     loop {
         let before = awaited.progress();
-        for _ in 0..if crowded { 1 } else { SPINS } {
-            if awaited.poll()? {
-                return Ok(());
-            }
-            std::hint::spin_loop();
+        if spin(crowded, || awaited.poll())? {
+            return Ok(());
         }
         if awaited.progress() == before && rest(job, subject, awaited)? {
             return Ok(());
