@@ -122,6 +122,7 @@ def main() -> None:
             contenders["gloo"] = cluster.gloo
         best: dict[str, list[float]] = {}
         for name, contender in list(contenders.items()) * options.rounds:
+            time.sleep(3)  # The kernel is still busy with the memory that the last one has freed.
             before, times = bytes_sent(made[0][0]), contender()
             assert bytes_sent(made[0][0]) - before > sum(options.sizes), f"{name} went another way"
             best[name] = list(map(min, times, best.get(name, times)))

@@ -65,6 +65,13 @@ def test_summing_within_hosts_first_keeps_the_bits_and_saves_the_network(cluster
         assert total / (2 * count * width) == pytest.approx(documented, rel=0.02), (dtype, op)
 
 
+def test_two_ranks_keep_the_bits_in_whole_chunks_and_in_halves(cluster):
+    @cluster.ranks(2)
+    def _(r):
+        for count in [1 << 17, (1 << 18) - 1, 1 << 18, 700_001, (1 << 20) + 1]:
+            check_reductions(r, ["float32"], count, ["sum"])
+
+
 def test_the_ranks_of_a_host_need_not_be_neighbours(cluster):
     @cluster.ranks(5, layout=[0, 1, 0, 0, 1])
     def mapped(r):

@@ -29,7 +29,7 @@ fn sweep<T: Element + PartialEq>(
     arguments: &Arguments,
     from_f32: fn(f32) -> T,
 ) -> Result<Vec<Row>> {
-    let (operation, ranks, copy_rate) = (arguments.operation, comm.size(), clock.copy_rate(comm)?);
+    let (operation, ranks) = (arguments.operation, comm.size());
     let sizes = if operation == Operation::Barrier { &[0][..] } else { &arguments.sizes };
     let cases: Vec<_> =
         sizes.iter().map(|bytes| Case::new(operation, bytes / size_of::<T>(), comm)).collect();
@@ -77,10 +77,13 @@ fn sweep<T: Element + PartialEq>(
             dtype: T::DTYPE.name(),
             us: seconds * 1e6,
             gbps: (case.traffic() * size_of::<T>()) as f64 / seconds / 1e9,
-            copy_gbps: copy_rate / 1e9,
+            copy_gbps: 0.0,
         });
         progress.inc(1);
     }
+    // Last, since its load would change the state in which the machine meets the first sizes.
+    let copy_rate = clock.copy_rate(comm)?;
+    rows.iter_mut().for_each(|row| row.copy_gbps = copy_rate / 1e9);
     progress.finish_and_clear();
     Ok(rows)
 }

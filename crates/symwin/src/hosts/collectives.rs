@@ -13,7 +13,7 @@ use symwin_hal::host::Partial;
 use super::Engine;
 use super::opening::Records;
 use super::piece::{Piece, share};
-use super::trade::{Opening, ROUND_BYTES, Step};
+use super::trade::{LOCKSTEP_BYTES, Opening, ROUND_BYTES, Step};
 use crate::Result;
 use crate::call::Scale;
 use crate::cpu::Packed;
@@ -151,8 +151,8 @@ impl Engine {
 
     fn all_reduce(&mut self, step: &Step<'_>, input: Piece, output: Piece) -> Result<()> {
         let count = step.ranks.len();
-        // Two ranks send no more if each sums the whole, and save a trip.
-        if count == 2 {
+        // Two ranks send no more if each sums the whole, and save a trip. In lockstep, halves are faster.
+        if count == 2 && !LOCKSTEP_BYTES.contains(&(input.bytes / 2)) {
             return self.reduce_scatter(step, |_| input, output);
         }
         self.reduce_scatter(step, |place| input.part(place, count), output.part(step.own, count))?;

@@ -5,7 +5,7 @@
 
 use std::cell::OnceCell;
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::{Arc, OnceLock};
 
 use symwin_hal::host::{Isa, Operands, Reducer};
@@ -25,9 +25,9 @@ pub(super) const ROUND_BYTES: usize = 4 << 20;
 pub(super) const CHUNK_BYTES: usize = 256 << 10;
 /// How many rounds of a reduction are on their way behind the one that is awaited.
 const AHEAD: usize = 1;
-/// Up to this, two ranks trade half chunks with none ahead. An early chunk must be copied aside,
-/// which costs more than these few trips.
-const LOCKSTEP_BYTES: usize = 2 << 20;
+/// Of this much, two ranks trade double chunks with none ahead. Those are received in place, and the
+/// sockets' buffers stay within the cache.
+pub(super) const LOCKSTEP_BYTES: RangeInclusive<usize> = 512 << 10..=2 << 20;
 
 const DATA: Match = Match { tag: 0, mask: MESSAGE_BIT };
 
@@ -141,7 +141,7 @@ impl Engine {
     ) -> Result<()> {
         let count = step.ranks.len();
         let (width, ahead) = match (count, input(0).bytes) {
-            (2, ..=LOCKSTEP_BYTES) => (CHUNK_BYTES / 2, 0),
+            (2, bytes) if LOCKSTEP_BYTES.contains(&bytes) => (2 * CHUNK_BYTES, 0),
             _ => ((ROUND_BYTES / count / 64 * 64).min(CHUNK_BYTES), AHEAD),
         };
         let cut = |piece: Piece, round: usize| piece.cut(round * width..(round + 1) * width);
