@@ -12,6 +12,7 @@ import pytest
 from harness import cuda
 from harness.rank import Buffer
 from harness.workers import Workers
+from harness.world import as_host
 
 from .library import (
     FLOAT32,
@@ -277,3 +278,23 @@ def test_bad_calls_get_a_code_and_a_text_and_change_nothing(ranks):
             with pytest.raises(Failure):
                 r.run("Send", 0, 4, INT32, 0)
         assert not r.fault() and members(r, r.handle) == [0]
+
+
+def test_a_job_on_two_hosts_works(processes, monkeypatch):
+    def body(r):
+        x, out = r.array(numbers(9000, r.rank)), r.array(numbers(9000))
+        r.run("AllReduce", x, out, 9000, INT32, SUM)
+        assert (out.read() == 3 * numbers(9000) + 3).all()
+        with group():
+            r.run("Send", x, 9000, INT32, (r.rank + 1) % 3)
+            r.run("Recv", out, 9000, INT32, (r.rank - 1) % 3)
+        assert not r.fault()
+        first = out.read()[0]
+        call("CommFinalize", r.handle)
+        return first
+
+    monkeypatch.setenv("SYMWIN_INTERFACE", "lo")
+    job, workers = unique_id(), Workers(processes.environment)
+    ranks = [functools.partial(as_host, r // 2, as_rank, body, job, r, 3) for r in range(3)]
+    assert workers.run(ranks) == [2, 0, 1]
+    workers.stop()
