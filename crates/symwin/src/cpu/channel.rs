@@ -151,6 +151,12 @@ impl Channel {
         self.step_while(work)
     }
 
+    /// A step that tells whether something `holds` on every rank.
+    pub fn all(&mut self, holds: bool) -> Result<bool> {
+        self.tell(&[holds.into()])?;
+        Ok((0..self.job.size).all(|rank| self.word(rank, 0, 1) != 0))
+    }
+
     /// Word `index` of the `count` that `rank` told.
     pub fn word(&self, rank: usize, index: usize, count: usize) -> u64 {
         // SAFETY: a slot's data is aligned, and has room for them.

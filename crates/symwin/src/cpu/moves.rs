@@ -177,8 +177,7 @@ impl Engine {
                 self.copy_spans(local, spans, remote, pushes)?;
             }
             // A rank that has dropped the window cannot reach it.
-            self.channel.tell(&[reached.is_some().into()])?;
-            if (0..size).all(|rank| self.channel.word(rank, 0, 1) != 0) {
+            if self.channel.all(reached.is_some())? {
                 return Ok(());
             }
         } else if through_kernel && all_have(ADDRESS) {

@@ -190,8 +190,7 @@ impl Engine {
                 unsafe { self.reduce(request, source, (&[at(*output)], 0), span.len()) };
             }
         }
-        self.channel.tell(&[output.is_some().into()])?;
-        Ok((0..self.job.size).all(|rank| self.channel.word(rank, 0, 1) != 0))
+        self.channel.all(output.is_some())
     }
 
     /// Of two ranks, each that has an output reads what it needs of the other's input, at `address`.
