@@ -258,12 +258,6 @@ impl Comm {
         failures.into_iter().flatten().next().map_or(made, Err)
     }
 
-    /// Refuses `what` on several hosts.
-    pub(crate) fn check_one_host(&self, what: &str) -> Result<()> {
-        let refuse = |_| Err(Error::Unsupported(format!("{what} needs all ranks on one host")));
-        self.job.world.as_ref().map_or(Ok(()), refuse)
-    }
-
     /// Fails the communicator unless every rank has the same `value`.
     pub(crate) fn agree(
         &mut self,

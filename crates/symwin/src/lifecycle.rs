@@ -108,8 +108,9 @@ impl Comm {
                 self.size()
             ));
         }
-        if id.lobby().is_none() {
-            self.check_one_host("an id with no interface")?;
+        if id.lobby().is_none() && self.job.world.is_some() {
+            let text = "an id with no interface needs all ranks on one host";
+            return Err(Error::Unsupported(text.into()));
         }
         let signature = Signature { count: size, ..Signature::of(Kind::Grow) };
         self.meet(signature)?;

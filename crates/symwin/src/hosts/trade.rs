@@ -25,8 +25,7 @@ pub(super) const ROUND_BYTES: usize = 4 << 20;
 pub(super) const CHUNK_BYTES: usize = 256 << 10;
 /// How many rounds of a reduction are on their way behind the one that is awaited.
 const AHEAD: usize = 1;
-/// Of this much, two ranks trade double chunks with none ahead. Those are received in place, and the
-/// sockets' buffers stay within the cache.
+/// Of this much, two ranks trade double chunks with none ahead, which was faster over TCP on Zen 4.
 pub(super) const LOCKSTEP_BYTES: RangeInclusive<usize> = 512 << 10..=2 << 20;
 
 const DATA: Match = Match { tag: 0, mask: MESSAGE_BIT };
