@@ -87,8 +87,13 @@ struct Word {
   template <bool kMayBeFar, class Team>
   SW_FN void add_to(Team team, u32 peer, u64 amount) const {
     if (!detail::is_valid(handle)) return;
+    // The usual case is worked out ahead of the sync, where the caller's stores are still under way.
+    bool is_usual = detail::is_mapped(handle, peer) && handle.bytes >= sizeof(u64) && handle.stride &&
+                    handle.flags & SYMWIN_HANDLE_ATOMICS;
+    u64* word = (u64*)(handle.base + peer * handle.stride + handle.offset);
     team.sync();
     if (team.index() != 0) return;
+    if (__builtin_expect(is_usual, 1)) return arch::add_release(word, amount);
     if (kMayBeFar && detail::is_far(handle, peer)) {
       if (exists()) detail::send(detail::proxy_of(handle), detail::addition(detail::kPut, peer, handle, amount));
     } else if (detail::check_peer(handle, peer) && exists()) {

@@ -150,8 +150,8 @@ SW_FN symwin_handle narrow(symwin_handle handle, u64 first, u64 count, u64 width
 
 // The first byte of the handle's range on a mapped rank.
 SW_FN char* address(const symwin_handle& handle, u32 rank) {
-  return (char*)(handle.stride ? handle.base + rank * handle.stride : ((const u64*)handle.base)[rank]) +
-         handle.offset;
+  u64 part = handle.stride ? handle.base + rank * handle.stride : ((const u64*)handle.base)[rank];
+  return arch::global((char*)part + handle.offset);
 }
 
 }  // namespace sw::detail

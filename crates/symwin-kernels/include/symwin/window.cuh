@@ -23,8 +23,18 @@ SW_FN u64 copy_units(Team team, char* to, const char* from, u64 start, u64 bytes
   return start + units * sizeof(Unit);
 }
 
+// Copies with one Unit for each member, if that does it. A short put's time is its instructions'.
+template <class Unit, class Team>
+SW_FN bool copy_short(Team team, char* to, const char* from, u64 bytes) {
+  constexpr u32 kWidth = sizeof(Unit);
+  if (bytes > team.size() * kWidth || u32(u64(to) | u64(from) | bytes) % kWidth) return false;
+  if (u32 at = team.index() * kWidth; at < u32(bytes)) *(Unit*)(to + at) = *(const Unit*)(from + at);
+  return true;
+}
+
 template <u32 Depth = 4, class Team>
 SW_FN void copy(Team team, char* to, const char* from, u64 bytes) {
+  if (copy_short<u32>(team, to, from, bytes) || copy_short<Pack>(team, to, from, bytes)) return;
   u64 misfit = u64(to) | u64(from), done = 0;
   if (misfit % sizeof(Pack) == 0) done = copy_units<Pack, Depth>(team, to, from, done, bytes);
   if (done != bytes && misfit % sizeof(u32) == 0) done = copy_units<u32, 4>(team, to, from, done, bytes);

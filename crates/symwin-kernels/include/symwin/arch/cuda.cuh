@@ -64,6 +64,9 @@ SW_FN void admit_next_kernel() {
 #endif
 }
 
+// Says that an address is not in shared or local memory.
+SW_FN char* global(char* at) { return __builtin_assume(__isGlobal(at)), at; }
+
 // Called between polls.
 SW_FN void relax() {}
 

@@ -96,6 +96,8 @@ inline u32 log2(u32 value) { return 31 - __builtin_clz(value); }
 inline void await_earlier_kernels() {}
 inline void admit_next_kernel() {}
 
+inline char* global(char* at) { return at; }
+
 inline void relax() {
   const Lane* lane = current;
   lane->scheduler->relax(*lane);
