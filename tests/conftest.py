@@ -106,7 +106,8 @@ def world(request):
         environment |= request.getfixturevalue(device)
     if device == "cuda":
         environment |= request.getfixturevalue("gpu")
-        queues = "2" if mode == "processes" else "32"
+        # A GPU has queues for only some two dozen processes that ask for 32.
+        queues = {"threads": "32", "processes": "2", "hosts": "8"}[mode]
         environment |= {"CUDA_DEVICE_MAX_CONNECTIONS": queues, "GPU_MAX_HW_QUEUES": queues}
     workers = Workers(environment)
     first_gpu = "hip:0" if "SYMWIN_HIP_LIBRARY" in environment else "cuda:0"

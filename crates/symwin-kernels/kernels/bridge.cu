@@ -25,9 +25,10 @@ SW_FN bool has_failed(const Step& step) {
 // Ends the waits of the rank's other kernels. The first to do so gets true, and reports.
 SW_FN bool stop(const Step& step) { return arch::claim(&fault_of(step)->first, kStopped) == 0; }
 
-SW_FN void hold_after_fault(Block block, const Step& step) {
-  block.sync();
-  if (block.index() != 0 || !has_failed(step)) return;
+template <class Team>
+SW_FN void hold_after_fault(Team team, const Step& step) {
+  team.sync();
+  if (team.index() != 0 || !has_failed(step)) return;
   for (u64 since = arch::clock_ns(); arch::clock_ns() - since < kHoldNs; arch::relax()) {
     if (arch::load_acquire(&step.progress->released)) return;
   }
@@ -98,6 +99,8 @@ SW_KERNEL(bridge_begin, kBulkThreads, Step, step) {
   }
   *step.own = record;
   announce(step, step.counts[step.track] + 1);
+  // The record alone would let the others pass a barrier.
+  hold_after_fault(Thread(), step);
 }
 
 SW_KERNEL(bridge_gate, kBulkThreads, Step, step) {
