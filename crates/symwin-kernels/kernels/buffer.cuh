@@ -73,6 +73,19 @@ struct Packs {
     else move_slowly<true>(layout, data, span.start + index * sizeof(Pack), length(index), pack);
   }
 
+  // The same for a Part of a pack, with `index` counting those.
+  template <class Part>
+  SW_FN void store_part(u64 index, Part part) const {
+    u64 start = index * sizeof(Part);
+    if (is_whole(start / sizeof(Pack))) {
+      *(Part*)(data + span.start + start) = part;
+    } else if (start < span.bytes) {
+      Pack pack{};
+      SW_UNROLL for (u32 k = 0; k < sizeof(Part) / sizeof(u32); ++k) pack.word[k] = part.word[k];
+      move_slowly<true>(layout, data, span.start + start, least<u64>(sizeof(Part), span.bytes - start), pack);
+    }
+  }
+
   // Only for a pack that is whole.
   SW_FN Pack* at(u64 index) const { return (Pack*)(data + span.start) + index; }
   SW_FN bool is_whole(u64 index) const { return misfit % 16 == 0 && index < span.bytes / sizeof(Pack); }

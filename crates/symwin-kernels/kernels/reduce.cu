@@ -13,8 +13,6 @@ namespace {
 
 constexpr u32 N = SW_RANKS;
 constexpr bool kScaled = Op::SW_OP == Op::scaled_sum;
-using Reduce = Reducer<SW_TYPE, Op::SW_OP, N>;
-using Group = Reduce::Group;
 
 // About eight loads in flight in each thread.
 constexpr u32 kReduceDepth = N > 4 || sizeof(SW_TYPE) == 1 ? 1 : N > 2 ? 2 : 4;
@@ -22,12 +20,14 @@ constexpr u32 kReduceDepth = N > 4 || sizeof(SW_TYPE) == 1 ? 1 : N > 2 ? 2 : 4;
 // This rank's factor in a scaled sum, as a note for the headers.
 SW_FN u64 own_scale(const Launch& launch) {
   if (!kScaled || !(launch.flags & kScaleOnDevice)) return launch.scale;
-  return Reduce::encode_scale(*(SW_TYPE*)launch.scale);
+  return Reducer<SW_TYPE, Op::SW_OP, N>::encode_scale(*(SW_TYPE*)launch.scale);
 }
 
 // Calls use(i, the reduction over ranks of load(rank, i)) for each i of a sweep.
 template <u32 Depth, class Index, class Load, class Use>
 SW_FN void reduce_sweep(Index first, Index step, Index end, const u64* scales, Load load, Use use) {
+  using Reduce = Reducer<SW_TYPE, Op::SW_OP, N, decltype(load(0, first))>;
+  using Group = typename Reduce::Group;
   auto fetch = [&](Index i, u32 first_rank) {
     Group group;
     SW_UNROLL for (u32 k = 0; k < Reduce::kGroup; ++k) group.of[k] = load(first_rank + k, i);
@@ -40,6 +40,12 @@ SW_FN void reduce_sweep(Index first, Index step, Index end, const u64* scales, L
       });
 }
 
+// A one-shot has N threads for each column, which share out its reduction in parts.
+constexpr u32 kParts = N >= 4 && sizeof(SW_TYPE) <= 4 ? 4 : N >= 2 ? 2 : 1;
+struct alignas(sizeof(Pack) / kParts) Part {
+  u32 word[4 / kParts];
+};
+
 // The packs of a tile from every rank, in shared memory.
 struct Gathered {
   Pack packs[kPacketThreads];
@@ -47,10 +53,12 @@ struct Gathered {
 
   SW_FN Pack& at(const Launch& launch, u32 rank, u32 offset) { return packs[rank * launch.tile + offset]; }
 
-  SW_FN Pack reduce(const Launch& launch, u32 offset) {
-    Pack result;
-    reduce_sweep<1, u32>(0, 1, 1, scales, [&](u32 rank, u32) { return at(launch, rank, offset); },
-                         [&](u32, Pack pack) { result = pack; });
+  // The reduction of the tile's Unit number `index`.
+  template <class Unit>
+  SW_FN Unit reduce(const Launch& launch, u32 index) {
+    Unit result;
+    reduce_sweep<1, u32>(0, 1, 1, scales, [&](u32 rank, u32) { return ((Unit*)&at(launch, rank, 0))[index]; },
+                         [&](u32, Unit unit) { result = unit; });
     return result;
   }
 };
@@ -227,10 +235,10 @@ SW_FN void reduce_through_scratch(Block block, Call& call, Peers& peers, bool me
 SW_KERNEL(reduce_one_shot, kPacketThreads, Launch, launch) {
   gather_packets(launch, [&](Mailbox&, const Tile& tile, Gathered& gathered) {
     Packs output = output_for(launch, launch.rank);
-    tile.for_each(Block(), [&](Item item) {
-      if (item.peer != launch.rank || item.column >= output.count()) return;
-      output.store(item.column, gathered.reduce(launch, item.offset));
-    });
+    SW_NO_UNROLL for (u32 i = Block().index(); i < launch.tile * kParts; i += Block().size()) {
+      u32 part = tile.item(0).column * kParts + i;
+      if (part / kParts < output.count()) output.store_part(part, gathered.reduce<Part>(launch, i));
+    }
   });
 }
 
@@ -241,7 +249,7 @@ SW_KERNEL(reduce_two_shot, kPacketThreads, Launch, launch) {
   gather_packets(launch, [&](Mailbox& mailbox, const Tile& tile, Gathered& gathered) {
     tile.for_each(Block(), [&](Item item) {
       if (item.column >= output_for(launch, me).count()) return;
-      Pack result = gathered.reduce(launch, item.offset);
+      Pack result = gathered.reduce<Pack>(launch, item.offset);
       if (item.peer == me) output_for(launch, me).store(item.column, result);
       else mailbox.send(item.peer, N + me, item.column, result);
     });

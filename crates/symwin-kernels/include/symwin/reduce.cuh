@@ -119,18 +119,18 @@ template <u32 N> struct Reduction<u8, Op::avg, N, true> : ByteAverage<u8, N> {};
 
 }  // namespace detail
 
-// Reduces packs of T from N ranks.
-template <class T, Op op, u32 N>
+// Reduces packs of T, or other Units, from N ranks.
+template <class T, Op op, u32 N, class Unit = Pack>
 class Reducer {
   using R = detail::Reduction<T, op == Op::scaled_sum ? Op::sum : op, N>;
-  static constexpr u32 kWidth = sizeof(Pack) / sizeof(T);
+  static constexpr u32 kWidth = sizeof(Unit) / sizeof(T);
   struct Elements { T at[kWidth]; };
 
  public:
   // The steps of `reduce`, for a caller who walks the tree itself.
   struct Accs { typename R::Acc at[kWidth]; };
 
-  static SW_FN Accs lift(Pack pack, const u64* scale) {
+  static SW_FN Accs lift(Unit pack, const u64* scale) {
     Elements elements = bit_cast<Elements>(pack);
     Accs accs;
     SW_UNROLL for (u32 i = 0; i < kWidth; ++i) accs.at[i] = R::lift(elements.at[i]);
@@ -146,15 +146,15 @@ class Reducer {
     return a;
   }
 
-  static SW_FN Pack finish(const Accs& accs) {
+  static SW_FN Unit finish(const Accs& accs) {
     Elements elements;
     SW_UNROLL for (u32 i = 0; i < kWidth; ++i) elements.at[i] = R::finish(accs.at[i]);
-    return bit_cast<Pack>(elements);
+    return bit_cast<Unit>(elements);
   }
 
  private:
   template <u32 Count>
-  static SW_FN Accs tree(const Pack* packs, const u64* scales) {
+  static SW_FN Accs tree(const Unit* packs, const u64* scales) {
     if constexpr (Count == 1) {
       return lift(*packs, scales);
     } else {
@@ -166,7 +166,7 @@ class Reducer {
  public:
   // How many ranks' packs are fetched together: all of them, while they fit in registers.
   static constexpr u32 kGroup = N <= 8 ? N : 1;
-  struct Group { Pack of[kGroup]; };
+  struct Group { Unit of[kGroup]; };
 
   // A scale as `reduce` takes it: the bits of an accumulator.
   static SW_FN u64 encode_scale(T scale) {
@@ -177,7 +177,7 @@ class Reducer {
   // `first` holds the packs of ranks 0 to kGroup - 1, and `fetch(rank)` gives the Group that
   // starts at a later rank. Passing the first lets a caller have several fetches in flight.
   template <class Fetch>
-  static SW_FN Pack reduce(const Group& first, Fetch fetch, const u64* scales = nullptr) {
+  static SW_FN Unit reduce(const Group& first, Fetch fetch, const u64* scales = nullptr) {
     if constexpr (kGroup == N) {
       return finish(tree<N>(first.of, scales));
     } else {
