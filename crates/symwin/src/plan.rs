@@ -169,6 +169,9 @@ impl Topology {
                     Kind::Broadcast => 256 << 10,
                     _ => 128 << 10,
                 };
+                // Fewer blocks on a GPU leave room for longer ones.
+                let resident = self.blocks * if self.link == Link::OneGpu { ranks } else { 1 };
+                let round_bytes = round_bytes << usize::from(resident <= 64);
                 let kept = rows + usize::from(call.kind.reduces());
                 (STAGING_BYTES / (2 * blocks * kept)).min(round_bytes / rows)
             }
