@@ -114,6 +114,11 @@ def test_bench_experts_checks_every_layout():
     assert all(row["us"] > 0 for row in rows)
 
 
+def test_bench_under_a_launcher_refuses_another_number_of_ranks():
+    run = cli("run", "-n", "1", "--", *SYMWIN, "bench", "-n", "8", "--device", "cpu")
+    assert run.returncode and "-n is 8, and this is a rank of a job of 1" in run.stderr
+
+
 def test_bench_prints_a_table_and_a_plot(tmp_path):
     run = cli("bench", "--device", "cpu", "--sizes", "1K,1M", "--plot", tmp_path / "plot.svg")
     assert "of copy" in run.stdout and "1 MiB" in run.stdout

@@ -104,7 +104,14 @@ pub fn main(arguments: &Arguments, command: &[OsString]) -> Result<u8> {
     let config =
         named.as_ref().map_or(Ok(Config::new()), |name| Config::new().device_named(name))?;
     if std::env::var_os("SYMWIN_RANK").is_some() {
-        return run(Comm::from_env(&config)?, arguments).map(|()| 0);
+        let comm = Comm::from_env(&config)?;
+        if let Some(ranks) = arguments.ranks.filter(|&ranks| ranks != comm.size()) {
+            return Err(Error::InvalidArgument(format!(
+                "-n is {ranks}, and this is a rank of a job of {}; leave out -n, or the launcher",
+                comm.size()
+            )));
+        }
+        return run(comm, arguments).map(|()| 0);
     }
     let gpus = match named.as_deref() {
         Some("cpu") => 0,
