@@ -39,6 +39,22 @@ def test_a_program_without_python(real, double, tmp_path):
     assert subprocess.check_output([*RUN, "1", program], env=os.environ | double) == b"22707 0\n"
 
 
+def test_the_library_finds_the_wheels_beside_it_with_no_environment_active(double, tmp_path):
+    for source, place in [
+        (OURS, "symwin/lib/libsymwin_nccl.so"),
+        (double["SYMWIN_NVRTC_LIBRARY"], "nvidia/cu13/lib/libnvrtc.so.13"),
+    ]:
+        (tmp_path / place).parent.mkdir(parents=True)
+        (tmp_path / place).symlink_to(source)
+    program = """
+import ctypes, sys
+library = ctypes.CDLL(sys.argv[1])
+sys.exit(library.ncclCommInitAll(ctypes.byref(ctypes.c_void_p()), 1, None))"""
+    command = [sys.executable, "-c", program, tmp_path / "symwin/lib/libsymwin_nccl.so"]
+    environment = double | {"SYMWIN_NVRTC_LIBRARY": "", "PATH": os.environ["PATH"]}
+    subprocess.run(command, env=environment, check=True)
+
+
 def test_the_search_for_a_vendors_library_never_takes_this_one(tmp_path):
     (disguised := tmp_path / "libcuda.so.1").symlink_to(OURS)
     environment = os.environ | {"SYMWIN_CUDA_LIBRARY": str(disguised), "LD_PRELOAD": str(disguised)}

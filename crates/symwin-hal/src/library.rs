@@ -43,9 +43,13 @@ pub fn set_package_folders(folders: Vec<PathBuf>) {
     *PACKAGE_FOLDERS.lock().unwrap_or_else(PoisonError::into_inner) = folders;
 }
 
-/// The running Python's package folders, then those of the active virtual or conda environment.
+/// The running Python's package folders, then the one that holds this code as part of symwin's
+/// wheel, then those of the active virtual or conda environment.
 pub(crate) fn package_folders() -> Vec<PathBuf> {
     let mut folders = PACKAGE_FOLDERS.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    let own = file_at(package_folders as _).filter(|file| file.is_absolute());
+    let in_wheel = own.as_deref().and_then(Path::parent).filter(|lib| lib.ends_with("symwin/lib"));
+    folders.extend(in_wheel.and_then(|lib| lib.ancestors().nth(2)).map(PathBuf::from));
     for prefix in ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os) {
         let entries = Path::new(&prefix).join("lib").read_dir().into_iter().flatten().flatten();
         let pythons = entries.filter(|e| e.file_name().to_string_lossy().starts_with("python"));
