@@ -279,7 +279,7 @@ def test_uneven_counts_that_do_not_match_between_two_ranks(world):
     @world.ranks(3)
     def _(r):
         receives = [2, 2, 5 if r.rank == 1 else 2]
-        x, out = r.array(np.ones(6, np.int32)), r.array(np.ones(sum(receives), np.int32))
+        x, out = r.array(np.ones(6, np.int32)), r.array(np.zeros(sum(receives), np.int32))
         error = fault(
             r,
             symwin.Mismatch,
@@ -287,4 +287,5 @@ def test_uneven_counts_that_do_not_match_between_two_ranks(world):
         )
         assert error.ranks == [1, 2]
         assert "rank 2 sent 2 elements of int32 and rank 1 expected 5" in str(error)
-        assert is_poisoned(r, out)
+        # The other ranks may have had all their data before they heard of it.
+        assert is_poisoned(r, out) or (r.rank != 1 and (out.read() == 1).all())
