@@ -87,7 +87,7 @@ def join(near: symwin.Comm, device: str) -> symwin.Comm:
     job = near.broadcast(np.frombuffer(job, np.uint8).copy(), 0).tobytes()
     os.environ.update(SYMWIN_HOST_ID=str(near.rank), NCCL_HOSTID=f"rank-{near.rank}")
     os.environ.update(NCCL_SOCKET_IFNAME="lo")
-    return symwin.Comm(job, near.rank, 2, device=device, timeout=60)
+    return symwin.Comm(job, near.rank, 2, device=device)
 
 
 def measure(near: symwin.Comm, gpu: symwin.Comm, cpu: symwin.Comm) -> None:

@@ -10,7 +10,6 @@ The last two need NCCL 2.30 or newer where ranks share a GPU. A figure is the sl
 import argparse
 import functools
 import os
-import time
 from collections.abc import Callable
 
 import torch
@@ -18,7 +17,7 @@ import torch.distributed as dist
 
 import symwin.torch
 from tables import binary, print_table
-from timing import interleave, line_up, second_run_us
+from timing import graph_timer, host_us, interleave, line_up
 
 KIB, MIB = 1 << 10, 1 << 20
 Reduce = Callable[[torch.Tensor], object]
@@ -35,26 +34,9 @@ def checked(reduce: Reduce, nbytes: int, device: str) -> Callable[[], object]:
     return lambda: reduce(x)
 
 
-def host_us(call: Callable[[], object], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        call()
-    return (time.perf_counter() - start) / calls * 1e6
-
-
 def eager_us(call: Callable[[], object], calls: int = 200) -> float:
     """Until the GPU has run them."""
     return (host_us(call, calls) * calls + host_us(torch.cuda.synchronize, 1)) / calls
-
-
-def graph_timer(call: Callable[[], object], calls: int = 50) -> Callable[[], float]:
-    graph = torch.cuda.CUDAGraph()
-    line_up()
-    graph.capture_begin(capture_error_mode="thread_local")
-    for _ in range(calls):
-        call()
-    graph.capture_end()
-    return lambda: second_run_us(graph.replay) / calls
 
 
 def show(header: list[str], rows: list[list[object]]) -> None:
@@ -100,7 +82,10 @@ def on_gpu() -> None:
     for nbytes in KIB, 16 * KIB, MIB, 16 * MIB:
         calls = {name: checked(reduce, nbytes, "cuda") for name, reduce in field.items()}
         rows.append(
-            [binary(nbytes), *interleave({n: graph_timer(c) for n, c in calls.items()}).values()]
+            [
+                binary(nbytes),
+                *interleave({n: graph_timer(c, 50) for n, c in calls.items()}).values(),
+            ]
         )
     show(["device time, µs", "symwin backend", "Comm.all_reduce", "nccl backend"], rows)
 
@@ -108,18 +93,20 @@ def on_gpu() -> None:
 def with_nccl4py() -> None:
     import nccl.core as nccl
 
-    token, rows = [nccl.get_unique_id().as_bytes], []
+    token, times = [nccl.get_unique_id().as_bytes], []
     dist.broadcast_object_list(token)
     comm = nccl.Communicator.init(
         dist.get_world_size(), dist.get_rank(), nccl.UniqueId.from_bytes(token[0])
     )
     stream = torch.cuda.current_stream().cuda_stream
-    for nbytes in 16, KIB, 16 * KIB, MIB, 16 * MIB:
+    sizes = 16, KIB, 16 * KIB, MIB, 16 * MIB
+    for nbytes in sizes:
         call = checked(lambda x: comm.allreduce(x, x, nccl.SUM, stream=stream), nbytes, "cuda")
-        times = interleave({"graph": graph_timer(call), "eager": functools.partial(eager_us, call)})
-        rows.append([binary(nbytes), *(f"{us:.2f}" for us in times.values())])
+        eager = functools.partial(eager_us, call)
+        times.append(interleave({"in a graph": graph_timer(call, 50), "eager": eager}))
     library = "symwin" if token[0].startswith(b"symwin") else "NCCL"
-    show([f"nccl4py on {library}", "in a graph, µs", "eager, µs"], rows)
+    rows = [[library, mode, *(us[mode] for us in times)] for mode in times[0]]
+    show(["nccl4py on", "µs", *map(binary, sizes)], rows)
 
 
 def main() -> None:

@@ -9,11 +9,7 @@ Each figure is the slowest rank's median of interleaved runs, and every result i
 """
 
 import argparse
-import contextlib
-import os
-import statistics
-import tempfile
-import time
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,12 +18,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 import symwin
-from tables import print_table
+from tables import cores, print_table
+from timing import copy_rate, graph_timer, host_us, interleave, job, stream_timer
 
-HIDDEN, TOP_K, DECODE_TOKENS, REPEATS = 7168, 8, 128, 7
+HIDDEN, TOP_K, DECODE_TOKENS = 7168, 8, 128
 
 Trip = Callable[[], Tensor]
-Timer = Callable[[], float]
 
 
 @dataclass
@@ -55,53 +51,7 @@ class Inputs:
             raise SystemExit(f"{name} gave a wrong result")
 
 
-def line_up(on_gpu: bool) -> None:
-    if on_gpu:
-        torch.cuda.synchronize()
-    dist.barrier()
-
-
-def make_timer(trip: Callable[[], object], on_gpu: bool, calls: int, graph: bool = True) -> Timer:
-    """On a GPU the first of two runs lines the ranks up, and the second is timed."""
-
-    def run() -> None:
-        for _ in range(calls):
-            trip()
-
-    def on_host() -> float:
-        start = time.perf_counter()
-        run()
-        return (time.perf_counter() - start) * 1e6 / calls
-
-    def on_device() -> float:
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-        for event in events:
-            captured.replay() if graph else run()
-            event.record()
-        events[1].synchronize()
-        return events[0].elapsed_time(events[1]) * 1e3 / calls
-
-    if on_gpu and graph:
-        captured = torch.cuda.CUDAGraph()
-        line_up(on_gpu)
-        captured.capture_begin(capture_error_mode="thread_local")
-        run()
-        captured.capture_end()
-    return on_device if on_gpu else on_host
-
-
-def interleave(timers: list[Timer], on_gpu: bool) -> list[float]:
-    samples: list[list[float]] = [[] for _ in timers]
-    for _ in range(REPEATS):
-        for times, timer in zip(samples, timers, strict=True):
-            line_up(on_gpu)
-            times.append(timer())
-    medians = torch.tensor([statistics.median(times) for times in samples])
-    dist.all_reduce(medians, dist.ReduceOp.MAX)
-    return medians.tolist()
-
-
-def ours(comm: symwin.Comm, inputs: Inputs, layout: str, **options: object) -> list[Trip]:
+def ours(comm: symwin.Comm, inputs: Inputs, layout: str, **options: object) -> dict[str, Trip]:
     """Two round trips: with the results in the batch's own array, and in another."""
     shape = {"hidden": HIDDEN, "top_k": TOP_K, "max_tokens": max(len(inputs.x), DECODE_TOKENS)}
     moe = comm.experts(num_experts=inputs.experts, layout=layout, **shape, **options)
@@ -116,8 +66,8 @@ def ours(comm: symwin.Comm, inputs: Inputs, layout: str, **options: object) -> l
     def trip(y: Tensor) -> Trip:
         return lambda: moe.combine(moe.dispatch(inputs.x, inputs.ids, inputs.weights), y, out=out)
 
-    trips = [trip(results), trip(results.clone())]
-    for each in trips:
+    trips = {"symwin": trip(results), "copied": trip(results.clone())}
+    for each in trips.values():
         tolerance = 0.03 if batch.scales is None else 0.1
         inputs.check("symwin", each(), layout in ("expert_major", "grouped"), tolerance)
     return trips
@@ -202,39 +152,21 @@ def in_torch(inputs: Inputs, by_expert: bool, group: dist.ProcessGroup) -> tuple
     return trip, sum(receives)
 
 
-def copy_rate() -> float:
-    """Bytes read and written in a microsecond by the fastest copy, with the GPU to itself."""
-    source, target = torch.empty(2, 256 << 20, device="cuda").normal_()
-    copies = [lambda: target.copy_(source), lambda: torch.neg(source, out=target)]
-    timers = [make_timer(copy, True, 1, graph=False) for copy in copies]
-    times = interleave(timers if dist.get_rank() == 0 else [lambda: 0.0] * 2, True)
-    return 2 * source.nbytes / min(times)
-
-
 def decode(comm: symwin.Comm, sms: int) -> list[list[str]]:
     # NCCL EP needs 19 SMs a rank for 256 experts.
     experts = 256 if sms >= 19 else 128
     peer = nccl_ep(experts, sms)
-    rows = [["experts", "tokens", "NCCL EP", "expert-major", "ratio", "copied", "ratio", "fp8"]]
-    rows[0].append("rank-major")
+    rows = [["ranks", "tokens", "NCCL EP", "`expert_major`", "ratio", "copied", "ratio", "fp8"]]
+    rows[0].append("`rank_major`")
     for tokens in (1, DECODE_TOKENS):
         inputs = Inputs.draw(experts, tokens, comm.device)
-        trips = [peer(inputs), *ours(comm, inputs, "expert_major")]
-        trips += [
-            ours(comm, inputs, "expert_major", fp8=True, results=True)[0],
-            ours(comm, inputs, "rank_major")[0],
-        ]
-        theirs, *times = interleave([make_timer(trip, True, 20) for trip in trips], True)
+        trips = {"NCCL EP": peer(inputs), **ours(comm, inputs, "expert_major")}
+        trips["fp8"] = ours(comm, inputs, "expert_major", fp8=True, results=True)["symwin"]
+        trips["rank_major"] = ours(comm, inputs, "rank_major")["symwin"]
+        theirs, *times = interleave({n: graph_timer(t, 20) for n, t in trips.items()}).values()
         ratios = [cell for us in times[:2] for cell in (f"{us:.1f}", f"{theirs / us:.2f}x")]
-        rows.append(
-            [
-                str(experts),
-                str(tokens),
-                f"{theirs:.1f}",
-                *ratios,
-                *(f"{us:.1f}" for us in times[2:]),
-            ]
-        )
+        rest = [f"{us:.1f}" for us in times[2:]]
+        rows.append([str(comm.size), str(tokens), f"{theirs:.1f}", *ratios, *rest])
     return rows
 
 
@@ -242,9 +174,8 @@ def prefill(comm: symwin.Comm, lengths: list[int]) -> list[list[str]]:
     on_gpu = comm.device != "cpu"
     group = dist.new_group(backend="nccl") if on_gpu else dist.group.WORLD
     rate = copy_rate() if on_gpu else None
-    rows = [
-        ["tokens", "layout", "torch", "symwin", "ratio", "copied", "ratio", *["of copy"] * on_gpu]
-    ]
+    rows = [["ranks", "tokens", "layout", "torch", "symwin", "ratio", "copied", "ratio"]]
+    rows[0] += ["of copy"] * on_gpu
     for tokens, layout in [
         (tokens, layout) for tokens in lengths for layout in ("grouped", "flat")
     ]:
@@ -253,13 +184,14 @@ def prefill(comm: symwin.Comm, lengths: list[int]) -> list[list[str]]:
         everyone = [0] * comm.size
         dist.all_gather_object(everyone, received)
         trips = ours(comm, inputs, layout, capacity=max(everyone))
-        timers = [
-            make_timer(peer, on_gpu, 2, graph=False),
-            *(make_timer(t, on_gpu, 4) for t in trips),
-        ]
-        theirs, *times = interleave(timers, on_gpu)
+        if on_gpu:
+            timers = {n: graph_timer(trip, 4) for n, trip in trips.items()}
+        else:
+            timers = {n: functools.partial(host_us, trip, 4) for n, trip in trips.items()}
+        in_eager = stream_timer(peer, 2) if on_gpu else functools.partial(host_us, peer, 2)
+        theirs, *times = interleave({"torch": in_eager, **timers}).values()
         ratios = [cell for us in times for cell in (f"{us:.0f}", f"{theirs / us:.2f}x")]
-        rows.append([str(tokens), layout, f"{theirs:.0f}", *ratios])
+        rows.append([str(comm.size), str(tokens), f"`{layout}`", f"{theirs:.0f}", *ratios])
         if rate:
             # Each token is read and its sum written, and each row is written and read.
             least = 4 * HIDDEN * (comm.size * tokens + sum(everyone))
@@ -273,36 +205,14 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=["decode", "prefill"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[4096], help="in prefill")
     options = parser.parse_args()
-
-    size = int(os.environ["SYMWIN_SIZE"])
-    sms = min(64, 128 // size)
-    comm = symwin.init(timeout=30.0, max_sms=sms)
-    torch.manual_seed(comm.rank)
-    if comm.device == "cpu":
-        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // size, 1))
-    else:
-        torch.cuda.set_device(comm.device)
-        torch.cuda.set_stream(torch.cuda.Stream())
-    # NCCL refuses to share a GPU unless told to, and all its ranks' blocks must fit on it at once.
-    os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS=str(sms), NCCL_IB_DISABLE="1")
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    store = os.path.join(tempfile.gettempdir(), f"symwin-benchmark-{os.getppid()}")
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=comm.rank, world_size=size)
-
-    for part in options.parts:
-        header, *rows = decode(comm, sms) if part == "decode" else prefill(comm, options.tokens)
-        if comm.rank == 0:
-            where = (
-                "the CPU"
-                if comm.device == "cpu"
-                else f"{torch.cuda.get_device_name()}, {sms} SMs a rank"
-            )
-            print(f"{part}, {size} ranks on {where}; µs")
-            print_table(header, rows)
-    comm.close()
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(store)
-    os._exit(0)  # NCCL's teardown waits for ever for graphs that Python has not yet freed
+    with job(device=None) as (comm, sms):
+        torch.manual_seed(comm.rank)
+        where = cores() if comm.device == "cpu" else f"an {torch.cuda.get_device_name()}"
+        for part in options.parts:
+            header, *rows = decode(comm, sms) if part == "decode" else prefill(comm, options.tokens)
+            if comm.rank == 0:
+                print(f"{part} on {where}; µs")
+                print_table(header, rows)
 
 
 if __name__ == "__main__":

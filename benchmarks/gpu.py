@@ -7,12 +7,8 @@ of the longer buffer. Each figure is the slowest rank's median, and every result
 """
 
 import argparse
-import contextlib
 import functools
 import os
-import sys
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -23,8 +19,8 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as torch_symmetric
 
 import symwin
-from tables import binary, print_table
-from timing import interleave, line_up, second_run_us
+from tables import MEMORIES, binary, print_ratios, print_table
+from timing import Timer, copy_rate, graph_timer, host_us, interleave, job, line_up
 
 KIB, MIB = 1 << 10, 1 << 20
 OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "ring"]
@@ -64,9 +60,7 @@ def symwin_contenders(comm: symwin.Comm, most: int) -> Iterator[Contender]:
     yield Contender("symwin plain", plain_memory(most), operations)
 
 
-def nccl_contenders(rank: int, size: int, most: int, sms: int) -> Iterator[Contender]:
-    # NCCL refuses to share a GPU unless told to, and all its ranks' blocks must fit on it at once.
-    os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS=str(sms), NCCL_IB_DISABLE="1")
+def nccl_contenders(rank: int, size: int, most: int) -> Iterator[Contender]:
     token = [nccl.get_unique_id().as_bytes]
     dist.broadcast_object_list(token)
     comm = nccl.Communicator.init(size, rank, nccl.UniqueId.from_bytes(token[0]))
@@ -126,9 +120,7 @@ def example(operation: str, count: int, dtype: torch.dtype) -> tuple[torch.Tenso
     return pattern + rank, expected[operation]()
 
 
-def device_timer(
-    contender: Contender, operation: str, nbytes: int, dtype: torch.dtype
-) -> Callable[[], float]:
+def device_timer(contender: Contender, operation: str, nbytes: int, dtype: torch.dtype) -> Timer:
     own, expected = example(operation, nbytes // dtype.itemsize, dtype)
     x, out = (
         m[: t.nbytes].view(dtype) for m, t in zip(contender.memory, (own, expected), strict=True)
@@ -140,122 +132,82 @@ def device_timer(
         result = x if operation in ("all_reduce", "broadcast") else out
     if not torch.equal(result, expected):
         raise SystemExit(f"{contender.name} gave a wrong {operation} of {nbytes} bytes")
-    graph, calls = torch.cuda.CUDAGraph(), 100 if nbytes <= MIB else 10 if nbytes <= 16 * MIB else 3
-    line_up()
-    graph.capture_begin(capture_error_mode="thread_local")
-    for _ in range(calls):
-        call()
-    graph.capture_end()
-
-    def timer() -> float:
-        x.normal_()
-        return second_run_us(graph.replay) / calls
-
-    return timer
+    return graph_timer(call, 100 if nbytes <= MIB else 10 if nbytes <= 16 * MIB else 3, x.normal_)
 
 
-def host_us(contender: Contender) -> float:
-    x, call = contender.memory[0][:KIB].view(torch.float32), contender.operations["all_reduce"]
-    start = time.perf_counter()
-    for _ in range(200):
-        call(x, x)
-    return (time.perf_counter() - start) / 200 * 1e6
-
-
-def copy_rate() -> float:
-    """Bytes read and written in a microsecond by the fastest copy, with the GPU to itself."""
-    source, target = torch.empty(2, 256 * MIB, device="cuda").normal_()
-    copies = {
-        "memcpy": lambda: target.copy_(source),
-        "kernel": lambda: torch.neg(source, out=target),
-    }
-    alone = dist.get_rank() == 0
-    times = interleave(
-        {name: lambda c=copy: second_run_us(c) if alone else 0.0 for name, copy in copies.items()}
+def measure(field: list[Contender], operation: str, nbytes: int, dtype: str) -> dict[str, float]:
+    able = [c for c in field if operation in c.operations and nbytes <= c.most_bytes]
+    return interleave(
+        {c.name: device_timer(c, operation, nbytes, getattr(torch, dtype)) for c in able}
     )
-    return 2 * source.nbytes / min(times.values())
 
 
-def report(operation: str, times: dict[int, dict[str, float]], rate: float) -> None:
-    """Only an all-reduce has torch among its peers, and reads and writes as a copy does."""
-    extra = operation == "all_reduce"
-    sharing, rows = -(-dist.get_world_size() // torch.cuda.device_count()), []
-    for nbytes, us in times.items():
-        torch_best = min((t for name, t in us.items() if name.startswith("torch")), default=None)
-        window, plain = us["symwin window"], us["symwin plain"]
-        best = min(us["NCCL window"], torch_best or us["NCCL window"])
-        row = [binary(nbytes), f"{window:.2f}", f"{us['NCCL window']:.2f}"]
-        row += [f"{torch_best:.2f}" if torch_best else "hangs"] * extra + [f"{best / window:.2f}x"]
-        row += [f"{2 * sharing * nbytes / rate / window:.0%}"] * extra
-        rows.append(
-            [*row, f"{plain:.2f}", f"{us['NCCL plain']:.2f}", f"{us['NCCL plain'] / plain:.2f}x"]
-        )
-    header = [
-        "size",
-        "symwin window",
-        "NCCL window",
-        *["torch"] * extra,
-        "ratio",
-        *["of copy"] * extra,
-    ]
-    print_table([*header, "symwin plain", "NCCL plain", "ratio"], rows)
+def ratio(us: dict[str, float], memory: str) -> float:
+    """To the fastest peer on that kind of memory. torch has only windows."""
+    peers = (f"NCCL {memory}", *["torch"] * (memory == "window"))
+    return min(t for name, t in us.items() if name.startswith(peers)) / us[f"symwin {memory}"]
 
 
-@contextlib.contextmanager
-def job(sms: int | None = None) -> Iterator[tuple[symwin.Comm, int]]:
-    """This rank's communicator and its SMs, with a gloo group beside it. It ends the process."""
-    size = int(os.environ["SYMWIN_SIZE"])
-    sms = sms or min(64, 128 // size)
-    comm = symwin.init(device="cuda", timeout=60.0, max_sms=sms)
-    torch.cuda.set_device(comm.device)
-    torch.cuda.set_stream(torch.cuda.Stream())
-    os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    store = os.path.join(tempfile.gettempdir(), f"symwin-benchmark-{os.getppid()}")
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=comm.rank, world_size=size)
-    yield comm, sms
-    comm.close()
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(store)
-    sys.stdout.flush()
-    os._exit(0)  # NCCL's teardown waits for ever for graphs that Python has not yet freed
+def all_reduce_row(nbytes: int, times: list[dict[str, float]], rate: float) -> dict[str, str]:
+    """`times` has an entry for each dtype. The times shown are the first's."""
+    size, us = dist.get_world_size(), times[0]
+    torch_best = min((t for name, t in us.items() if name.startswith("torch")), default=None)
+    copy_us = 2 * -(-size // torch.cuda.device_count()) * nbytes / rate
+    row = {"ranks": str(size), "size": binary(nbytes)}
+    for memory in MEMORIES:
+        row |= {name: f"{us[name]:.2f}" for name in (f"symwin {memory}", f"NCCL {memory}")}
+        if memory == "window":
+            row["torch"] = f"{torch_best:.2f}" if torch_best else "hangs"
+            row["of copy"] = f"{copy_us / us['symwin window']:.0%}" if nbytes > 64 * MIB else ""
+        row[f"ratio, {memory}"] = " / ".join(f"{ratio(each, memory):.2f}x" for each in times)
+    return row
+
+
+def report_all_reduce(field: list[Contender], options: argparse.Namespace) -> None:
+    rate, card, rows = copy_rate(), torch.cuda.get_device_name(), []
+    for nbytes in options.sizes:
+        times = [measure(field, "all_reduce", nbytes, dtype) for dtype in options.dtypes]
+        rows.append(all_reduce_row(nbytes, times, rate))
+    x = torch.zeros(KIB // 4, device="cuda")
+    eager = {c.name: functools.partial(c.operations["all_reduce"], x, x) for c in field}
+    plain = {n: functools.partial(host_us, c, 200) for n, c in eager.items() if "plain" in n}
+    host = [f"{us:.1f}" for us in interleave(plain).values()]
+    if dist.get_rank() == 0:
+        dtypes = " / ".join(options.dtypes)
+        print(f"all_reduce on an {card}; µs for {options.dtypes[0]}, and ratios for {dtypes}")
+        print_table(list(rows[0]), [list(row.values()) for row in rows])
+        print("The host's time for an eager call from Python, and the card's copy rate")
+        header = ["ranks", "symwin, µs", "nccl4py, µs", "read plus written, TB/s"]
+        print_table(header, [[str(dist.get_world_size()), *host, f"{rate / 1e6:.2f}"]])
+
+
+def report_others(field: list[Contender], options: argparse.Namespace) -> None:
+    ratios, dtype = {}, options.dtypes[0]
+    for operation in (name for name in options.operations if name != "all_reduce"):
+        times = [measure(field, operation, nbytes, dtype) for nbytes in options.sizes]
+        by_memory = {memory: [ratio(us, memory) for us in times] for memory in MEMORIES}
+        ratios[f"{operation}, {dist.get_world_size()} ranks"] = by_memory
+    if ratios and dist.get_rank() == 0:
+        print(f"Ratios to NCCL in {dtype}, as window / plain")
+        print_ratios(options.sizes, ratios)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = [KIB, 16 * KIB, 128 * KIB, MIB, 16 * MIB, 256 * MIB]
-    parser.add_argument("operations", nargs="*", default=["all_reduce"], help=", ".join(OPERATIONS))
+    parser.add_argument("operations", nargs="*", default=OPERATIONS, help=", ".join(OPERATIONS))
     parser.add_argument("--sizes", type=int, nargs="+", default=sizes, help="in bytes")
-    parser.add_argument("--dtypes", nargs="+", default=["float32"])
+    parser.add_argument(
+        "--dtypes", nargs="+", default=["float32", "bfloat16"], help="the rest for all_reduce only"
+    )
     parser.add_argument("--sms", type=int, help="for each rank of NCCL and symwin")
     options = parser.parse_args()
-    with job(options.sms) as (comm, sms):
-        compare(comm, sms, options)
-
-
-def compare(comm: symwin.Comm, sms: int, options: argparse.Namespace) -> None:
-    size, most = comm.size, max(options.sizes)
-    rate, card = copy_rate(), torch.cuda.get_device_name()
-    field = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, size, most, sms)]
-    field += torch_contenders(size, most)
-    for operation in options.operations:
-        for dtype in options.dtypes:
-            times = {}
-            for nbytes in options.sizes:
-                able = [c for c in field if operation in c.operations and nbytes <= c.most_bytes]
-                times[nbytes] = interleave(
-                    {
-                        c.name: device_timer(c, operation, nbytes, getattr(torch, dtype))
-                        for c in able
-                    }
-                )
-            if comm.rank == 0:
-                print(f"{operation}, {dtype}, {size} ranks, {sms} SMs a rank, {card}; µs")
-                report(operation, times, rate)
-    eager = {c.name: functools.partial(host_us, c) for c in field if c.name.endswith("plain")}
-    ours, theirs = interleave(eager).values()
-    if comm.rank == 0:
-        print(f"Host time of an eager all-reduce: {ours:.1f} µs; nccl4py {theirs:.1f} µs")
-        print(f"Copy rate: {rate / 1e6:.2f} TB/s")
+    with job(sms=options.sms) as (comm, _):
+        most = max(options.sizes)
+        field = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, comm.size, most)]
+        if "all_reduce" in options.operations:
+            report_all_reduce([*field, *torch_contenders(comm.size, most)], options)
+        report_others(field, options)
 
 
 if __name__ == "__main__":

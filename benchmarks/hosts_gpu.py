@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import symwin
 from tables import binary, print_table
-from timing import interleave, line_up, second_run_us
+from timing import graph_timer, interleave, line_up, stream_timer
 
 FLOAT32, SUM = 7, 0
 SIZES = [4 << 10, 256 << 10, 4 << 20, 64 << 20]
@@ -55,22 +55,10 @@ def shared(value: bytes) -> bytes:
 
 
 def measure(runs: dict[str, Run], calls: int, in_graph: bool) -> dict[str, float]:
-    def timer(run: Run) -> Callable[[], float]:
-        def repeat() -> None:
-            for _ in range(calls):
-                run()
-
+    for run in runs.values():
         run()
-        line_up()
-        if not in_graph:
-            return lambda: second_run_us(repeat) / calls
-        graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.current_stream()
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            repeat()
-        return lambda: second_run_us(graph.replay) / calls
-
-    return interleave({name: timer(run) for name, run in runs.items()})
+    timer = graph_timer if in_graph else stream_timer
+    return interleave({name: timer(run, calls) for name, run in runs.items()})
 
 
 def round_trip(nccl: Nccl, rank: int, size: int) -> Run:

@@ -1,10 +1,12 @@
 """Runs the benchmarks that the manual quotes, and rewrites their tables and plots there.
 
     OPENMPI=PREFIX MPICH=PREFIX python benchmarks/publish.py cpu hosts messaging
+    python benchmarks/publish.py gpu
 
 A measured block of a page begins with `<!-- measured: GROUP -->` and a code block with its
 commands, and ends with `<!-- end -->`. What stands between is replaced by the commands' output.
 They run without a shell; `$NAME` stands for a variable, and `NAME=value` in front sets one.
+Tables with the same caption and header become one.
 """
 
 import argparse
@@ -32,13 +34,27 @@ def prepare(line: str) -> tuple[list[str], dict[str, str]]:
     return words[len(settings) :], dict(setting.split("=", 1) for setting in settings)
 
 
+def merge(outputs: list[str]) -> str:
+    sections: dict[tuple[str, ...], list[str]] = {}
+    for output in outputs:
+        caption = ""
+        for paragraph in re.split(r"\n{2,}", output.strip()):
+            lines = paragraph.splitlines()
+            if paragraph.startswith("|"):
+                sections.setdefault((caption, lines[0]), lines[:2]).extend(lines[2:])
+            else:
+                caption = paragraph
+                sections[caption,] = lines
+    return "\n\n".join(map("\n".join, sections.values()))
+
+
 def measure(block: re.Match[str]) -> str:
     outputs = []
     for command, settings in map(prepare, block["commands"].splitlines()):
         print(shlex.join(command), flush=True)
-        output = subprocess.check_output(command, cwd=ROOT, env=os.environ | settings, text=True)
-        outputs.append(re.sub(r"\n{3,}", "\n\n", output.strip()))
-    return "{}\n{}\n\n<!-- end -->".format(block["head"], "\n\n".join(outputs))
+        environment = os.environ | settings
+        outputs.append(subprocess.check_output(command, cwd=ROOT, env=environment, text=True))
+    return "{}\n{}\n\n<!-- end -->".format(block["head"], merge(outputs))
 
 
 def main() -> None:

@@ -8,14 +8,13 @@ It needs what benchmarks/gpu.py needs, and times in the same way.
 import argparse
 import functools
 import itertools
-from collections.abc import Callable
 
 import torch
 
 import symwin
-from gpu import Contender, job, nccl_contenders, symwin_contenders
+from gpu import Contender, nccl_contenders, symwin_contenders
 from tables import print_table
-from timing import interleave, line_up, second_run_us
+from timing import graph_timer, interleave, job, line_up
 
 CALLS = 50
 Tensor = torch.Tensor
@@ -27,20 +26,9 @@ def add_and_normalize(x: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
     return torch.nn.functional.rms_norm(residual, weight.shape, weight, 1e-6)
 
 
-def graph_timer(step: Callable[..., object], x: Tensor, residual: Tensor) -> Callable[[], float]:
-    graph = torch.cuda.CUDAGraph()
-    line_up()
-    graph.capture_begin(capture_error_mode="thread_local")
-    for _ in range(CALLS):
-        step(x, residual)
-    graph.capture_end()
-
-    def timer() -> float:
-        x.normal_()
-        residual.normal_()
-        return second_run_us(graph.replay) / CALLS
-
-    return timer
+def randomize(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        tensor.normal_()
 
 
 def row(comm: symwin.Comm, field: list[Contender], tokens: int, hidden: int) -> list[str]:
@@ -66,10 +54,11 @@ def row(comm: symwin.Comm, field: list[Contender], tokens: int, hidden: int) -> 
         x.copy_(pattern)
         line_up()
         torch.testing.assert_close(step(x, residual).double(), expected, rtol=0.01, atol=1e-6)
-        timers[name] = graph_timer(step, x, residual)
+        call, refresh = (functools.partial(f, x, residual) for f in (step, randomize))
+        timers[name] = graph_timer(call, CALLS, refresh)
     ours, own_steps, nccl = interleave(timers).values()
     others = [cell for us in (nccl, own_steps) for cell in (f"{us:.1f}", f"{us / ours:.2f}x")]
-    return [str(hidden), str(tokens), f"{ours:.1f}", *others]
+    return [str(comm.size), str(hidden), str(tokens), f"{ours:.1f}", *others]
 
 
 def main() -> None:
@@ -77,21 +66,21 @@ def main() -> None:
     parser.add_argument("--hidden", type=int, nargs="+", default=[4096, 8192])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8, 32, 128])
     options = parser.parse_args()
-    with job() as (comm, sms):
-        compare(comm, sms, options)
+    with job() as (comm, _):
+        compare(comm, options)
 
 
-def compare(comm: symwin.Comm, sms: int, options: argparse.Namespace) -> None:
+def compare(comm: symwin.Comm, options: argparse.Namespace) -> None:
     size = comm.size
     most = 2 * max(options.hidden) * max(options.tokens)
-    everyone = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, size, most, sms)]
+    everyone = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, size, most)]
     field = [contender for contender in everyone if contender.name.endswith("plain")]
     shapes = itertools.product(options.hidden, options.tokens)
     rows = [row(comm, field, tokens, hidden) for hidden, tokens in shapes]
     if comm.rank == 0:
-        print(f"{size} ranks, {torch.cuda.get_device_name()}, bfloat16, {sms} SMs a rank; µs")
-        header = ["hidden", "tokens", "fused", "NCCL, then norm", "ratio", "symwin, then norm"]
-        print_table([*header, "ratio"], rows)
+        print(f"{torch.cuda.get_device_name()}, bfloat16; µs")
+        header = ["ranks", "hidden", "tokens", "fused", "NCCL, then norm", "ratio"]
+        print_table([*header, "symwin, then norm", "ratio"], rows)
 
 
 if __name__ == "__main__":
