@@ -177,6 +177,35 @@ def test_the_cache_is_used_and_may_be_damaged_or_unwritable(double, tmp_path):
     assert [compilations(tmp_path), compilations(entry / "below a file")] == [(1, False), (1, True)]
 
 
+def test_an_exit_waits_for_what_the_librarys_threads_are_logging(tmp_path):
+    program = """
+import logging, sys, time
+from symwin.__main__ import main
+
+class Slow(logging.Handler):
+    def handle(self, record):
+        time.sleep(1)
+        sys.stderr.write(record.getMessage())
+
+logging.getLogger("symwin").addHandler(Slow())
+sys.exit(main())"""
+    command = [
+        sys.executable,
+        "-c",
+        program,
+        "warm",
+        "-n",
+        "1",
+        "--ops",
+        "sum",
+        "--dtypes",
+        "int32",
+    ]
+    environment = os.environ | {"SYMWIN_CACHE": str(tmp_path), "SYMWIN_LOG": "info"}
+    run = subprocess.run([*command, "--arch", "sm_80"], env=environment, capture_output=True)
+    assert run.returncode == 0 and run.stderr.count(b"compiled") == int(run.stdout.split()[0])
+
+
 def test_after_warm_a_job_neither_compiles_nor_writes(double, tmp_path):
     def files():
         return {path: path.stat().st_mtime_ns for path in [tmp_path, *tmp_path.rglob("*")]}

@@ -1,6 +1,9 @@
 //! Forwarding `tracing` events to the `symwin` logger of Python's `logging`.
 
 use std::fmt::Write;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use tracing::field::Field;
@@ -8,11 +11,42 @@ use tracing::{Event, Level, Metadata, Subscriber, span};
 
 struct Forwarder;
 
+/// The threads that are handing Python a message, and whether more may start.
+static CARRIERS: AtomicUsize = AtomicUsize::new(0);
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+/// A finalizing Python ends other threads where they stand, which in Rust aborts the process.
+#[pyfunction]
+fn await_carriers(py: Python<'_>) {
+    IS_EXITING.store(true, SeqCst);
+    let since = Instant::now();
+    while CARRIERS.load(SeqCst) != 0 && since.elapsed() < Duration::from_secs(5) {
+        py.detach(|| std::thread::sleep(Duration::from_millis(1)));
+    }
+}
+
+/// Counts a thread among the carriers.
+struct Carrier;
+
+impl Carrier {
+    fn new() -> Option<Self> {
+        CARRIERS.fetch_add(1, SeqCst);
+        Some(Self).filter(|_| !IS_EXITING.load(SeqCst))
+    }
+}
+
+impl Drop for Carrier {
+    fn drop(&mut self) {
+        CARRIERS.fetch_sub(1, SeqCst);
+    }
+}
+
 pub fn forward(py: Python<'_>) -> PyResult<()> {
     if let Some(filter) = symwin_hal::log::level() {
         let level = filter.into_level().map_or(100, python_level);
         py.import("symwin._logging")?.call_method1("configure", (level,))?;
     }
+    py.import("atexit")?.call_method1("register", (wrap_pyfunction!(await_carriers, py)?,))?;
     // This module has its own copy of `tracing`, so no other subscriber can be there.
     let _ = tracing::subscriber::set_global_default(Forwarder);
     Ok(())
@@ -51,10 +85,13 @@ impl Subscriber for Forwarder {
         };
         // A thread of the library's own must never wait for the GIL: a rank may depend on it.
         // SAFETY: this may be called from any thread, with or without the GIL.
-        if unsafe { pyo3::ffi::PyGILState_GetThisThreadState() }.is_null() {
-            let _ = std::thread::Builder::new().spawn(log);
-        } else {
+        if !unsafe { pyo3::ffi::PyGILState_GetThisThreadState() }.is_null() {
             log();
+        } else if let Some(carrier) = Carrier::new() {
+            let _ = std::thread::Builder::new().spawn(move || {
+                log();
+                drop(carrier);
+            });
         }
     }
 
