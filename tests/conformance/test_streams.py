@@ -33,6 +33,23 @@ def test_graphs_replay_in_any_order_between_eager_calls(world):
             assert_same_bits(x.read(), reduce(data))
 
 
+def test_ranks_that_have_replayed_what_others_called_can_still_make_things(world):
+    @world.ranks(3)
+    def _(r):
+        x = r.comm.all_reduce(r.array(np.zeros(4, np.float32)))
+        with r.stream.capture() as replay:
+            r.comm.all_reduce(x)
+        replay() if r.rank == 1 else r.comm.all_reduce(x)
+        r.sync()
+        with r.comm.split(0) as part:
+            assert (part.all_reduce(x.write(1)).read() == 3).all()
+        moe = r.comm.experts(num_experts=3, hidden=4, top_k=1, max_tokens=1, dtype="float32")
+        ids = r.array(np.zeros((1, 1), np.int32))
+        batch = moe.dispatch(x.like(lambda row: row[None]), ids)
+        r.sync()
+        assert r.part(batch.counts).read() == (3 if r.rank == 0 else 0)
+
+
 def test_a_call_returns_before_its_peers_have_come(world, tmp_path):
     @world.ranks(2)
     def _(r):

@@ -37,6 +37,8 @@ pub struct Comm {
     pub(crate) config: Config,
     pub(crate) device: Device,
     pub(crate) calls: u64,
+    /// The calls that no graph can hold. Unlike `calls`, this is the same on every rank.
+    pub(crate) meetings: u64,
     /// The buffers of started sends and receives.
     pub(crate) held: Vec<Held>,
     /// Whether a call has returned the communicator's fault.
@@ -103,6 +105,7 @@ impl Comm {
             windows: Windows::default(),
             device,
             calls: config.calls_made,
+            meetings: 0,
             config: config.clone(),
             held: Vec::new(),
             reported: false,
@@ -218,7 +221,7 @@ impl Comm {
         let number = self.calls.wrapping_add(1);
         Request::bare(number, signature, |request| self.engine.run(request))
             .map_err(|error| self.note(error))?;
-        self.calls = number;
+        (self.calls, self.meetings) = (number, self.meetings + 1);
         self.engine.await_collectives().map_err(|error| self.note(error))
     }
 

@@ -59,7 +59,7 @@ impl Comm {
         members.sort_by_key(|&rank| wishes[rank].1);
         let rank = members.iter().position(|&member| member == self.rank());
         let mut id =
-            UniqueId::derived(&format!("{:?} split {} {color:?}", self.job.id, self.calls));
+            UniqueId::derived(&format!("{:?} split {} {color:?}", self.job.id, self.meetings));
         if let Some(engine) = self.engine.hosts() {
             // The first of a color that is not within one group opens a lobby for it.
             let opens = rank == Some(0)

@@ -1,6 +1,7 @@
 //! Putting a rank's kernels on streams so that they run one at a time, in the order of the calls.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use symwin_hal::gpu::{Current, Event, Gpu, OwnedStream};
@@ -34,8 +35,7 @@ pub(super) struct Queue {
 
 impl Queue {
     pub fn new(gpu: &'static Gpu, current: &Current, job: &Job, gpus: &[Profile]) -> Result<Self> {
-        let (traffic, lane) =
-            (Traffic::of(gpu), Arc::new(Lane { job: job.id, last_call: Event::new(current)? }));
+        let (traffic, lane) = (Traffic::of(gpu), Lane::new(current, job.id)?);
         traffic.add(&lane);
         let is_sibling =
             |&rank: &usize| rank != job.rank && job.processes[rank] == job.processes[job.rank];
@@ -147,6 +147,7 @@ impl Queue {
             }
             launch(stream)?;
             self.last_capture = Some((capture, stream));
+            self.lane.has_captured.store(true, Relaxed);
             return self.captured.record(current, stream);
         }
         let _admitted = self.traffic.admit();
@@ -159,13 +160,16 @@ impl Queue {
     }
 
     /// Ends a detour: the default stream waits for the kernel. It may only do so once no sibling's
-    /// kernel for this call has still to be queued behind it, which for messages means: once it is done.
+    /// kernel for this call has still to be queued behind it, which for messages, or beside
+    /// graphs, means: once it is done.
     #[cold]
     fn rejoin(&self, current: &Current, job: &Job, number: Option<u64>) -> Result<()> {
         let has_called =
             |rank| job.board.last_call(rank).is_some_and(|(theirs, _)| Some(theirs) == number);
+        let are_queued =
+            || self.siblings.iter().all(has_called) && !self.traffic.has_graphs(job.id);
         let mut pause = Pause::new();
-        while !self.siblings.iter().all(has_called) && !self.lane.last_call.is_reached(current)? {
+        while !are_queued() && !self.lane.last_call.is_reached(current)? {
             pause.once(job);
         }
         self.lane.last_call.precede(current, Stream::DEFAULT)

@@ -7,12 +7,12 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 use symwin_hal::fork::Origin;
-use symwin_hal::gpu::{Event, Gpu};
+use symwin_hal::gpu::{Current, Event, Gpu};
 
 use crate::job::{Job, JobId};
 use crate::{Result, lock};
@@ -22,6 +22,13 @@ pub(super) struct Lane {
     pub job: JobId,
     /// Reached when its last call outside a graph has finished.
     pub last_call: Event,
+    pub has_captured: AtomicBool,
+}
+
+impl Lane {
+    pub fn new(current: &Current, job: JobId) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { job, last_call: Event::new(current)?, has_captured: false.into() }))
+    }
 }
 
 pub(super) struct Traffic {
@@ -46,6 +53,12 @@ impl Traffic {
         let mut lanes = lock(&self.lanes);
         lanes.retain(|lane| lane.strong_count() > 0);
         lanes.push(Arc::downgrade(lane));
+    }
+
+    /// Whether a rank of `job` has captured a call. Its host then no longer knows a call's number.
+    pub fn has_graphs(&self, job: JobId) -> bool {
+        let lanes = Vec::from_iter(lock(&self.lanes).iter().filter_map(Weak::upgrade));
+        lanes.iter().any(|lane| lane.job == job && lane.has_captured.load(Relaxed))
     }
 
     /// Hold this from before a launch until its lane's event is recorded.

@@ -24,7 +24,7 @@ pub(crate) enum Halves {
 /// What ranks compare in a call, besides its kind. It is the count of its signature.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Note {
-    /// The number of the call that made the `Experts`.
+    /// The number of the meeting that made the `Experts`.
     pub experts: u32,
     pub slot: usize,
     /// The call is no collective of the communicator: it is one half, or it masks.

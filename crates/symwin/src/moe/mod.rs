@@ -107,7 +107,7 @@ impl Comm {
                 self.with_peers(signature, |_, peers, patience| peers.confirm(loaded, patience))?;
             self.confirm_across(signature, loaded)?;
         }
-        let (job, device, number) = (self.job.id, self.device, self.calls as u32);
+        let (job, device, number) = (self.job.id, self.device, self.meetings as u32);
         let mut experts =
             Experts { plan, job, device, number, slots: vec![], routings: vec![], batches: 0 };
         for index in 0..experts.plan.settings.in_flight {

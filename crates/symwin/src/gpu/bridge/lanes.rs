@@ -152,8 +152,7 @@ fn operations(span: &Span, track: usize, parcels: &[Parcel]) -> Vec<Operation> {
 impl Lanes {
     pub fn new(span: &Arc<Span>, current: &Current) -> Result<Self> {
         let lane = |index| {
-            let traffic =
-                Arc::new(traffic::Lane { job: span.job.id, last_call: Event::new(current)? });
+            let traffic = traffic::Lane::new(current, span.job.id)?;
             Traffic::of(span.gpu).add(&traffic);
             let (stream, fork, join) =
                 (OwnedStream::urgent(current)?, Event::new(current)?, Event::new(current)?);
