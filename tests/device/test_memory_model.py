@@ -91,6 +91,8 @@ def test_every_add_counts(world, language, atomics):
 
 @pytest.mark.parametrize("start", [2**31 - 2, 2**32 - 2, 2**63 - 2, 2**64 - 2])
 def test_signals_and_barriers_carry_on_past_a_wrap(world, language, start):
+    team, block = (WARP, 32) if shapes(world, language)[0][0][0] == WARP else (BLOCK, None)
+
     @world.ranks(2)
     def _(r):
         probes = Probes(r, language, "hammer", units=1, count=64)
@@ -99,7 +101,7 @@ def test_signals_and_barriers_carry_on_past_a_wrap(world, language, start):
         for offset in range(0, 32, 8):
             probes.word(probes.device_comm.handle, offset).write(start)
         r.barrier()
-        assert probes.run(rounds=5)[:2].tolist() == [5, 0]
+        assert probes.run(rounds=5, team=team, block=block)[:2].tolist() == [5, 0]
         assert probes.signals[0].read(stream=r.stream) == (start + 5) % 2**64
         peer = 16 * (1 - r.rank)
         assert probes.word(probes.device_comm.handle, peer).read() == (start + 5) % 2**64

@@ -26,9 +26,6 @@ pub(super) fn worker(
             options.ucx.extend(names.iter().map(|&name| (name.into(), value.clone())));
         }
     };
-    if shares_machine {
-        set(&["TLS"], "^sm".into());
-    }
     let has_rdma =
         std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut cards| cards.next().is_some());
     if !has_rdma {
@@ -40,5 +37,28 @@ pub(super) fn worker(
         set(&["TCP_TX_SEG_SIZE", "TCP_RX_SEG_SIZE"], (CHUNK_BYTES + (8 << 10)).to_string());
         set(&["RNDV_THRESH"], (CHUNK_BYTES + (1 << 10)).to_string());
     }
+    let transports = variable("UCX_TLS");
+    let transports = transports.as_deref().unwrap_or(if shares_machine { "^sm" } else { "all" });
+    options.ucx.insert("TLS".into(), without_gpus(transports));
     Context::new(&options)?.worker()
+}
+
+/// A job sends only host memory. With a GPU's transports, UCX's first connection can wait for the
+/// GPU, where a kernel may be waiting for that very connection.
+fn without_gpus(transports: &str) -> String {
+    let is_for_gpus = |name: &&str| ["cuda", "gdr", "rocm"].iter().any(|gpu| name.contains(gpu));
+    match transports {
+        "all" => "^cuda,rocm".into(),
+        _ if transports.starts_with('^') => format!("{transports},cuda,rocm"),
+        _ => Vec::from_iter(transports.split(',').filter(|name| !is_for_gpus(name))).join(","),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_setting_keeps_a_transport_for_gpus() {
+        let kept = ["all", "^sm", "rc,cuda_copy,gdr_copy,tcp,rocm_ipc"].map(super::without_gpus);
+        assert_eq!(kept, ["^cuda,rocm", "^sm,cuda,rocm", "rc,tcp"]);
+    }
 }
