@@ -107,8 +107,12 @@ class Bulk {
     return buffer.peers == 1 ? buffer.first_peer : after(launch_.rank, row, launch_.size);
   }
 
-  // Where `sender` stages for `receiver`, in its own scratch. What is common is staged once.
+  // Where `sender` stages for `receiver`, in its own scratch. What is common is staged once. A
+  // broadcast's root also uses the next rank's, so that rounds are twice as long and fences fewer.
   SW_FN Pack* staged(u32 sender, u32 receiver, u32 round) const {
+    if (launch_.flags & kForwards && launch_.size > 1) {
+      return call_.half(after(sender, round % 2, launch_.size)).staging + arch::block_index() * launch_.slice;
+    }
     u32 rows = common() ? 1 : launch_.size;
     u32 row = (arch::block_index() * 2 + round % 2) * rows + (rows > 1 ? receiver : 0);
     return call_.half(sender).staging + row * launch_.slice;

@@ -173,7 +173,9 @@ impl Topology {
                 let resident = self.blocks * if self.link == Link::OneGpu { ranks } else { 1 };
                 let round_bytes = round_bytes << usize::from(resident <= 64);
                 let kept = rows + usize::from(call.kind.reduces());
-                (STAGING_BYTES / (2 * blocks * kept)).min(round_bytes / rows)
+                // Two rounds are under way, and those of a broadcast lie in two ranks' scratch.
+                let rounds = if call.kind == Kind::Broadcast && ranks > 1 { 1 } else { 2 };
+                (STAGING_BYTES / (rounds * blocks * kept)).min(round_bytes / rows)
             }
         };
         let slice =
@@ -311,6 +313,7 @@ mod tests {
             let plan = topology.plan(call);
             let slice_bytes = plan.slice * PACK_BYTES;
             let rows = if kind.moves() && kind.is_common() { 1 } else { ranks + usize::from(kind.reduces()) };
+            let rounds = if kind == Kind::Broadcast && ranks > 1 { 1 } else { 2 };
             prop_assert!((1..=topology.blocks).contains(&plan.blocks) && plan.threads <= topology.threads);
             prop_assert!(ranks * plan.tile <= PACKET_THREADS || kind == Kind::Broadcast);
             prop_assert!(match (link, plan.algorithm) {
@@ -320,7 +323,7 @@ mod tests {
                 (_, Algorithm::OneShot) => slice_bytes >= count && 2 * ranks * slice_bytes <= PACKET_BYTES,
                 (_, Algorithm::TwoShot) => ranks * slice_bytes >= count && 4 * ranks * slice_bytes <= PACKET_BYTES,
                 (_, Algorithm::Bulk) => plan.slice.is_power_of_two()
-                    && 2 * plan.blocks * rows * slice_bytes <= STAGING_BYTES,
+                    && rounds * plan.blocks * rows * slice_bytes <= STAGING_BYTES,
             }, "{:?}", plan);
             if (kind, plan.algorithm) == (Kind::AllReduce, Algorithm::Bulk) {
                 prop_assert!(topology.cost(call).1 <= 2 * (ranks - 1) * (count / ranks + 128));
