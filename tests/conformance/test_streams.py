@@ -50,6 +50,21 @@ def test_ranks_that_have_replayed_what_others_called_can_still_make_things(world
         assert r.part(batch.counts).read() == (3 if r.rank == 0 else 0)
 
 
+@pytest.mark.only("threads")
+def test_a_failed_communicator_does_not_wait_for_ever_for_a_stream_that_is_stuck(world):
+    @world.ranks(1, timeout=0.1)
+    def _(r):
+        with symwin.Comm.local(1, device=r.comm.device, timeout=60)[0] as other:
+            never = other.signals(1)[0]
+            never.wait(stream=r.stream)
+            r.comm.abort()
+            with pytest.raises(symwin.Aborted):
+                r.sync()
+            assert other.poll() is None
+            other.abort()
+            other.__exit__(Exception, None, None)
+
+
 def test_a_call_returns_before_its_peers_have_come(world, tmp_path):
     @world.ranks(2)
     def _(r):

@@ -13,6 +13,9 @@ use crate::job::{Job, TICK};
 use crate::signature::Signature;
 use crate::{Error, Result, Stream};
 
+/// How much longer than the timeout a failed communicator waits for the caller's stream.
+const STREAM_GRACE: Duration = Duration::from_secs(5);
+
 pub(super) struct Queue {
     traffic: &'static Traffic,
     lane: Arc<Lane>,
@@ -192,6 +195,10 @@ impl Queue {
         // A sibling may put its next call on the default stream, so only wait for what is there now.
         self.handover.record(current, self.stream())?;
         while !self.handover.is_reached(current)? {
+            // A graph with calls of an aborted NCCL can hold a stream for good.
+            if pause.since.elapsed().saturating_sub(STREAM_GRACE) > job.limits.timeout() {
+                job.check()?;
+            }
             pause.once(job);
         }
         Ok(())
