@@ -338,6 +338,8 @@ def test_a_graph_replays_with_new_routings_and_eager_calls_between(world, layout
         x, weights = r.array(cases[0].x[0]), r.array(cases[0].weights[0])
         ids, y = r.array(np.zeros((6, 3), np.int64)), r.array(cases[0].results(r.rank))
         halves = layout in ("grouped", "rank_major")
+        # Making the output must not free this window, which would wait for the GPU.
+        r.comm.window(1, "int32"), r.barrier(), r.sync()
         with r.stream.capture() as replay:
             batch = moe.dispatch(x, ids, weights, send_only=halves)
             moe.complete(batch, stream=r.stream)

@@ -29,7 +29,7 @@ using Lock = std::unique_lock<std::mutex>;
 using sw::u64;
 
 enum Code { kOk, kInvalid, kNoMemory, kNoContext = 201, kNoPeer = 217, kWrongGpu = 400, kNotFound = 500,
-            kBusy = 600, kEnabled = 704, kNotEnabled };
+            kBusy = 600, kEnabled = 704, kNotEnabled, kSpoiled = 901 };
 constexpr int kGpus = 4, kThreads = 2 * sw::arch::kLanes;
 constexpr size_t kMemory = 16ull << 30, kGranule = 1 << 16;
 
@@ -42,6 +42,7 @@ struct Stream;
 
 // The work of each stream of a capture. An event of it is a flag, and each replay has its own.
 struct Graph {
+  bool is_spoiled = false;
   std::map<Stream*, std::vector<Work>> branches;
   size_t events = 0;
   static inline thread_local std::atomic<bool>* flags;
@@ -227,7 +228,13 @@ int cuDevicePrimaryCtxRetain(u64* context, int gpu) {
 int cuCtxGetCurrent(u64* context) { return *context = current + 1, kOk; }
 int cuCtxGetDevice(int* gpu) { return *gpu = current, kOk; }
 int cuCtxSetCurrent(u64 context) { return current = context - 1, kOk; }
-int cuCtxSynchronize() { return idle(); }
+int cuCtxSynchronize() {
+  // On a GPU it also spoils the capture.
+  for (Stream* stream : (Lock(state.tables), std::vector(state.streams))) {
+    if (stream->gpu == current && stream->capture) stream->capture->is_spoiled = true;
+  }
+  return idle();
+}
 int cuCtxEnablePeerAccess(u64 context, unsigned) {
   if (!reaches(current, context - 1)) return kNoPeer;
   return Lock(state.tables), state.enabled.insert({current, context - 1}).second ? kOk : kEnabled;
@@ -376,7 +383,7 @@ int cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capture = new 
 int cuStreamEndCapture(Stream* stream, Graph** graph) {
   *graph = std::exchange(stream->capture, nullptr);
   for (auto& [branch, _] : (*graph)->branches) branch->capture = nullptr;
-  return kOk;
+  return (*graph)->is_spoiled ? kSpoiled : kOk;
 }
 int cuThreadExchangeStreamCaptureMode(int*) { return kOk; }
 int cuGraphInstantiateWithFlags(Graph** copy, Graph* graph, u64) { return *copy = new Graph(*graph), kOk; }

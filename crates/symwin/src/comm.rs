@@ -166,8 +166,17 @@ impl Comm {
             .map_err(|error| self.note(error))
     }
 
-    /// Makes `count` zeroed elements of ordinary memory on the communicator's device.
+    /// Makes `count` zeroed elements of ordinary memory on the communicator's device. On a GPU it
+    /// frees the arrays that have been dropped, so no stream may be capturing.
     pub fn array<T: Element>(&self, count: usize) -> Result<Array<T>> {
+        self.check_process()?;
+        self.engine.collect_garbage();
+        self.array_beside_captures(count)
+    }
+
+    /// For Python's outputs: the same, but it frees nothing.
+    #[doc(hidden)]
+    pub fn array_beside_captures<T: Element>(&self, count: usize) -> Result<Array<T>> {
         self.check_process()?;
         let memory =
             self.engine.private(count.saturating_mul(size_of::<T>()).min(isize::MAX as usize))?;

@@ -208,6 +208,8 @@ impl Engine {
         fn symmetric(&, bootstrap: &Bootstrap, bytes: usize, patience: &mut Patience<'_>) -> Result<Result<Symmetric>>;
         /// Zeroed memory of this rank alone.
         fn private(&, bytes: usize) -> Result<Symmetric>;
+        /// Frees the memory that has been dropped, if no collective is in flight.
+        fn collect_garbage(&) -> () = ();
         /// Copies between contiguous views of equal size that do not overlap, and waits for the copy.
         fn copy(&mut, from: &View<'_>, to: &View<'_>) -> Result<()>;
         /// The bytes of scratch, and those of the buffers for messages.

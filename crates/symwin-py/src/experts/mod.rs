@@ -92,7 +92,7 @@ impl Experts {
             Some(spare) => spare.clone(),
             None => {
                 let bytes = max_tokens * (hidden * self.settings.dtype.size()).max(8 * top_k);
-                let memory = Arc::new(comm.open()?.array(bytes).map_err(raise)?);
+                let memory = Arc::new(comm.open()?.array_beside_captures(bytes).map_err(raise)?);
                 outputs.push(memory.clone());
                 memory
             }

@@ -117,8 +117,8 @@ impl Allocator<'_> {
         current.drain(self.stream)
     }
 
+    /// It frees nothing, since a wait for the whole GPU would end any capture.
     pub fn private(&self, bytes: usize) -> Result<Symmetric> {
-        Traffic::of(self.gpu).collect_garbage();
         let current = self.gpu.enter_beside_captures()?;
         let (memory, stream) = (Allocation::new(&current, bytes)?, OwnedStream::new(&current)?);
         // SAFETY: the memory has just been allocated, and the work is waited for.

@@ -337,6 +337,10 @@ impl Engine {
         self.allocator().symmetric(bootstrap, bytes, patience)
     }
 
+    pub fn collect_garbage(&self) {
+        Traffic::of(self.gpu).collect_garbage();
+    }
+
     pub fn private(&self, bytes: usize) -> Result<Symmetric> {
         self.allocator().private(bytes)
     }

@@ -82,6 +82,7 @@ impl Engine {
         fn join(&mut) -> Result<()>;
         fn symmetric(&, bootstrap: &Bootstrap, bytes: usize, patience: &mut Patience<'_>) -> Result<Result<Symmetric>>;
         fn private(&, bytes: usize) -> Result<Symmetric>;
+        fn collect_garbage(&) -> ();
         fn copy(&mut, from: &View<'_>, to: &View<'_>) -> Result<()>;
         fn suspend(&mut) -> Result<()>;
     }
