@@ -21,7 +21,6 @@ from tables import binary, print_table
 
 FILL, CHECK, PING_PONG, FLOOD = range(4)
 REPEATS = 7
-TARGET_US = 10
 
 
 class Side:
@@ -112,7 +111,6 @@ def measure(near: symwin.Comm, gpu: symwin.Comm, cpu: symwin.Comm) -> None:
     if near.rank == 0:
         header = ["put with signal, µs", "kernel", "host, GPU memory", "host, CPU memory"]
         print_table([*header, "kernel - host", "kernel - CPU"], rows)
-        print(f"The target is a kernel within {TARGET_US} µs of the host.")
         print(f"The ring sustains {rounds * side.count / flood:,.0f} commands a second.")
         print(f"A put of {binary(4 * large.count)} moves {8 * large.count / bulk / 1e9:.2f} GB/s.")
 

@@ -123,6 +123,7 @@ def main() -> None:
             figures = [f"{figure:.1f}" for figure in (*us.values(), limit)]
             rows.append([operation, binary(nbytes), *figures, verdict])
     if rank == 0:
+        print(f"{torch.cuda.get_device_name()}, {'eager' if arguments.eager else 'in graphs'}")
         print_table(["µs", "bytes", "NCCL", *comms, "round trip", "limit", "target"], rows)
     line_up()
     for comm in comms.values():
