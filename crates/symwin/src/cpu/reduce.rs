@@ -40,7 +40,8 @@ const FETCHED_PIECE_BYTES: usize = 1 << 20;
 /// system call costs too much, and for more it is better that the other rank copies meanwhile.
 fn is_fetched(call: Signature) -> bool {
     let most = match call.kind {
-        Kind::Reduce | Kind::ReduceScatter if Processor::get().has_distant_cores => usize::MAX,
+        Kind::Reduce if Processor::get().has_distant_cores => 8 << 20,
+        Kind::ReduceScatter if Processor::get().has_distant_cores => usize::MAX,
         Kind::Reduce => 256 << 10,
         Kind::ReduceScatter => 512 << 10,
         _ => 0,

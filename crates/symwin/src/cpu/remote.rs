@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
 
 use symwin_hal::host::memory::read_process;
+use symwin_hal::host::{Processor, copy_piece};
 
 use crate::bootstrap::Bootstrap;
 use crate::job::{Job, Patience};
@@ -12,6 +13,11 @@ use crate::{Error, Result};
 
 /// Below this, two copies through shared memory beat the system call.
 const LEAST_BYTES: usize = 16 << 10;
+
+/// The kernel writes through the cache, and so first reads what it overwrites. From this size on it is
+/// faster to have it fill a piece that stays in the cache, and to stream that out.
+const RELAYED_BYTES: usize = 16 << 20;
+const RELAY_PIECE_BYTES: usize = 256 << 10;
 
 /// Each rank's process id, or none.
 pub(super) struct Remote(Vec<u32>);
@@ -55,12 +61,30 @@ impl Remote {
         bytes: usize,
     ) -> Result<()> {
         // SAFETY: the caller vouches for the destination.
-        let read = unsafe { read_process(self.0[peer], from, to, bytes) };
+        let read = unsafe { fetch(self.0[peer], from, to, bytes) };
         let ended =
             matches!(read, Err(Error::Native { code, .. }) if code == i64::from(libc::ESRCH));
         check_lender(job, peer, ended)?;
         read.map_err(|error| job.fail(error))
     }
+}
+
+/// # Safety
+/// `to` is writable for `bytes`.
+unsafe fn fetch(process: u32, from: usize, to: *mut u8, bytes: usize) -> Result<()> {
+    if bytes < RELAYED_BYTES || !Processor::get().streams_well {
+        // SAFETY: the caller vouches for the destination.
+        return unsafe { read_process(process, from, to, bytes) };
+    }
+    let mut relay = vec![0; RELAY_PIECE_BYTES];
+    (0..bytes).step_by(RELAY_PIECE_BYTES).try_for_each(|done| {
+        let (relay, length) = (relay.as_mut_ptr(), RELAY_PIECE_BYTES.min(bytes - done));
+        // SAFETY: the piece fits the relay, and lies within the destination.
+        unsafe {
+            read_process(process, from + done, relay, length)
+                .map(|()| copy_piece(relay, to.add(done), length, bytes))
+        }
+    })
 }
 
 /// Fails if `peer` may have let go of a buffer of its that has just been read.
