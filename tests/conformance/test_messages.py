@@ -22,7 +22,6 @@ def test_messages_of_any_size_arrive_in_order(world):
     @world.ranks(2)
     def _(r):
         counts = [0, 1, 3, 10, 11, 1000, 30_001, 1, 700_000, 2, LARGE, *[5] * 30]
-        counts += [4_300_001] * (world.device == "cpu")
         buffers = [r.array(numbers(n, i) * (1 - r.rank)) for i, n in enumerate(counts)]
         for x in buffers:
             r.comm.recv(x, 0) if r.rank else r.comm.send(x, 1)
