@@ -23,7 +23,7 @@ async def test_tags_masks_probes_and_claims():
         for tag in 0x11, 0x22, 2**64 - 1:
             await a.send(str(tag).encode(), tag)
         assert await b.recv(2**64 - 1) == str(2**64 - 1).encode()
-        assert b.probe(0x20, mask=0xF0) == (0x22, b"", ((2, "host"),))
+        assert b.probe(0x20, mask=0xF0) == msg.Envelope(0x22, b"", (msg.Frame(2, "host"),))
         message = await msg.default_worker().claim(mask=0)
         assert (message.envelope.tag, message.endpoint) == (0x11, b)
         assert b.probe(0x11) is None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 from symwin import _msg
 from symwin._errors import Error, InvalidArgument
@@ -22,7 +23,8 @@ def as_bytes(name: str, value: object) -> bytes:
         raise InvalidArgument(f"{name} must be bytes, not {type(value).__name__}") from None
 
 
-class Frame(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Frame:
     """One frame of a message."""
 
     nbytes: int
@@ -30,7 +32,8 @@ class Frame(NamedTuple):
     """Where the sender had it: "host", "cuda" or "rocm". It may be read into any memory."""
 
 
-class Envelope(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Envelope:
     """What is known of a message before it is read."""
 
     tag: int
@@ -46,7 +49,7 @@ class Envelope(NamedTuple):
 
 def envelope_of(described: tuple[int, bytes, list[tuple[int, str]]]) -> Envelope:
     tag, header, frames = described
-    return Envelope(tag, header, tuple(map(Frame._make, frames)))
+    return Envelope(tag, header, tuple(Frame(*frame) for frame in frames))
 
 
 class Message:
