@@ -25,6 +25,7 @@ class _MemoryStats(TypedDict):
     suspended: int
     persistent: int
     windows: int
+    signals: int
 
 class _NetworkStats(TypedDict):
     sent_bytes: int

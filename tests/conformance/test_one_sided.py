@@ -104,6 +104,21 @@ def test_a_window_goes_back_once_every_rank_has_dropped_it(world):
         assert r.comm.memory_stats()["windows"] == 0
 
 
+def test_signals_count_as_memory_while_they_live(world):
+    @world.ranks(2)
+    def _(r):
+        held = lambda: r.comm.memory_stats()["signals"]  # noqa: E731
+        assert held() == 0
+        signals = r.comm.signals(100_000)
+        of_signals = held()
+        device_comm = r.comm.device_comm(barriers=4)
+        assert held() > of_signals >= 800_000
+        del signals, device_comm
+        r.barrier()
+        r.comm.window(1, "uint8")
+        assert held() == 0
+
+
 def test_a_put_to_a_rank_that_has_left_is_no_error(world, tmp_path):
     @world.ranks(2)
     def _(r):

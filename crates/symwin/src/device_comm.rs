@@ -72,7 +72,9 @@ impl Comm {
         let bytes = barriers * self.size() * BARRIER_BYTES + counters * SIGNAL_BYTES;
         let is_even = self.engine.hosts().is_none_or(|hosts| hosts.is_even());
         let flags = if is_even { 0 } else { device::HANDLE_UNEVEN };
-        Ok(DeviceComm { memory: self.allocate_window(signature, id, &[bytes])?, resources, flags })
+        let memory = self.allocate_window(signature, id, &[bytes])?;
+        self.windows.insert_words(&memory.memory);
+        Ok(DeviceComm { memory, resources, flags })
     }
 }
 

@@ -57,6 +57,8 @@ impl Place {
 #[derive(Clone, Default)]
 pub(crate) struct Windows {
     by_address: BTreeMap<usize, Known>,
+    /// The memory of signals, counters and barriers, with its bytes. No collective is given it.
+    words: Vec<(Weak<Symmetric>, usize)>,
     made: u64,
 }
 
@@ -90,6 +92,21 @@ impl Windows {
             alive: Arc::downgrade(memory),
         };
         self.by_address.insert(start, known);
+    }
+
+    /// Counts `memory`, which holds signals, while it lives.
+    pub fn insert_words(&mut self, memory: &Arc<Symmetric>) {
+        self.words.retain(|(memory, _)| memory.strong_count() > 0);
+        self.words.push((Arc::downgrade(memory), memory.stride));
+    }
+
+    /// The bytes of this rank's signals.
+    pub fn word_bytes(&self) -> usize {
+        self.words
+            .iter()
+            .filter(|(memory, _)| memory.strong_count() > 0)
+            .map(|(_, bytes)| bytes)
+            .sum()
     }
 
     /// The id of the allocated window in whose own part a contiguous view lies, and its offset there.

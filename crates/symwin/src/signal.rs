@@ -34,7 +34,9 @@ impl Comm {
         }
         let signature = Signature { count, ..Signature::of(Kind::Signals) };
         let id = self.begin_window(signature, "the number of signals", count.to_string())?;
-        Ok(Signals(self.allocate_window(signature, id, &[count, SIGNAL_BYTES])?.into()))
+        let row = self.allocate_window(signature, id, &[count, SIGNAL_BYTES])?;
+        self.windows.insert_words(&row.memory);
+        Ok(Signals(row.into()))
     }
 }
 

@@ -15,6 +15,8 @@ pub struct MemoryStats {
     pub persistent: usize,
     /// This rank's parts of the live windows.
     pub windows: usize,
+    /// Its live signals, and the signals, counters and barriers of its device communicators.
+    pub signals: usize,
 }
 
 /// What one rank has done between hosts. On one host it is all zero.
@@ -50,6 +52,7 @@ impl Comm {
             suspended,
             persistent,
             windows: self.windows.bytes(),
+            signals: self.windows.word_bytes(),
         }
     }
 }

@@ -227,15 +227,16 @@ impl Comm {
         self.turn(py, None)?.run(symwin::Comm::resume)
     }
 
-    /// The bytes that this rank holds: "scratch", "suspended", "persistent" and "windows".
+    /// The bytes that this rank holds: "scratch", "suspended", "persistent", "windows" and "signals".
     fn memory_stats(&self) -> PyResult<std::collections::BTreeMap<&'static str, usize>> {
-        let symwin::MemoryStats { scratch, suspended, persistent, windows, .. } =
+        let symwin::MemoryStats { scratch, suspended, persistent, windows, signals, .. } =
             self.lock()?.open()?.memory_stats();
         Ok([
             ("scratch", scratch),
             ("suspended", suspended),
             ("persistent", persistent),
             ("windows", windows),
+            ("signals", signals),
         ]
         .into())
     }
