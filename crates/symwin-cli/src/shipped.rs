@@ -12,9 +12,9 @@ pub fn library(file: &str) -> Result<PathBuf> {
     let places: Vec<_> = (beside.into_iter().chain([Path::new(env!("OUT_DIR"))]))
         .map(|folder| folder.join("lib").join(file))
         .collect();
-    places.iter().find(|place| place.is_file()).cloned().ok_or_else(|| Error::MissingLibrary {
-        library: file.into(),
-        tried: places.iter().map(|place| format!("{}: no such file", place.display())).collect(),
-        install: "use the command that `pip install` gives, or `cargo run`".into(),
+    places.iter().find(|place| place.is_file()).cloned().ok_or_else(|| {
+        let tried = places.iter().map(|place| format!("{}: no such file", place.display()));
+        let install = "use the command that `pip install` gives, or `cargo run`";
+        Error::missing_library(file.into(), tried.collect(), install)
     })
 }

@@ -16,6 +16,7 @@ pub enum Error {
 
     /// Ranks made different calls where they must make the same one.
     #[error("{message}")]
+    #[non_exhaustive]
     Mismatch {
         /// The ranks outside the majority, or all of them where there is none.
         ranks: Vec<usize>,
@@ -25,6 +26,7 @@ pub enum Error {
 
     /// A wait reached its time limit.
     #[error("{message}")]
+    #[non_exhaustive]
     Timeout {
         /// The ranks that did not arrive.
         ranks: Vec<usize>,
@@ -34,6 +36,7 @@ pub enum Error {
 
     /// A peer that was needed has died or left.
     #[error("{message}")]
+    #[non_exhaustive]
     PeerLost {
         /// The ranks that are gone.
         ranks: Vec<usize>,
@@ -51,6 +54,7 @@ pub enum Error {
 
     /// A message is larger than the buffer given for it.
     #[error("a message of {message_bytes} bytes does not fit a buffer of {buffer_bytes} bytes")]
+    #[non_exhaustive]
     Truncated {
         /// The size of the message.
         message_bytes: usize,
@@ -64,6 +68,7 @@ pub enum Error {
 
     /// A vendor library could not be loaded.
     #[error("cannot load {library}; to get it: {install}\ntried:\n  {}", tried.join("\n  "))]
+    #[non_exhaustive]
     MissingLibrary {
         /// The library's name.
         library: String,
@@ -75,6 +80,7 @@ pub enum Error {
 
     /// The operating system or a vendor library reported a failure.
     #[error("{call} failed: {name} ({code}): {text}")]
+    #[non_exhaustive]
     Native {
         /// The call that failed.
         call: String,
@@ -97,9 +103,36 @@ impl Error {
             _ => &[],
         }
     }
+}
+
+/// For symwin's own crates, which cannot write out a variant that may gain fields.
+#[doc(hidden)]
+impl Error {
+    pub fn mismatch(ranks: Vec<usize>, message: String) -> Self {
+        Self::Mismatch { ranks, message }
+    }
+
+    pub fn timeout(ranks: Vec<usize>, message: String) -> Self {
+        Self::Timeout { ranks, message }
+    }
+
+    pub fn peer_lost(ranks: Vec<usize>, message: String) -> Self {
+        Self::PeerLost { ranks, message }
+    }
+
+    pub fn truncated(message_bytes: usize, buffer_bytes: usize) -> Self {
+        Self::Truncated { message_bytes, buffer_bytes }
+    }
+
+    pub fn missing_library(library: String, tried: Vec<String>, install: &str) -> Self {
+        Self::MissingLibrary { library, tried, install: install.into() }
+    }
+
+    pub fn native(call: String, code: i64, name: String, text: String) -> Self {
+        Self::Native { call, code, name, text }
+    }
 
     /// Wraps the failure of the system call `call`.
-    #[doc(hidden)]
     pub fn os(call: impl Into<String>, error: impl Into<std::io::Error>) -> Self {
         let error = error.into();
         Self::Native {

@@ -110,7 +110,7 @@ impl<'a> Claim<'a> {
             return Ok(self);
         }
         self.goes_back = false;
-        Err(Error::Truncated { message_bytes, buffer_bytes: buffer.len })
+        Err(Error::truncated(message_bytes, buffer.len))
     }
 
     /// # Safety

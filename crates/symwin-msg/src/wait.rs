@@ -56,7 +56,7 @@ fn block_on<T>(
             };
             let Some(left) = deadline.checked_duration_since(Instant::now()) else {
                 let message = format!("the call did not end within {timeout:?}");
-                return Err(Error::Timeout { ranks: Vec::new(), message });
+                return Err(Error::timeout(Vec::new(), message));
             };
             thread::park_timeout(left);
         }

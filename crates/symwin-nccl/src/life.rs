@@ -172,7 +172,7 @@ fn shrink(rank: &Rank, excluded: &[usize], flags: c_int) -> Result<Comm> {
     }
     let message =
         format!("ranks {:?} did not shrink, and this rank had not excluded them", shrunk.lost);
-    Err(Error::PeerLost { ranks: shrunk.lost, message })
+    Err(Error::peer_lost(shrunk.lost, message))
 }
 
 /// Programs abort to leave in good order too, so peers get a fault only if this rank was waiting.

@@ -26,7 +26,7 @@ pub fn raise(error: Error) -> PyErr {
         if !error.ranks().is_empty() {
             exception.setattr("ranks", error.ranks())?;
         }
-        if let Error::Native { call, code, name, text } = &error {
+        if let Error::Native { call, code, name, text, .. } = &error {
             exception.setattr("code", code)?;
             for (key, value) in [("call", call), ("name", name), ("text", text)] {
                 exception.setattr(key, value)?;

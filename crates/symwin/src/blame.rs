@@ -75,10 +75,7 @@ pub(crate) fn unanimous<T: Display + PartialEq>(
         camps.into_iter().map(|(_, ranks)| ranks).filter(|ranks| 2 * ranks.len() <= count);
     let mut ranks: Vec<_> = minorities.flatten().collect();
     ranks.sort_unstable();
-    Err(Error::Mismatch {
-        ranks,
-        message: format!("ranks disagree on {subject}: {}", views.join("; ")),
-    })
+    Err(Error::mismatch(ranks, format!("ranks disagree on {subject}: {}", views.join("; "))))
 }
 
 #[cfg(test)]

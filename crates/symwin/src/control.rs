@@ -40,7 +40,7 @@ impl Control {
         }
         let or_silent = if self.0.world.is_some() { " or fell silent" } else { "" };
         let message = format!("the process of {} ended{or_silent}", listed(&dead));
-        Err(Error::PeerLost { ranks: dead, message })
+        Err(Error::peer_lost(dead, message))
     }
 
     /// Fails the communicator on every rank, and ends their waits, on the host and in kernels.

@@ -147,7 +147,9 @@ impl Comm {
 
 /// An error of a new communicator, with the numbers that its `members` have in the old one.
 fn renumbered(mut error: Error, members: &[usize]) -> Error {
-    if let Error::PeerLost { ranks, message } | Error::Timeout { ranks, message } = &mut error {
+    if let Error::PeerLost { ranks, message, .. } | Error::Timeout { ranks, message, .. } =
+        &mut error
+    {
         let old = |&rank: &usize| members.get(rank).copied().unwrap_or(rank);
         let old: Vec<_> = ranks.iter().map(old).collect();
         if old != *ranks {
@@ -164,7 +166,7 @@ mod tests {
 
     #[test]
     fn a_failed_split_blames_ranks_by_the_numbers_that_its_caller_knows() {
-        let lost = |ranks| Error::PeerLost { ranks, message: "lost".into() };
+        let lost = |ranks| Error::peer_lost(ranks, "lost".into());
         assert_eq!(renumbered(lost(vec![0, 2]), &[5, 3, 1]).ranks(), [1, 5]);
         assert_eq!(renumbered(lost(vec![1, 2]), &[0, 1]), lost(vec![1, 2]));
     }

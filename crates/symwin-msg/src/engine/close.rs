@@ -92,7 +92,7 @@ impl Engine {
             Some(link) => format!("cannot connect to {}: {why}", link.route),
             None => why.to_string(),
         };
-        Error::PeerLost { ranks: Vec::new(), message }
+        Error::peer_lost(Vec::new(), message)
     }
 
     /// Fails the link at the next progress.

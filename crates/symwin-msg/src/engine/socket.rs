@@ -104,9 +104,8 @@ impl Engine {
     pub fn connect(&mut self, address: SocketAddr) -> Result<Held> {
         self.running()?;
         let id = start_connecting(address).and_then(|s| self.add_socket(s, address, None));
-        id.map(|id| self.hold(id)).map_err(|error| Error::PeerLost {
-            ranks: Vec::new(),
-            message: format!("cannot connect to {address}: {error}"),
+        id.map(|id| self.hold(id)).map_err(|error| {
+            Error::peer_lost(Vec::new(), format!("cannot connect to {address}: {error}"))
         })
     }
 

@@ -108,7 +108,7 @@ impl Engine {
         if link.peer.is_none() && link.waited >= patience {
             let (route, timeout) = (link.route, self.limits.peer_timeout);
             let message = format!("cannot connect to {route}: no answer in {timeout:?}");
-            self.doom(id, Error::Timeout { ranks: Vec::new(), message });
+            self.doom(id, Error::timeout(Vec::new(), message));
         } else if link.peer.is_some() && link.waited >= LINGER {
             self.tear_down(id);
         }

@@ -42,11 +42,11 @@ pub(crate) fn load() -> Result<&'static Ucx> {
     unsafe { (api.ucp_get_version)(&mut major, &mut minor, &mut patch) };
     if (major, minor) < OLDEST {
         let path = path.unwrap_or_default();
-        return Err(Error::MissingLibrary {
-            library: format!("UCX {}.{} or newer", OLDEST.0, OLDEST.1),
-            tried: vec![format!("{} is version {major}.{minor}.{patch}", path.display())],
-            install: SEARCH.install.into(),
-        });
+        return Err(Error::missing_library(
+            format!("UCX {}.{} or newer", OLDEST.0, OLDEST.1),
+            vec![format!("{} is version {major}.{minor}.{patch}", path.display())],
+            SEARCH.install,
+        ));
     }
     tracing::info!(?path, "loaded UCX {major}.{minor}.{patch}");
     Ok(LOADED.get_or_init(|| Ucx { api, version: (major, minor, patch), path }))
@@ -78,8 +78,7 @@ impl Failure {
 
     /// The error for this failure of `call`.
     pub fn of(self, call: impl Into<String>) -> Error {
-        let (code, name) = (self.0.into(), "ucs_status_t".into());
-        Error::Native { call: call.into(), code, name, text: self.to_string() }
+        Error::native(call.into(), self.0.into(), "ucs_status_t".into(), self.to_string())
     }
 }
 

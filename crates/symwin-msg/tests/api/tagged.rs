@@ -73,7 +73,7 @@ fn a_short_buffer_is_told_both_sizes_and_the_endpoint_goes_on() {
                 move || [pattern(message_bytes), pattern(7)].map(|bytes| a.send(bytes, 0).done())
             });
             let error = b.recv_into(vec![0; 10], 0).outcome().unwrap_err();
-            assert_eq!(error, Error::Truncated { message_bytes, buffer_bytes: 10 });
+            assert_eq!(error, Error::truncated(message_bytes, 10));
             assert_eq!(b.recv(0).done(), pattern(7));
             send.join().unwrap();
         }

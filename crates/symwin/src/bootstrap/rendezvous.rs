@@ -126,7 +126,7 @@ impl Lobby {
         let repeated: Ranks = (0..hellos.len()).filter(repeats).map(|i| hellos[i].rank).collect();
         if !repeated.is_empty() {
             let message = format!("more than one process or thread claims to be {repeated}");
-            return Err(Error::Mismatch { ranks: repeated.to_vec(), message });
+            return Err(Error::mismatch(repeated.to_vec(), message));
         }
         unanimous(
             "the version of symwin",

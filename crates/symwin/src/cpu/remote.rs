@@ -93,7 +93,7 @@ pub(super) fn check_lender(job: &Job, peer: usize, ended: bool) -> Result<()> {
     job.check()?;
     if ended || job.board.left().contains(peer) {
         let message = format!("rank {peer} went while its data was being read");
-        return Err(job.fail(Error::PeerLost { ranks: vec![peer], message }));
+        return Err(job.fail(Error::peer_lost(vec![peer], message)));
     }
     Ok(())
 }

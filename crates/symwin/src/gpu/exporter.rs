@@ -44,7 +44,7 @@ impl Exporter {
         };
         if has_gone {
             let message = format!("the handle's exporter, process {id} of this host, has gone");
-            return Err(Error::PeerLost { ranks: Vec::new(), message });
+            return Err(Error::peer_lost(Vec::new(), message));
         }
         Ok(())
     }

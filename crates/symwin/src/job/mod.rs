@@ -183,7 +183,7 @@ impl Job {
     pub fn give_up(&self, error: Error) -> Error {
         let message = format!("rank {} gave up: {error}", self.name(self.rank));
         let _ = self.check().map(|()| self.fault.set(error));
-        self.post(&Error::PeerLost { ranks: vec![self.name(self.rank)], message })
+        self.post(&Error::peer_lost(vec![self.name(self.rank)], message))
     }
 
     fn post(&self, error: &Error) -> Error {

@@ -152,7 +152,7 @@ impl Subject {
     pub fn timeout_for(self, job: Option<&Job>, missing: Vec<usize>, waited: Duration) -> Error {
         let subject = self.named(job);
         let (ranks, stalled) = subject.stalled(job, missing, waited);
-        Error::Timeout { ranks, message: format!("{subject} timed out {stalled}") }
+        Error::timeout(ranks, format!("{subject} timed out {stalled}"))
     }
 
     pub fn lost(self, job: Option<&Job>, gone: Ranks) -> Error {
@@ -182,7 +182,7 @@ impl Subject {
 
     fn without(self, ranks: Vec<usize>, how: impl Fn(usize) -> String) -> Error {
         let reasons: Vec<_> = ranks.iter().take(MOST_DETAILED).copied().map(how).collect();
-        Error::PeerLost { ranks, message: format!("{self} cannot finish: {}", reasons.join("; ")) }
+        Error::peer_lost(ranks, format!("{self} cannot finish: {}", reasons.join("; ")))
     }
 
     pub fn interrupted(self) -> Error {
@@ -199,14 +199,14 @@ pub(crate) fn dispute((sender, sent): (usize, u64), (receiver, expected): (usize
             .map_or("nonsense".into(), |s| format!("{} elements of {}", s.count, s.dtype))
     };
     let call = Signature::unpack(expected).map_or("a call", Signature::name);
-    Error::Mismatch {
-        ranks: std::collections::BTreeSet::from([sender, receiver]).into_iter().collect(),
-        message: format!(
+    Error::mismatch(
+        std::collections::BTreeSet::from([sender, receiver]).into_iter().collect(),
+        format!(
             "in {call}, rank {sender} sent {} and rank {receiver} expected {}",
             amount(sent),
             amount(expected)
         ),
-    }
+    )
 }
 
 impl Job {

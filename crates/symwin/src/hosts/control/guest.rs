@@ -74,7 +74,7 @@ impl<'a> Wait<'a> {
         if waited >= self.limits.timeout() {
             let message =
                 format!("{subject} timed out after {:.1} s of {}", waited.as_secs_f64(), stalled());
-            return Err(Error::Timeout { ranks: missing.unwrap_or_default().into(), message });
+            return Err(Error::timeout(missing.unwrap_or_default().into(), message));
         }
         if waited >= WARN_AFTER && !std::mem::replace(&mut self.warned, true) {
             symwin_hal::log!(WARN, "{subject} is still {}", stalled());
@@ -181,5 +181,5 @@ impl Guest {
 fn lost(lobby: SocketAddr, error: &io::Error) -> Error {
     let message =
         format!("{} cannot finish: the process at {lobby} has gone ({error})", Subject::Creation);
-    Error::PeerLost { ranks: Vec::new(), message }
+    Error::peer_lost(Vec::new(), message)
 }

@@ -113,7 +113,7 @@ impl Lobby {
         if !ranks.is_empty() {
             let message =
                 format!("more than one process or thread claims to be {}", listed(&ranks));
-            return Err(Error::Mismatch { ranks, message });
+            return Err(Error::mismatch(ranks, message));
         }
         unanimous("the version of symwin", hellos().map(|hello| (hello.rank, &hello.version)))?;
         unanimous("the number of ranks", hellos().map(|hello| (hello.rank, hello.size)))
@@ -135,11 +135,13 @@ impl Lobby {
     /// A guest's value, if it has sent one. Its error is everyone's, and so is its going.
     fn hear(&mut self, index: usize) -> Result<Option<String>> {
         let (link, Hello { rank, .. }) = &mut self.guests[index];
-        let lost = |_| Error::PeerLost {
-            ranks: vec![*rank],
-            message: format!(
-                "the creation of a communicator cannot finish: rank {rank} died or gave up"
-            ),
+        let lost = |_| {
+            Error::peer_lost(
+                vec![*rank],
+                format!(
+                    "the creation of a communicator cannot finish: rank {rank} died or gave up"
+                ),
+            )
         };
         link.receive::<Result<String>>().map_err(lost)?.transpose()
     }
