@@ -57,8 +57,8 @@ static void dtypes(symwin_comm* comm) {
   int sizes[] = {[SYMWIN_INT8] = 1, [SYMWIN_UINT8] = 1, [SYMWIN_INT32] = 4, [SYMWIN_UINT32] = 4,
                  [SYMWIN_INT64] = 8, [SYMWIN_UINT64] = 8, [SYMWIN_FLOAT16] = 2, [SYMWIN_BFLOAT16] = 2,
                  [SYMWIN_FLOAT32] = 4, [SYMWIN_FLOAT64] = 8, [SYMWIN_FLOAT8_E4M3FN] = 1, [SYMWIN_FLOAT8_E5M2] = 1};
-  const char* names[] = {"int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "bfloat16",
-                         "float32", "float64", "float8_e4m3fn", "float8_e5m2"};
+  const char* names[] = {"int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32",
+                         "float64", "bfloat16", "float8_e4m3fn", "float8_e5m2"};
   for (symwin_dtype dtype = SYMWIN_INT8; dtype <= SYMWIN_FLOAT8_E5M2; ++dtype) {
     char text[64];
     symwin_window* window;
@@ -129,6 +129,17 @@ static void faults(symwin_comm* comm, int rank) {
   REQUIRE(*symwin_last_error_ranks(&count) == 2 && count == 1);
   REQUIRE(symwin_poll(second) == SYMWIN_MISMATCH);
   OK(symwin_shrink(second, NULL, 0, &third));
+  symwin_drop(second);
+  REQUIRE(symwin_lost(third, &count) && count == 0 && symwin_last_completed(third) == 0);
+  OK(symwin_split(comm, 0, 0, &second));
+  OK(symwin_barrier(second, NULL));
+  OK(symwin_barrier(comm, NULL));
+  if (rank != 1) {
+    symwin_comm* pair;
+    OK(symwin_shrink(second, NULL, 0, &pair));
+    REQUIRE(*symwin_lost(pair, &count) == 1 && count == 1 && symwin_last_completed(pair) == 1);
+    OK(symwin_close(pair));
+  }
   symwin_drop(second);
   OK(symwin_set_timeout(third, 30));
   OK(symwin_barrier(third, NULL));

@@ -40,11 +40,11 @@ fn listed<T: Copy>(all: &[T], name: &str, value: c_int) -> Result<T> {
 }
 
 pub fn dtype(value: c_int) -> Result<DType> {
-    listed(DType::ALL, "symwin_dtype", value)
+    listed(&DType::BY_NCCL_CODE, "symwin_dtype", value)
 }
 
 pub fn op(value: c_int) -> Result<Op> {
-    listed(Op::ALL, "symwin_op", value)
+    listed(&Op::BY_NCCL_CODE, "symwin_op", value)
 }
 
 pub fn duration(seconds: f64) -> Result<Duration> {

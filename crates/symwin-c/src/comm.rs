@@ -53,13 +53,28 @@ pub struct Comm {
     rank: usize,
     size: usize,
     device: Device,
+    lost: Vec<c_int>,
+    last_completed: u64,
 }
 
 impl Comm {
     fn wrap(comm: symwin::Comm) -> *mut Self {
+        Self::wrap_after(comm, &[], 0)
+    }
+
+    fn wrap_after(comm: symwin::Comm, lost: &[usize], last_completed: u64) -> *mut Self {
+        let lost = lost.iter().map(|&rank| rank as c_int).collect();
         let (handle, rank, size, device) =
             (comm.control(), comm.rank(), comm.size(), comm.device());
-        boxed(Self { shared: Shared(Arc::new(Mutex::new(Some(comm)))), handle, rank, size, device })
+        boxed(Self {
+            shared: Shared(Arc::new(Mutex::new(Some(comm)))),
+            handle,
+            rank,
+            size,
+            device,
+            lost,
+            last_completed,
+        })
     }
 
     /// # Safety
@@ -109,7 +124,10 @@ export! {
     fn symwin_shrink(comm: *mut Comm, exclude: *const c_int, excluded: c_int, survivors: *mut *mut Comm) {
         let exclude = list("exclude", exclude, index("number of excluded ranks", excluded)?)?;
         let exclude: Vec<_> = exclude.iter().map(|&rank| index("excluded rank", rank)).collect::<Result<_>>()?;
-        give(survivors, || Ok(Comm::wrap(Comm::at(comm)?.with(|comm| comm.shrink(&exclude))?.comm)))
+        give(survivors, || {
+            let shrunk = Comm::at(comm)?.with(|comm| comm.shrink(&exclude))?;
+            Ok(Comm::wrap_after(shrunk.comm, &shrunk.lost, shrunk.last_completed))
+        })
     }
 
     fn symwin_close(comm: *mut Comm) {
@@ -155,4 +173,16 @@ extern "C" fn symwin_size(comm: Option<&Comm>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn symwin_device(comm: Option<&Comm>) -> c_int {
     comm.and_then(|comm| comm.device.ordinal()).map_or(-1, |ordinal| ordinal as c_int)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symwin_lost(comm: Option<&Comm>, count: Option<&mut c_int>) -> *const c_int {
+    let lost = comm.map_or(&[][..], |comm| &comm.lost);
+    count.into_iter().for_each(|count| *count = lost.len() as c_int);
+    lost.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn symwin_last_completed(comm: Option<&Comm>) -> u64 {
+    comm.map_or(0, |comm| comm.last_completed)
 }

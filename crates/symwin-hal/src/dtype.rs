@@ -5,7 +5,6 @@ use std::str::FromStr;
 
 use crate::Error;
 
-// `symwin.h` numbers the values in this order, so new ones go last.
 macro_rules! named_enum {
     ($(#[$doc:meta])* $what:literal $type:ident { $($(#[$about:meta])* $variant:ident = $name:literal,)* }) => {
         $(#[$doc])*
@@ -88,6 +87,21 @@ named_enum! {
         /// The mean, even where the sum would overflow. Integers truncate toward zero.
         Avg = "avg",
     }
+}
+
+impl DType {
+    /// By their `ncclDataType_t`, which is their `symwin_dtype` too.
+    #[doc(hidden)]
+    pub const BY_NCCL_CODE: [Self; 12] = {
+        use DType::*;
+        [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2]
+    };
+}
+
+impl Op {
+    /// By their `ncclRedOp_t`, which is their `symwin_op` too.
+    #[doc(hidden)]
+    pub const BY_NCCL_CODE: [Self; 5] = [Op::Sum, Op::Prod, Op::Max, Op::Min, Op::Avg];
 }
 
 /// What a reduction computes: an [`Op`], or a sum in which each rank's elements are first multiplied

@@ -36,6 +36,7 @@ typedef enum symwin_status {
   SYMWIN_STATUS_MAX_ENUM = 0x7fffffff
 } symwin_status;
 
+/* These two have the values of ncclDataType_t and ncclRedOp_t. */
 typedef enum symwin_dtype {
   SYMWIN_INT8 = 0,
   SYMWIN_UINT8 = 1,
@@ -44,9 +45,9 @@ typedef enum symwin_dtype {
   SYMWIN_INT64 = 4,
   SYMWIN_UINT64 = 5,
   SYMWIN_FLOAT16 = 6,
-  SYMWIN_BFLOAT16 = 7,
-  SYMWIN_FLOAT32 = 8,
-  SYMWIN_FLOAT64 = 9,
+  SYMWIN_FLOAT32 = 7,
+  SYMWIN_FLOAT64 = 8,
+  SYMWIN_BFLOAT16 = 9,
   SYMWIN_FLOAT8_E4M3FN = 10,
   SYMWIN_FLOAT8_E5M2 = 11,
   SYMWIN_DTYPE_MAX_ENUM = 0x7fffffff
@@ -55,8 +56,8 @@ typedef enum symwin_dtype {
 typedef enum symwin_op {
   SYMWIN_SUM = 0,
   SYMWIN_PROD = 1,
-  SYMWIN_MIN = 2,
-  SYMWIN_MAX = 3,
+  SYMWIN_MAX = 2,
+  SYMWIN_MIN = 3,
   SYMWIN_AVG = 4,
   SYMWIN_OP_MAX_ENUM = 0x7fffffff
 } symwin_op;
@@ -102,6 +103,11 @@ symwin_status symwin_join(const symwin_id* id, int rank, int size, const symwin_
 symwin_status symwin_split(symwin_comm* comm, int color, int key, symwin_comm** child);
 /* Called by the survivors alone. `comm` is closed afterwards, and must still be dropped. */
 symwin_status symwin_shrink(symwin_comm* comm, const int* exclude, int excluded, symwin_comm** survivors);
+/* Of a communicator that came of a shrink: the old numbers of the ranks that were lost, which last
+ * until it is freed, and the last collective that every survivor completed, counting from 1. Any
+ * other has none, and 0. */
+const int* symwin_lost(const symwin_comm* comm, int* count);
+uint64_t symwin_last_completed(const symwin_comm* comm);
 /* Collective: waits for every rank, and frees `comm`, even where it gives an error. */
 symwin_status symwin_close(symwin_comm* comm);
 /* Frees `comm` without waiting. Like every function that frees, it accepts NULL. */

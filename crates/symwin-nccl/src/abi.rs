@@ -29,13 +29,10 @@ pub enum Code {
 }
 
 /// By their `ncclDataType_t`.
-pub const DTYPES: [DType; 12] = {
-    use DType::*;
-    [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2]
-};
+pub const DTYPES: [DType; 12] = DType::BY_NCCL_CODE;
 
 /// By their `ncclRedOp_t`. Later numbers are a communicator's own operators.
-pub const OPS: [Op; 5] = [Op::Sum, Op::Prod, Op::Max, Op::Min, Op::Avg];
+pub const OPS: [Op; 5] = Op::BY_NCCL_CODE;
 
 pub fn dtype(code: c_int) -> Result<DType> {
     DTYPES.get(code as usize).copied().ok_or_else(|| invalid!("{code} is not an ncclDataType_t"))

@@ -75,12 +75,9 @@ entry_points! {
 }
 
 /// In the order of `ncclDataType_t`.
-const DTYPES: [DType; 12] = {
-    use DType::*;
-    [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16, F8E4M3, F8E5M2]
-};
+const DTYPES: [DType; 12] = DType::BY_NCCL_CODE;
 /// In the order of `ncclRedOp_t`.
-const OPS: [Op; 5] = [Op::Sum, Op::Prod, Op::Max, Op::Min, Op::Avg];
+const OPS: [Op; 5] = Op::BY_NCCL_CODE;
 /// In the order of `ncclResult_t`.
 const RESULTS: [&str; 8] = [
     "ncclSuccess",
