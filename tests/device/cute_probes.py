@@ -118,6 +118,8 @@ def stray(handles, seen, choice, n):
         comm.context(2)
     if choice == 9:
         words.word(1).add(BLOCK, me)
+    if choice == 10:
+        inbox.at(me).put(BLOCK, cutlass.Int64(n) << 59, outbox, signal=signals)
     seen[0] = 1 + Int32(ok)
 
 

@@ -104,6 +104,7 @@ SW_FN void stray(const Probe& p) {
   if (p.choice == 7) ok = p.comm.barrier(block, 2);
   if (p.choice == 8) p.comm.context(2);
   if (p.choice == 9) p.words.word(1).add(block, me);
+  if (p.choice == 10) p.inbox.at(me).put(block, u64(p.count) << 59, p.outbox, p.signals);
   p.seen[0] = 1 + ok;
 }
 

@@ -68,11 +68,12 @@ BAD = {
     2: "named the peer 2, and there are 2 ranks",
     3: "ends at byte 36, and its window, signals or counters have 32",
     4: "ends at byte 36, and its window, signals or counters have 32",
-    5: "have 32",
+    5: "a negative or huge offset or count, .* have 32 bytes",
     6: "ends at byte 1152, and its window, signals or counters have 256",
     7: "used barrier 2, and 2 were asked for",
     8: "used context 2, and 2 were asked for",
     9: "signal at byte 4 of a window is not aligned",
+    10: "have 32",  # an offset whose bytes wrap round to zero
 }
 
 

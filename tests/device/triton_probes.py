@@ -125,6 +125,8 @@ def stray(comm, outbox, inbox, words, signals, seen, choice, rounds, n):
         sw.context(comm, 2)
     if choice == 9:
         sw.add(sw.word(words, 1), me)
+    if choice == 10:
+        sw.put(inbox, me, n.to(tl.int64) << 59, outbox, signals)
     tl.store(seen, 1 + ok.to(tl.int32))
 
 

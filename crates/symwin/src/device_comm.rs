@@ -110,6 +110,10 @@ pub(crate) fn refuse(job: &Job, fault: u64, [first, second]: [u64; 2]) -> Error 
         device::BAD_RAIL => {
             invalid!("a kernel asked for its rail, and the hosts differ in their number of ranks")
         }
+        // Its end has wrapped round.
+        device::BAD_RANGE if first as i64 <= second as i64 => invalid!(
+            "a kernel's access has a negative or huge offset or count, and its window, signals or counters have {second} bytes"
+        ),
         device::BAD_RANGE => invalid!(
             "a kernel's access ends at byte {}, and its window, signals or counters have {second}",
             first as i64

@@ -44,6 +44,12 @@ _DTYPES = {
 }
 
 
+def _bytes(elements: Integer, width: int) -> Int64:
+    # A product that wrapped round could pass for an offset in range.
+    most = Int64(1 << 59)
+    return cutlass.min(cutlass.max(Int64(elements), -most), most) * width
+
+
 def _call(team: Team, name: str, *operands: "_Handle | Integer | None") -> Int64:
     if team not in (THREAD, WARP, BLOCK):
         raise TypeError(f"the first argument of a call is THREAD, WARP or BLOCK, not {team!r}")
@@ -182,7 +188,7 @@ class Window(_Handle):
 
     def word(self, offset: Integer) -> Word:
         """The aligned 8 bytes from element `offset` on, as a signal with no cursor."""
-        place = Int64(offset) * self._width
+        place = _bytes(offset, self._width)
         return Word(self._range(place, 8, _call(THREAD, "word", self, place)))._of(self)
 
 
@@ -236,7 +242,7 @@ class Remote:
     def _move(
         self, team: Team, name: str, offset: Integer, *rest: _Handle | Integer | None
     ) -> Int64:
-        place = Int64(offset) * (self.window.dtype.width // 8)
+        place = _bytes(offset, self.window.dtype.width // 8)
         return _call(team, name, self.window, self.peer, self.context, place, *rest)
 
 

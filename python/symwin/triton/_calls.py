@@ -81,7 +81,9 @@ def _field(handle: Handle, index: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _bytes(window: Window, elements: tl.tensor) -> tl.tensor:
-    return tl.cast(elements, tl.int64) * (window.local.dtype.element_ty.primitive_bitwidth // 8)
+    # A product that wrapped round could pass for an offset in range.
+    held = tl.minimum(tl.maximum(tl.cast(elements, tl.int64), -(1 << 59)), 1 << 59)
+    return held * (window.local.dtype.element_ty.primitive_bitwidth // 8)
 
 
 @triton.jit
