@@ -171,3 +171,31 @@ def test_cupy_on_its_current_stream(gpu, workers):
                 assert bool((cupy.asarray(comm.all_reduce(window.local))[:, 1] == 0).all())
 
     on_two_processes(workers, body)
+
+
+def test_a_tensor_that_is_given_other_memory_keeps_the_old_for_its_calls():
+    def body(comm):
+        weight = torch.nn.Parameter(torch.full((1 << 18,), 3.0).share_memory_())
+        window, x, out = comm.register(weight), torch.ones(1 << 24), torch.empty(1 << 24)
+        weight.data = weight.data.double()
+        with comm.batch():
+            comm.all_gather(x, out)
+            x.data = torch.empty(0)
+        return window.get(0, torch.empty(1 << 18)).min().item(), out.min().item()
+
+    assert on_ranks(1, body) == [(3, 1)]
+
+
+def test_tensors_in_windows_must_agree_on_their_dtype():
+    from symwin.torch import empty
+
+    def body(comm):
+        for name in [*DTYPES, "bool", "complex64"]:
+            made = empty(comm, (2, 3), name)
+            assert (made.shape, made.dtype) == ((2, 3), getattr(torch, name))
+        with pytest.raises(symwin.InvalidArgument, match="'zeros' is not a dtype"):
+            empty(comm, 2, "zeros")
+        with pytest.raises(symwin.Mismatch, match=r"float32.*int32"):
+            empty(comm, 2, [torch.float32, torch.int32][comm.rank])
+
+    on_ranks(2, body)

@@ -83,10 +83,7 @@ fn copy<'py>(
 fn export(x: Object<'_>) -> PyResult<Object<'_>> {
     let (py, array) = (x.py(), Streams::new(None)?.borrow(&x)?);
     let view = array.view();
-    let shape = (x.getattr("shape"))
-        .or_else(|_| x.getattr("__cuda_array_interface__")?.get_item("shape"))
-        .and_then(|shape| shape.extract());
-    let shape = PyTuple::new(py, shape.unwrap_or_else(|_| vec![view.len()]))?;
+    let shape = PyTuple::new(py, crate::array::shape(&x).unwrap_or_else(|| vec![view.len()]))?;
     let (dtype, handle) = (view.dtype().name(), detached(py, || peer::export(view))?);
     let (bytes, exporter) = (handle.allocation.as_bytes(), handle.exporter.map(|it| it.0));
     class(py, "MemoryHandle")?.call1((bytes, handle.offset_bytes, shape, dtype, exporter))

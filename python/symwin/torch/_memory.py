@@ -7,17 +7,28 @@ from torch.utils.dlpack import from_dlpack
 
 import symwin
 
+_WINDOW_DTYPES = (
+    *(torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
+)
+
 
 def empty(
-    comm: symwin.Comm, shape: int | Sequence[int], dtype: torch.dtype | None = None
+    comm: symwin.Comm, shape: int | Sequence[int], dtype: torch.dtype | str | None = None
 ) -> torch.Tensor:
     """A tensor in a new window, which lives as long as the tensor. Collective.
 
     Collectives on it skip staging. If a window can have its dtype, `comm.register` gives a window
     of it with no new mapping.
     """
-    dtype = dtype or torch.get_default_dtype()
+    known = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(known, torch.dtype) and dtype is not None:
+        raise symwin.InvalidArgument(f"{dtype!r} is not a dtype of torch")
+    dtype = known or torch.get_default_dtype()
     lengths = tuple(shape) if isinstance(shape, Iterable) else (shape,)
-    # A window of bytes serves every dtype, those that symwin cannot reduce too.
+    if dtype in _WINDOW_DTYPES:
+        return from_dlpack(comm.window(lengths, dtype).local)
+    # A window of bytes serves the dtypes that symwin cannot reduce.
     elements = from_dlpack(comm.window((*lengths, dtype.itemsize), "uint8").local)
     return elements.flatten().view(dtype).view(lengths)

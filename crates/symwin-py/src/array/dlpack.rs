@@ -136,7 +136,7 @@ pub(super) fn borrow<'py>(
             device: device(tensor.device)?,
         };
         let array = Array::new(description, flags & READ_ONLY == 0, Owner::Unknown)?;
-        Ok(Array { _lease: Some(Lease::Capsule(capsule.unbind())), ..array })
+        Ok(Array { _lease: Some(Lease::Object(capsule.unbind())), ..array })
     }
 }
 

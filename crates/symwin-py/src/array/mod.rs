@@ -31,7 +31,7 @@ pub struct Array<'py> {
 #[expect(dead_code, reason = "held for their destructors")]
 enum Lease {
     Buffer(buffer::Lease),
-    Capsule(Py<PyAny>),
+    Object(Py<PyAny>),
 }
 
 /// An array's memory, which any thread may keep.
@@ -153,6 +153,15 @@ impl<'py> Array<'py> {
         // SAFETY: the array says that it is writable.
         Ok(unsafe { self.view().assume_writable() })
     }
+}
+
+/// An array's shape, if it tells one.
+pub fn shape(object: &Bound<'_, PyAny>) -> Option<Vec<usize>> {
+    let told_by = |interface| object.getattr(interface)?.get_item("shape");
+    let shape = (object.getattr(intern!(object.py(), "shape")))
+        .or_else(|_| told_by("__cuda_array_interface__"))
+        .or_else(|_| told_by("__array_interface__"));
+    shape.ok()?.extract().ok()
 }
 
 /// A dtype of NumPy, torch or CuPy, a scalar type of NumPy, or a name.

@@ -5,7 +5,7 @@ use pyo3::{intern, sync::PyOnceLock};
 use symwin::{DType, Device};
 use symwin_hal::gpu::Vendor;
 
-use super::{Array, Description, imported};
+use super::{Array, Description, Lease, imported};
 use crate::error::invalid;
 use crate::stream::Owner;
 
@@ -86,8 +86,11 @@ pub(super) fn borrow<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Array<'
         return Err(invalid!("the tensor is a lazily negated view; call resolve_neg() on it"));
     }
     let array = |shape: &[usize], strides: Option<&[isize]>| {
-        Array::new(Description { address, shape, strides, dtype, device }, true, Owner::Torch)
-            .map(Some)
+        let description = Description { address, shape, strides, dtype, device };
+        let array = Array::new(description, true, Owner::Torch)?;
+        // A tensor can be given other memory, as `Module.to` gives its parameters.
+        let storage = call(intern!(py, "untyped_storage"))?.unbind();
+        Ok(Some(Array { _lease: Some(Lease::Object(storage)), ..array }))
     };
     if call(intern!(py, "is_contiguous"))?.is_truthy()? {
         return array(&[call(intern!(py, "numel"))?.extract()?], None);
