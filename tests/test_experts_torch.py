@@ -105,6 +105,30 @@ def test_a_layer_from_a_process_group_takes_no_tokens_too():
         torch.testing.assert_close((out, x.grad), (x, torch.ones_like(x)))
 
 
+def test_a_layer_can_be_narrowed_and_autocast_but_rounds_nothing_unasked():
+    with symwin.Comm.local(1, device="cpu")[0] as comm:
+        options = {"num_experts": 2, "hidden": 4, "top_k": 2, "max_tokens": 6, "group": comm}
+        layer, x = MoE(lambda _: torch.nn.Identity(), **options), torch.randn(3, 4).bfloat16()
+        with torch.autocast("cpu"):
+            torch.testing.assert_close(layer(x), x)
+        torch.testing.assert_close(layer.bfloat16()(x), x)
+        with pytest.raises(symwin.InvalidArgument, match="float64, and tokens travel as"):
+            layer.double()(x.double())
+
+
+def test_a_rank_without_experts_goes_backward_beside_a_frozen_gate():
+    def step(comm):
+        options = {"num_experts": 1, "hidden": 2, "top_k": 1, "max_tokens": 3, "group": comm}
+        layer = MoE(lambda _: torch.nn.Linear(2, 2), **options)
+        layer.gate.requires_grad_(False)
+        layer(torch.ones(3, 2)).sum().backward()
+        return [expert.bias.grad.tolist() for expert in layer.experts.values()]
+
+    with ThreadPoolExecutor(2) as pool:
+        comms = symwin.Comm.local(2, device="cpu", timeout=20)
+        assert list(pool.map(step, comms)) == [[[6, 6]], []]
+
+
 def test_the_example_matches_one_process():
     example = Path(__file__).parents[1] / "examples/experts.py"
     command = [sys.executable, "-m", "symwin", "run", "-n", "4", "--", sys.executable, example]

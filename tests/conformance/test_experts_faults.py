@@ -74,7 +74,7 @@ def test_bad_arguments_are_refused_and_harm_nothing(world):
         refused("must be 4 rows of 40 in bfloat16, not 200", moe.dispatch, five[0], ids)
         refused("the ids are float32", moe.dispatch, x, weights)
         refused("weights must be 4 rows of 3 in float32", moe.dispatch, x, ids, ids)
-        refused("made with fp8", moe.dispatch, x, ids, scales=weights)
+        refused("made with fp8", moe.dispatch, x, ids, scales=weights[:, :1])
         refused("output must be 24 rows", moe.dispatch, x, ids, out=x)
         refused("output must be 24 rows", moe.dispatch, x, ids, out=x, send_only=True)
         refused("overlaps the tokens", moe.dispatch, y[0, :4], ids, out=y)
@@ -86,6 +86,10 @@ def test_bad_arguments_are_refused_and_harm_nothing(world):
         moe.complete(batch, stream=r.stream)
         refused("output must be 4 rows", moe.combine, batch, y, out=five[0], send_only=True)
         refused("results must be 24 rows", moe.combine, batch, x)
+        turned = r.array(np.zeros((8, 3, 40), case.dtype))
+        refused(r"like the batch's tokens, \[3, 8, 40\], .* \[8, 3,", moe.combine, batch, turned)
+        refused("output must begin like", moe.dispatch, x, ids, out=turned)
+        refused("gradient must begin like", moe.dispatch_backward, moe.route(ids), turned)
         refused("overlaps the memory of a batch", moe.combine, batch, r.part(batch.tokens)[::-1])
         refused(
             "overlaps the memory of a batch", moe.combine, batch, y, out=r.part(batch.tokens)[0, :4]
@@ -144,6 +148,23 @@ def test_a_capacity_that_is_passed_gives_both_numbers_and_overruns_nothing(world
 
         error = fault(r, symwin.InvalidArgument if r.rank else symwin.PeerLost, trip)
         assert f"{needed} rows, and its capacity is 7" in str(error) and untouched()
+
+
+@pytest.mark.parametrize("layout", ["grouped", "flat"])
+def test_exact_routings_from_different_calls_give_no_stale_rows(world, layout):
+    @world.ranks(2)
+    def _(r):
+        moe = small(r, layout)
+        x = r.array(np.zeros((4, 40), "bfloat16"))
+        choices = [[0, 3, -1]] * 4, [[0, 3, -1]] + [[3, -1, -1]] * 3
+        routings = [moe.route(r.array(np.int32(ids))) for ids in choices]
+
+        def trip():
+            batch = moe.dispatch(x, routings[r.rank])
+            moe.combine(batch, batch.results, stream=r.stream)
+
+        error = fault(r, symwin.PeerLost if r.rank else symwin.InvalidArgument, trip)
+        assert "5 rows, and its routing has 8: the ranks use routings from different" in str(error)
 
 
 def test_ranks_with_different_settings_are_named_with_both_values(world):

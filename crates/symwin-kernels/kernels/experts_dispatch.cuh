@@ -37,7 +37,9 @@ class Dispatch {
   SW_FN void receive(Call& call, Steps& steps, const Arrivals& arrivals, ArrivalsMemory<Weight>& incoming,
                      DeparturesMemory<Weight>& outgoing) const {
     u32 rows = arrivals.lay_out(incoming.rows);
-    if (!slot_.lean && rows > job_.capacity) return call.refuse(kOverCapacity, rows, job_.capacity);
+    if (!slot_.lean && (slot_.has(kExact) ? rows != job_.capacity : rows > job_.capacity)) {
+      return call.refuse(slot_.has(kExact) ? kOtherRouting : kOverCapacity, rows, job_.capacity);
+    }
     // A lean kernel delivers first, and its last warps report while the first still copy.
     if (slot_.lean) deliver(arrivals, incoming);
     report(arrivals, rows);

@@ -40,13 +40,15 @@ enum Option : u32 {
   kTakesPushes = 2048,
   // A combine of some columns, after one of others and a barrier.
   kAgain = 4096,
+  // The capacity is the size that a routing has foretold.
+  kExact = 8192,
 };
 
 // The low bits of a call's signature are its *note*, which also travels in its signals.
 constexpr u64 kNote = 0xff, kEmptyStep = 0x80;
 
 // Why a kernel refused its arguments. Two numbers go with each.
-enum Refusal : u64 { kBadId, kOverCapacity, kStale };
+enum Refusal : u64 { kBadId, kOverCapacity, kStale, kOtherRouting };
 
 // Values for each fp8 scale.
 constexpr u32 kScaleGroup = 128;

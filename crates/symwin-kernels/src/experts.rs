@@ -27,9 +27,11 @@ pub const ALIGNED: u32 = 512;
 pub const PUSH_STEPS: u32 = 1024;
 pub const TAKES_PUSHES: u32 = 2048;
 pub const AGAIN: u32 = 4096;
+pub const EXACT: u32 = 8192;
 
 pub const BAD_ID: u64 = 0;
 pub const OVER_CAPACITY: u64 = 1;
+pub const OTHER_ROUTING: u64 = 3;
 
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Debug)]
@@ -192,6 +194,8 @@ pub(crate) fn source(element: &str) -> String {
         ("kPushSteps", PUSH_STEPS.into()),
         ("kTakesPushes", TAKES_PUSHES.into()),
         ("kAgain", AGAIN.into()),
+        ("kExact", EXACT.into()),
+        ("kOtherRouting", OTHER_ROUTING),
         ("kBadId", BAD_ID),
         ("kOverCapacity", OVER_CAPACITY),
         ("sizeof(Control)", size_of::<Control>() as u64),

@@ -130,7 +130,8 @@ class MoE(nn.Module):
     `expert(number)` makes one expert, a module from `[rows, hidden]` to the same, and is called
     for this rank's alone. Their gradients are the sums over every rank's tokens, so keep them out
     of data-parallel averaging. `gate`, a linear map whose softmax chooses the `top_k`, is an
-    ordinary replicated parameter.
+    ordinary replicated parameter. Tokens travel in `dtype`, by default torch's. Only under
+    autocast may the input be wider than that.
     """
 
     def __init__(
@@ -157,18 +158,29 @@ class MoE(nn.Module):
             dtype=dtype,
             layout="grouped",
         )
-        self.top_k = top_k
+        self.top_k, self._wire = top_k, dtype
+        share = -(-num_experts // self.comm.size)
+        self._has_idle_rank = share * (self.comm.size - 1) >= num_experts
         self.gate = nn.Linear(hidden, num_experts, bias=False)
         self.experts = nn.ModuleDict({str(e): expert(e) for e in self.moe.local_experts})
         self.to(self.comm.device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         """`x` is `[..., hidden]`. Ranks may have different numbers of tokens, or none."""
+        wire = self._wire
+        is_wider = torch.promote_types(x.dtype, wire) != wire
+        if is_wider and not torch.is_autocast_enabled(x.device.type):
+            raise symwin.InvalidArgument(
+                f"the input is {x.dtype}, and tokens travel as {wire}; make the layer with dtype="
+            )
         tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
         wide = torch.promote_types(x.dtype, torch.float32)
         weights, ids = self.gate(tokens).softmax(-1, dtype=wide).topk(self.top_k)
-        batch = dispatch(self.moe, tokens, ids, weights)
-        zones = batch.tokens.split(batch.counts.tolist()) if self.experts else ()
+        batch = dispatch(self.moe, tokens.to(wire), ids, weights)
+        zones = batch.tokens.to(x.dtype).split(batch.counts.tolist()) if self.experts else ()
         results = [expert(zone) for expert, zone in zip(self.experts.values(), zones, strict=True)]
-        y = torch.cat(results).to(x.dtype) if results else batch.tokens
-        return combine(batch, y).view_as(x)
+        y = torch.cat(results).to(wire) if results else batch.tokens
+        # A rank with no experts cannot know whether the others' are trained, so all go backward.
+        if self._has_idle_rank and torch.is_grad_enabled() and not y.requires_grad:
+            y = y.detach().requires_grad_()
+        return combine(batch, y).to(x.dtype).view_as(x)

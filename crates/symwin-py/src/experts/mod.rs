@@ -41,6 +41,8 @@ pub struct Experts {
     experts: Mutex<moe::Experts>,
     settings: moe::Settings,
     local: std::ops::Range<usize>,
+    /// In a layout of three dimensions, the shape of a batch's tokens.
+    blocks: Option<Vec<usize>>,
     allocator: Option<Py<PyAny>>,
     /// Outputs for callers whose arrays are of no library that we know. Those that nothing else
     /// holds are spare.
@@ -52,8 +54,9 @@ impl Experts {
         let (settings, allocator) = settings::read(options)?;
         let experts = comm.get().turn(comm.py(), None)?.run(|comm| comm.experts(settings))?;
         let (settings, local) = (experts.settings().clone(), experts.local_experts());
+        let blocks = experts.batch_shape(None).ok().filter(|shape| shape.len() == 3);
         let (comm, experts) = (comm.clone().unbind(), Mutex::new(experts));
-        Ok(Self { comm, experts, settings, local, allocator, outputs: Mutex::default() })
+        Ok(Self { comm, experts, settings, local, blocks, allocator, outputs: Mutex::default() })
     }
 
     fn turn<'py>(&self, py: Python<'py>, stream: Maybe<'py>) -> PyResult<Turn<'_, 'py>> {
@@ -113,6 +116,17 @@ impl Experts {
         )
     }
 
+    /// Refuses an array of a batch, of `dimensions` or more, that is cut into other blocks.
+    fn check_blocks(&self, role: &str, array: &Object<'_>, dimensions: usize) -> PyResult<()> {
+        let Some(blocks) = &self.blocks else { return Ok(()) };
+        match crate::array::shape(array) {
+            Some(shape) if shape.len() >= dimensions && shape[0] != blocks[0] => Err(invalid!(
+                "the {role} must begin like the batch's tokens, {blocks:?}, and the shape is {shape:?}"
+            )),
+            _ => Ok(()),
+        }
+    }
+
     fn weight_dtype(&self) -> DType {
         if self.settings.dtype == DType::F64 { DType::F64 } else { DType::F32 }
     }
@@ -126,9 +140,7 @@ fn rows<'py>(
     length: usize,
 ) -> PyResult<Held> {
     let held = turn.borrow(array)?;
-    let shape = array.getattr_opt(pyo3::intern!(array.py(), "shape"))?;
-    let shape: Option<Vec<usize>> = shape.and_then(|shape| shape.extract().ok());
-    match shape.as_deref() {
+    match crate::array::shape(array).as_deref() {
         Some(shape @ [_, .., last]) if *last != length => {
             Err(invalid!("the {role} must have rows of {length}, and the shape is {shape:?}"))
         }
@@ -210,6 +222,7 @@ impl Experts {
             let dtype = if settings.fp8 { DType::F8E4M3 } else { settings.dtype };
             out = Some(own.empty(&x.get_type(), &shape, dtype)?);
         }
+        out.iter().try_for_each(|out| own.check_blocks("output", out, 3))?;
         let mut turn = own.turn(py, stream)?;
         let tokens = rows(&mut turn, "tokens", &x, settings.hidden)?;
         let routing = ids.cast::<Routing>().ok().map(Bound::get);
@@ -260,6 +273,7 @@ impl Experts {
             // A foreign batch must not size the output.
             self.call(py, |experts, _| experts.phase(sent))?;
         }
+        self.check_blocks("results", &y, 3)?;
         let out = self.combined(out, batch.like.bind(py), sent.dispatched())?;
         let mut turn = self.turn(py, stream)?;
         let (y, mut target) =
@@ -327,6 +341,11 @@ impl Experts {
             let routing = routing.lock();
             experts.batch_shape(Some(&routing)).map(|_| routing.tokens())
         })?;
+        self.check_blocks("gradient", &tokens, 3)?;
+        let by_expert = self.settings.layout.is_by_expert();
+        let check =
+            |given| self.check_blocks("weights' gradient", given, if by_expert { 2 } else { 3 });
+        weights.iter().try_for_each(check)?;
         let out = self.combined(out, &like, count)?;
         let weights_out = match (&weights, weights_out) {
             (Some(_), None) => Some(self.empty(&like, &[count, top_k], self.weight_dtype())?),
@@ -339,7 +358,13 @@ impl Experts {
         let gradient = rows(&mut turn, "gradient", &tokens, hidden)?;
         let mut target = output(&mut turn, &out, hidden)?;
         let mut pair = match weights.as_ref().zip(weights_out.as_ref()) {
-            Some((given, home)) => Some((turn.borrow(given)?, output(&mut turn, home, top_k)?)),
+            Some((given, home)) => {
+                let given = match by_expert {
+                    true => turn.borrow(given)?,
+                    false => rows(&mut turn, "weights' gradient", given, top_k)?,
+                };
+                Some((given, output(&mut turn, home, top_k)?))
+            }
             None => None,
         };
         turn.run(|comm| {

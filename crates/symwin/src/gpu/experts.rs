@@ -162,6 +162,7 @@ impl Engine {
             | when(reads_own, kernels::OWN_IN_PLACE)
             | when(aligned, kernels::ALIGNED)
             | when(note.part > 0, kernels::AGAIN)
+            | when(plan.is_exact(), kernels::EXACT)
             | when(pushes, kernels::PUSH_STEPS)
             | when(pushes && call.is_slot(arrays.output.as_ref()), kernels::TAKES_PUSHES);
         let lean = aligned

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use symwin_kernels::experts::{BAD_ID, EMPTY_STEP, NOTE, OVER_CAPACITY};
+use symwin_kernels::experts::{BAD_ID, EMPTY_STEP, NOTE, OTHER_ROUTING, OVER_CAPACITY};
 
 use super::plan::{Chart, Plan};
 use crate::blame::{Ranks, unanimous};
@@ -211,11 +211,18 @@ pub(crate) fn over_capacity(rows: usize, capacity: usize) -> Error {
     invalid!("the dispatch brings this rank {rows} rows, and its capacity is {capacity}")
 }
 
+pub(crate) fn other_routing(rows: usize, foretold: usize) -> Error {
+    invalid!(
+        "the dispatch brings this rank {rows} rows, and its routing has {foretold}: the ranks use routings from different calls"
+    )
+}
+
 /// The error for what a kernel refused.
 pub(crate) fn refusal([why, first, second]: [u64; 3]) -> Error {
     match why {
         BAD_ID => bad_id((first >> 32) as usize, second as i64, first as u32 as usize),
         OVER_CAPACITY => over_capacity(first as usize, second as usize),
+        OTHER_ROUTING => other_routing(first as usize, second as usize),
         _ => invalid!("batch {first} is stale: a graph has combined it, or dispatched over it"),
     }
 }

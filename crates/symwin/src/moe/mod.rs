@@ -33,7 +33,8 @@ use self::batch::Lease;
 pub use self::batch::{Batch, BatchArray};
 pub use self::calls::Tokens;
 pub(crate) use self::exchange::{
-    Exchange, Note, Step, bad_id, dispute, over_capacity, refusal, subject, warn_of_masked,
+    Exchange, Note, Step, bad_id, dispute, other_routing, over_capacity, refusal, subject,
+    warn_of_masked,
 };
 use self::plan::MAX_IN_FLIGHT;
 pub(crate) use self::plan::{Arrangement, Chart, Plan};

@@ -15,7 +15,7 @@ use super::super::{Engine, Packed};
 use super::arrivals::Arrivals;
 use super::{PUSH, Slot, gather, pointer, route};
 use crate::Result;
-use crate::moe::{Layout, over_capacity};
+use crate::moe::{Layout, other_routing, over_capacity};
 
 /// The bytes of a rank's tokens from which a dispatch pays two more steps to save a copy.
 const PUSH_BYTES: usize = 128 << 10;
@@ -54,6 +54,9 @@ impl Engine {
         }
         while slot.call.receives() {
             let arrivals = Arrivals::new(slot, self.collect(slot)?);
+            if slot.plan.is_exact() && arrivals.rows != slot.call.rows {
+                return Err(self.job.give_up(other_routing(arrivals.rows, slot.call.rows)));
+            }
             if arrivals.rows > slot.call.rows {
                 return Err(self.job.give_up(over_capacity(arrivals.rows, slot.call.rows)));
             }
