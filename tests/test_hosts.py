@@ -230,6 +230,38 @@ def test_ranks_meet_beside_the_port_that_torchrun_holds(address):
         assert [rank.communicate(timeout=60)[0] for rank in ranks] == ["[0]\n" * 2, "[1]\n" * 2]
 
 
+def test_host_ids_part_the_ranks_of_a_launcher_on_one_machine():
+    program = "import symwin\nwith symwin.init() as c: print(c.mapped_ranks, c.split(0).size)"
+    job = {"WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3"}
+    command = [sys.executable, "-c", program]
+    ranks = [start(command, RANK=r, SYMWIN_HOST_ID=str(r == "2"), **job) for r in "012"]
+    assert [rank.communicate(timeout=60)[0] for rank in ranks] == ["[0, 1] 3\n"] * 2 + ["[2] 3\n"]
+
+
+def fail_to_meet(program, *variables):
+    with hold_a_port("127.0.0.1") as held:
+        job = {"SYMWIN_ROOT": f"127.0.0.1:{held.getsockname()[1] + 1}", "WORLD_SIZE": "2"}
+        ranks = [start([sys.executable, "-c", program], **job | own) for own in variables]
+        return [rank.communicate(timeout=60)[0] for rank in ranks]
+
+
+ATTEMPTS = """import os, symwin
+for timeout in os.environ["TIMEOUTS"].split():
+    try: symwin.init(timeout=float(timeout))
+    except symwin.Error as error: print(type(error).__name__, error)
+"""
+
+
+def test_the_root_can_try_again_at_once():
+    (output,) = fail_to_meet(ATTEMPTS, {"RANK": "0", "TIMEOUTS": "0.2 0.2"})
+    assert [line.split()[0] for line in output.splitlines()] == ["Timeout"] * 2
+
+
+def test_a_wrong_secret_is_still_blamed_once_the_root_has_gone():
+    stranger = {"RANK": "1", "TIMEOUTS": "4", "SYMWIN_SECRET": "another"}
+    assert "secret differs" in fail_to_meet(ATTEMPTS, {"RANK": "0", "TIMEOUTS": "2"}, stranger)[1]
+
+
 @pytest.mark.parametrize(("local_size", "has_port"), [("2", False), ("1", True)])
 def test_an_id_of_the_nccl_abi_has_a_port_only_for_a_job_on_several_hosts(local_size, has_port):
     program = "import ctypes, sys; job = ctypes.create_string_buffer(128)\n"

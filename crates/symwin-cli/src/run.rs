@@ -41,9 +41,12 @@ pub fn main(arguments: &Arguments) -> Result<u8> {
     let Arguments { ranks, nodes, node_rank, root, device, mps, nccl, command } = arguments;
     let (nodes, node) = (usize::from(nodes.unwrap_or(1)), usize::from(node_rank.unwrap_or(0)));
     let (first, size) = (node * ranks, nodes * ranks);
-    if node >= nodes || size > symwin::MAX_RANKS_ACROSS_HOSTS {
+    if node >= nodes {
+        return Err(Error::InvalidArgument(format!("there is no node {node} among {nodes}")));
+    }
+    if size > symwin::MAX_RANKS_ACROSS_HOSTS {
         return Err(Error::InvalidArgument(format!(
-            "there is no node {node} among {nodes}, or {size} ranks are more than {}",
+            "{nodes} nodes have {size} ranks, and the most is {}",
             symwin::MAX_RANKS_ACROSS_HOSTS
         )));
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::blame::unanimous;
-use crate::bootstrap::Bootstrap;
+use crate::bootstrap::{Bootstrap, Host, this_host};
 use crate::call::Scale;
 use crate::handle::Anchor;
-use crate::hosts::gpu::islands::{Island, start_apart};
+use crate::hosts::gpu::islands::{Island, start_apart, start_on_loopback};
 use crate::job::{Job, Lifeline, Limits, Patience, Process};
 use crate::memory::{Symmetric, Windows};
 use crate::one_sided::Access;
@@ -59,6 +59,7 @@ pub(crate) struct Message {
 #[derive(Serialize, Deserialize)]
 struct Profile {
     process: Process,
+    host: Host,
     cores: Vec<u64>,
     reproducible: bool,
     gpu: Option<gpu::Profile>,
@@ -73,6 +74,7 @@ impl Profile {
         };
         Ok(Self {
             process: Lifeline::own()?.process,
+            host: this_host(),
             cores: cpu::usable_cores(),
             reproducible: !config.any_order,
             gpu,
@@ -131,6 +133,10 @@ impl Engine {
             "`reproducible`",
             profiles.iter().map(|profile| profile.reproducible).enumerate(),
         )?;
+        // Only `SYMWIN_HOST_ID` can part ranks that have met here.
+        if profiles.iter().any(|profile| profile.host != profiles[0].host) {
+            return start_on_loopback(&bootstrap, (rank, size), device, config);
+        }
         let islands: Vec<_> = profiles.iter().map(|profile| profile.island.clone()).collect();
         if let Some(reason) = Island::rift(&islands) {
             return start_apart(&bootstrap, (rank, size), device, config, &reason);

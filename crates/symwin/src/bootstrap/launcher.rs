@@ -111,7 +111,8 @@ impl Root {
         let address = interface::resolve(&self.host, self.port)?;
         let secret = Sha256::digest(format!("{number} {}", self.secret)).into();
         if rank == 0 {
-            lobby::open(interface::listening(&self.host, address), secret)?;
+            let open = if number == 0 { lobby::open } else { lobby::reopen };
+            open(interface::listening(&self.host, address), secret)?;
         }
         Ok(UniqueId::local()?.with_lobby(address, secret))
     }

@@ -115,7 +115,9 @@ fn await_answer<T: DeserializeOwned>(
     let mut missing = HUB;
     loop {
         match hub.try_receive()?.map_err(|Lost| patience.lost(0))? {
-            Some((FromHub::Awaiting(ranks), _)) => missing = ranks,
+            Some((FromHub::Awaiting(ranks), _)) => {
+                missing = if ranks.is_empty() { HUB } else { ranks }
+            }
             Some((FromHub::Failed(error), _)) => return Err(error),
             Some((FromHub::Done(values), fds)) => {
                 let mut fds = fds.into_iter();

@@ -122,7 +122,7 @@ impl Guest {
     ) -> Result<(Self, Vec<T>)> {
         let hello =
             Hello { rank, size, version: env!("CARGO_PKG_VERSION").into(), value: encode(value) };
-        let mut wait = Wait::new(limits, lobby);
+        let (mut wait, mut has_answered) = (Wait::new(limits, lobby), false);
         loop {
             let error = match Link::dial(lobby, secret) {
                 Ok(mut link) => {
@@ -145,10 +145,15 @@ impl Guest {
                 }
                 Err(error) => error,
             };
-            if was_open && error.kind() == io::ErrorKind::ConnectionRefused {
+            let is_refused = error.kind() == io::ErrorKind::ConnectionRefused;
+            if was_open && is_refused {
                 return Err(lost(lobby, &error));
             }
-            wait.trouble = error.to_string();
+            // A lobby that has since closed does not undo the reason that it gave.
+            if !(is_refused && has_answered) {
+                wait.trouble = error.to_string();
+            }
+            has_answered |= error.kind() == io::ErrorKind::Other;
             wait.review(None)?;
             std::thread::sleep((wait.since.elapsed() / 8).clamp(TICK / 50, 4 * TICK));
         }

@@ -47,6 +47,17 @@ pub(crate) fn open(address: SocketAddr, secret: Secret) -> Result<SocketAddr> {
     Ok(address)
 }
 
+/// The same where an earlier lobby of this process has failed, and may linger.
+pub(crate) fn reopen(address: SocketAddr, secret: Secret) -> Result<SocketAddr> {
+    let since = Instant::now();
+    loop {
+        match open(address, secret) {
+            Err(_) if since.elapsed() < 2 * LINGER => std::thread::sleep(TICK),
+            outcome => return outcome,
+        }
+    }
+}
+
 struct Lobby {
     job: JobId,
     guests: Vec<(Link, Hello)>,

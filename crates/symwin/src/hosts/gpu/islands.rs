@@ -73,6 +73,16 @@ pub(crate) fn start_apart(
              NCCL and UCX; `symwin info` shows which have peer access"
         );
     }
+    start_on_loopback(bootstrap, (rank, size), device, config)
+}
+
+/// Collective. The same, with no warning.
+pub(crate) fn start_on_loopback(
+    bootstrap: &Bootstrap,
+    (rank, size): (usize, usize),
+    device: Device,
+    config: &Config,
+) -> Result<(Engine, Arc<Job>, Bootstrap)> {
     let own = (rank == 0).then(|| UniqueId::serve(Ipv4Addr::LOCALHOST.into())).transpose();
     let own = own.map(|id| (id.map(|id| id.as_bytes().to_vec()), Vec::new()));
     let mut ids = bootstrap.all_gather(own, &mut Patience::before_job(&Limits::new(config)?))??;
