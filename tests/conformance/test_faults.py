@@ -106,6 +106,53 @@ def test_a_late_rank_is_named_and_the_fault_stays(world, count, kind, tmp_path):
     assert world.run(2, lambda r: warm_up(r) or True) == [True, True]
 
 
+def test_ranks_that_trickle_in_do_not_put_off_the_timeout(world, tmp_path):
+    @world.ranks(4)
+    def _(r):
+        warm_up(r)
+        meet_on_host(tmp_path, r)
+        # Across hosts, the wait for this host's ranks and that for the others are two.
+        r.comm.timeout = 30.0 if r.rank else 0.6 if world.hosts else 1.0
+        time.sleep(0.7 * r.rank)
+        assert 3 in fault(r, symwin.Timeout, r.barrier).ranks
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("wait", ["send or receive with rank 1", "signal: it wants the count 1,"])
+def test_a_timeout_says_what_else_a_missing_rank_waits_in(world, wait, tmp_path):
+    @world.ranks(3)
+    def _(r):
+        (arrival,) = r.comm.signals(1)
+        meet_on_host(tmp_path, r)
+        r.comm.timeout = 1.0 if r.rank == 1 else 30.0
+        x = r.array(np.zeros(1, np.int32))
+        stray = arrival.wait if "signal" in wait else lambda: r.comm.recv(x, 1)
+        error = fault(r, symwin.Timeout, r.barrier if r.rank else stray)
+        assert error.ranks == [
+            0
+        ] and f"Rank 0 waits {'for' if 'signal' in wait else 'in'} a {wait}" in str(error)
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.only("processes")
+@pytest.mark.parametrize(("late", "victim"), [(1, 2), (2, 1)])
+def test_a_death_is_told_while_another_rank_is_awaited(world, late, victim, tmp_path):
+    @world.ranks(3, timeout=20.0)
+    def outcomes(r):
+        meet_on_host(tmp_path, r)
+        if r.rank == victim:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        if r.rank == late:
+            while not (tmp_path / "told").exists():
+                time.sleep(0.01)
+        try:
+            return fault(r, symwin.PeerLost, r.barrier).ranks
+        finally:
+            (tmp_path / "told").touch()
+
+    assert outcomes == [-9 if rank == victim else [victim] for rank in range(3)]
+
+
 def test_the_timeout_can_be_raised_during_a_wait(world, tmp_path):
     @world.ranks(2)
     def _(r):

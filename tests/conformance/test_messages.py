@@ -296,3 +296,32 @@ def test_a_chain_of_receives_blames_its_end(world, tmp_path):
         with pytest.raises(symwin.Timeout) as caught:
             r.comm.recv(r.array(numbers(1)), (r.rank + 1) % 4)
         assert caught.value.ranks == [3]
+
+
+@pytest.mark.parametrize("count", [4, LARGE])
+def test_close_finishes_the_messages_that_were_started(world, count):
+    @world.ranks(2)
+    def _(r):
+        x = r.array(numbers(count) * r.rank)
+        r.comm.isend(x, 0) if r.rank else r.comm.irecv(x, 1)
+        r.comm.close()
+        assert (x.read() == numbers(count)).all()
+
+
+@pytest.mark.only("cpu")
+def test_a_fault_ends_the_stuck_calls_of_a_batchs_other_communicators(world, tmp_path):
+    @world.ranks(2, timeout=20.0)
+    def _(r):
+        other, x = r.comm.split(0), r.array(numbers(2))
+        meet_on_host(tmp_path, r)
+        if r.rank:
+            time.sleep(0.3)
+            r.comm.abort()
+        else:
+            with pytest.raises(symwin.PeerLost), r.comm.batch():
+                r.comm.all_reduce(x[:1])
+                other.all_reduce(x[1:])
+        while not other.poll():
+            time.sleep(0.01)
+        assert "another call of its batch failed" in str(other.poll())
+        r.comm.__exit__(Exception, None, None)

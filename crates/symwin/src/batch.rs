@@ -1,10 +1,11 @@
 //! Calls that progress together.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 use symwin_kernels::abi::MAX_MESSAGES;
 
+use crate::job::{RESPITE, TICK};
 use crate::signature::{Kind, Signature};
 use crate::{Call, Comm, Device, Error, Result, invalid};
 
@@ -122,27 +123,43 @@ fn run_ranks_of_one_job(parts: &mut [Part<'_>]) -> Result<()> {
 fn side_by_side(parts: Vec<Part<'_>>) -> Result<()> {
     let jobs: Vec<_> = parts.iter().map(|part| part.comm.job.clone()).collect();
     let abort = |error: Error| jobs.iter().for_each(|job| drop(job.fail(error.clone())));
-    let (done, results) = std::sync::mpsc::channel();
+    let ((done, results), mut running) = (std::sync::mpsc::channel(), vec![true; jobs.len()]);
     std::thread::scope(|scope| {
-        for part in parts {
+        for (index, part) in parts.into_iter().enumerate() {
             let done = done.clone();
-            if let Err(error) =
-                std::thread::Builder::new().spawn_scoped(scope, move || done.send(part.run()))
+            if let Err(error) = std::thread::Builder::new()
+                .spawn_scoped(scope, move || done.send((index, part.run())))
             {
                 abort(Error::os("starting a thread", error));
             }
         }
         drop(done);
-        let mut outcome = Ok(());
+        let mut failure = None;
         loop {
-            match results.recv_timeout(crate::job::TICK) {
-                Ok(result) => outcome = outcome.and(result),
-                Err(std::sync::mpsc::RecvTimeoutError::Disconnected) => return outcome,
+            match results.recv_timeout(TICK) {
+                Ok((index, result)) => {
+                    running[index] = false;
+                    failure = failure.or(result.err().map(|error| (error, Instant::now())));
+                }
+                Err(std::sync::mpsc::RecvTimeoutError::Disconnected) => {
+                    return failure.map_or(Ok(()), |(error, _)| Err(error));
+                }
                 // Signals only reach the caller's thread.
                 Err(_) if jobs.iter().any(|job| job.limits.interrupted()) => {
                     abort(Error::Aborted("a batch was interrupted".into()))
                 }
-                Err(_) => {}
+                // The peers that the other calls wait for may have met the same fault, and given up.
+                Err(_) => {
+                    let Some((cause, _)) =
+                        failure.as_ref().filter(|(_, since)| since.elapsed() >= RESPITE)
+                    else {
+                        continue;
+                    };
+                    let error =
+                        Error::Aborted(format!("another call of its batch failed: {cause}"));
+                    let stuck = jobs.iter().zip(&running).filter(|(_, is_running)| **is_running);
+                    stuck.for_each(|(job, _)| drop(job.fail(error.clone())));
+                }
             }
         }
     })

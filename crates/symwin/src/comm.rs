@@ -206,12 +206,16 @@ impl Comm {
         if from.is_empty() { Ok(()) } else { self.engine.copy(&from, &to) }
     }
 
-    /// Collective. Waits until every rank has finished its calls, and releases the communicator.
-    /// Its windows stay valid until they are dropped. A fault that an earlier call has already
+    /// Collective. Waits until every rank has finished its calls and its started messages, and
+    /// releases the communicator. Its windows stay valid until they are dropped. A fault that an earlier call has already
     /// returned is not returned again.
     pub fn close(mut self) -> Result<()> {
         let known = self.reported || self.check_open().is_err();
-        let met = if known { Ok(()) } else { self.meet(Signature::of(Kind::Close)) };
+        let met = if known {
+            Ok(())
+        } else {
+            self.finish_transfers().and_then(|()| self.meet(Signature::of(Kind::Close)))
+        };
         if !known && met.is_ok() {
             self.job.board.mark_closed(self.job.rank);
         }

@@ -125,6 +125,11 @@ impl Comm {
             .map_err(|_| invalid!("the transfer has another type of buffer"))
     }
 
+    /// Waits for the messages that were started and never waited for.
+    pub(crate) fn finish_transfers(&mut self) -> Result<()> {
+        if self.held.is_empty() || self.suspended { Ok(()) } else { self.synchronize() }
+    }
+
     fn find<B>(&self, transfer: &Transfer<B>) -> Result<usize> {
         let position =
             self.held.iter().position(|held| held.handle.as_ptr() == Arc::as_ptr(&transfer.ticket));

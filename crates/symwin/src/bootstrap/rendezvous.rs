@@ -88,6 +88,7 @@ impl Lobby {
             match self.verdict(patience) {
                 Err(_)
                     if !complete
+                        && !patience.is_spent()
                         && doomed_since.get_or_insert_with(Instant::now).elapsed() < LINGER => {}
                 Ok(()) if !complete => {}
                 verdict => return verdict,

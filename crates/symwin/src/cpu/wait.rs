@@ -1,6 +1,6 @@
 //! How a CPU rank waits: it spins, then yields, then sleeps until a peer rings.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::Result;
 use crate::blame::Ranks;
@@ -47,12 +47,13 @@ pub(super) fn wait(
     subject: Subject,
     awaited: &mut impl Awaited,
 ) -> Result<()> {
+    let mut patience = None;
     loop {
         let before = awaited.progress();
         if spin(crowded, || awaited.poll())? {
             return Ok(());
         }
-        if awaited.progress() == before && rest(job, subject, awaited)? {
+        if awaited.progress() == before && rest(job, subject, &mut patience, awaited)? {
             return Ok(());
         }
     }
@@ -65,6 +66,7 @@ struct Resting<'a>(&'a Job);
 impl Drop for Resting<'_> {
     fn drop(&mut self) {
         self.0.board.set_awaited(self.0.rank, Ranks(0));
+        self.0.board.set_signal(self.0.rank, [0, 0]);
         if std::thread::panicking() {
             self.0.fail(crate::Error::Aborted("a thread panicked while it waited".into()));
         }
@@ -73,12 +75,20 @@ impl Drop for Resting<'_> {
 
 /// Returns when there is progress, and tells whether the wait is over.
 #[inline(never)]
-fn rest(job: &Job, subject: Subject, awaited: &mut impl Awaited) -> Result<bool> {
-    let (mut patience, before) = (Patience::new(job, subject), awaited.progress());
-    let _resting = Resting(job);
+fn rest<'a>(
+    job: &'a Job,
+    subject: Subject,
+    patience: &mut Option<Patience<'a>>,
+    awaited: &mut impl Awaited,
+) -> Result<bool> {
+    // A message that moves is not late. Other waits keep their clock, or each arrival would put
+    // off the timeout.
+    patience.take_if(|_| matches!(subject, Subject::Transfer));
+    let patience = patience.get_or_insert_with(|| Patience::new(job, subject));
+    let (since, before, _resting) = (Instant::now(), awaited.progress(), Resting(job));
     loop {
         let mut over = Ok(false);
-        if patience.waited() < YIELD_FOR {
+        if since.elapsed() < YIELD_FOR {
             std::thread::yield_now();
         } else {
             job.board.sleep(job.rank, awaited.watched(), || {
@@ -90,11 +100,13 @@ fn rest(job: &Job, subject: Subject, awaited: &mut impl Awaited) -> Result<bool>
         if over || awaited.progress() != before {
             return Ok(over);
         }
-        if patience.waited() >= YIELD_FOR {
-            if let Subject::Transfer = subject {
-                job.board.set_awaited(job.rank, awaited.missing());
+        if since.elapsed() >= YIELD_FOR {
+            match awaited.subject().unwrap_or(subject) {
+                Subject::Transfer => job.board.set_awaited(job.rank, awaited.missing()),
+                Subject::Signal(wanted, seen) => job.board.set_signal(job.rank, [wanted, seen]),
+                _ => {}
             }
-            review(&mut patience, awaited)?;
+            review(patience, awaited)?;
         }
     }
 }

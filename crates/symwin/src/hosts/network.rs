@@ -342,7 +342,11 @@ impl Vigil<'_> {
             world.set_awaited(awaited.clone());
             self.is_published = true;
         }
-        let lost: Vec<_> = world.gone().into_iter().filter(|rank| awaited.contains(rank)).collect();
+        let mut lost = world.gone();
+        lost.retain(|rank| awaited.contains(rank));
+        if lost.is_empty() {
+            lost = self.subject.dead_beside(job, waited);
+        }
         let error = if !lost.is_empty() {
             self.subject.lost_ranks(job, lost)
         } else if waited >= job.limits.timeout() && !awaited.is_empty() {

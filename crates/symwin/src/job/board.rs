@@ -34,6 +34,8 @@ struct Common {
 struct LastCall {
     /// The ranks that a send or receive on the CPU is waiting for.
     awaited: AtomicU64,
+    /// The count that a signal wait on the CPU wants, and the count that it has seen.
+    signal: [AtomicU64; 2],
     number: AtomicU64,
     signature: AtomicU64,
 }
@@ -124,6 +126,18 @@ impl Board {
 
     pub fn awaited(&self, rank: usize) -> Ranks {
         Ranks(self.entries().get(rank).map_or(0, |entry| entry.last_call.0.awaited.load(Relaxed)))
+    }
+
+    pub fn set_signal(&self, rank: usize, counts: [u64; 2]) {
+        let words = self.entries()[rank].last_call.0.signal.iter();
+        words.zip(counts).for_each(|(word, count)| word.store(count, Relaxed));
+    }
+
+    /// The counts wanted and seen, if `rank` waits for a signal.
+    pub fn signal(&self, rank: usize) -> Option<[u64; 2]> {
+        let words = &self.entries().get(rank)?.last_call.0.signal;
+        Some(words.each_ref().map(|word| word.load(Relaxed)))
+            .filter(|[wanted, seen]| wanted != seen)
     }
 
     /// The ranks that hold up `missing`, which may only be waiting for messages themselves. Where

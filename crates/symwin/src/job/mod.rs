@@ -16,7 +16,7 @@ use symwin_hal::fork::Origin;
 
 pub(crate) use self::board::Board;
 pub(crate) use self::lifeline::{Lifeline, Process};
-pub(crate) use self::patience::{Patience, Subject, TICK, WARN_AFTER, dispute};
+pub(crate) use self::patience::{Patience, RESPITE, Subject, TICK, WARN_AFTER, dispute};
 use crate::blame::Ranks;
 use crate::bootstrap::Bootstrap;
 use crate::config::Interrupt;

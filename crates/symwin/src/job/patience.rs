@@ -13,6 +13,9 @@ use crate::{Error, Result};
 pub(crate) const TICK: Duration = Duration::from_millis(50);
 pub(crate) const WARN_AFTER: Duration = Duration::from_secs(30);
 
+/// How long a stalled call outlasts the loss of a rank or communicator that it may not need.
+pub(crate) const RESPITE: Duration = Duration::from_millis(500);
+
 /// The most ranks of which a message says more than the number.
 const MOST_DETAILED: usize = 64;
 
@@ -114,9 +117,21 @@ impl Subject {
             },
             _ => String::new(),
         };
-        let details: String = missing.iter().take(MOST_DETAILED).map(whereabouts).collect();
+        let detail = |rank: &usize| {
+            let stuck = job.and_then(|job| job.other_wait(*rank, survey.awaited.get(rank)));
+            whereabouts(rank) + &stuck.map_or_else(String::new, |it| format!(". Rank {rank} {it}"))
+        };
+        let details: String = missing.iter().take(MOST_DETAILED).map(detail).collect();
         let text = format!("after {seconds:.1} s of waiting for {}{details}", listed(&missing));
         (missing, text)
+    }
+
+    /// The dead whose loss ends a collective that has long waited for some other rank.
+    pub fn dead_beside(self, job: &Job, waited: Duration) -> Vec<usize> {
+        match self {
+            Self::Call(..) if waited >= RESPITE => job.dead_anywhere(),
+            _ => Vec::new(),
+        }
     }
 
     /// As the user knows it.
@@ -210,6 +225,19 @@ pub(crate) fn dispute((sender, sent): (usize, u64), (receiver, expected): (usize
 }
 
 impl Job {
+    /// What keeps a rank of the communicator that waits in no collective. `far` are the peers of
+    /// its messages on other hosts.
+    fn other_wait(&self, rank: usize, far: Option<&Vec<usize>>) -> Option<String> {
+        let seat = self.seat(rank);
+        if let Some([wanted, seen]) = self.board.signal(seat) {
+            return Some(format!(
+                "waits for a signal: it wants the count {wanted}, and has seen {seen}"
+            ));
+        }
+        let peers = far.cloned().unwrap_or_else(|| self.named(self.board.awaited(seat)));
+        (!peers.is_empty()).then(|| format!("waits in a send or receive with {}", listed(&peers)))
+    }
+
     /// The fault for what `sender` sent this rank, which expected something else. Both are packed
     /// signatures.
     #[cold]
@@ -269,6 +297,10 @@ impl<'a> Patience<'a> {
         self.since.elapsed()
     }
 
+    pub fn is_spent(&self) -> bool {
+        self.waited() >= self.limits.timeout()
+    }
+
     /// Fails if the wait for `missing` must end. A rank may do its part and then leave, so one
     /// that is gone is only lost if `still_missing`, which is asked afterwards, has it too.
     pub fn review(&mut self, missing: Ranks, still_missing: impl FnOnce() -> Ranks) -> Result<()> {
@@ -291,9 +323,11 @@ impl<'a> Patience<'a> {
         }
         if due {
             self.next_review = waited + TICK / 2;
-            if let (Subject::Signal(..), Some(job)) = (self.subject, self.job) {
-                let lost =
-                    job.world.as_ref().map(|world| world.lost_to_signals()).unwrap_or_default();
+            if let Some(job) = self.job {
+                let lost = match (self.subject, &job.world) {
+                    (Subject::Signal(..), Some(world)) => world.lost_to_signals(),
+                    (subject, _) => subject.dead_beside(job, waited),
+                };
                 if !lost.is_empty() {
                     return Err(job.fail(self.subject.lost_ranks(job, lost)));
                 }
