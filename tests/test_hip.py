@@ -152,6 +152,7 @@ def test_a_rocm_build_of_torch_says_cuda(hipmock):
             def __init__(self, buffer):
                 self.data_ptr, self.numel = lambda: buffer.address, lambda: 4
                 self.get_device, self.is_neg, self.is_contiguous = lambda: 2, bool, lambda: True
+                self.untyped_storage = lambda: buffer
 
         part = types.SimpleNamespace
         sys.modules["torch"] = part(
