@@ -107,12 +107,14 @@ def test_a_late_rank_is_named_and_the_fault_stays(world, count, kind, tmp_path):
 
 
 def test_ranks_that_trickle_in_do_not_put_off_the_timeout(world, tmp_path):
+    # Across hosts, the wait for this host's ranks and that for the others are two.
+    timeout = 0.6 if world.hosts else 1.0
+
     @world.ranks(4)
     def _(r):
         warm_up(r)
         meet_on_host(tmp_path, r)
-        # Across hosts, the wait for this host's ranks and that for the others are two.
-        r.comm.timeout = 30.0 if r.rank else 0.6 if world.hosts else 1.0
+        r.comm.timeout = 30.0 if r.rank else timeout
         time.sleep(0.7 * r.rank)
         assert 3 in fault(r, symwin.Timeout, r.barrier).ranks
 
@@ -327,12 +329,14 @@ def test_uneven_counts_that_do_not_match_between_two_ranks(world):
     def _(r):
         receives = [2, 2, 5 if r.rank == 1 else 2]
         x, out = r.array(np.ones(6, np.int32)), r.array(np.zeros(sum(receives), np.int32))
-        error = fault(
-            r,
-            symwin.Mismatch,
-            lambda: r.comm.all_to_all(x, out, send_counts=[2] * 3, recv_counts=receives),
-        )
+        queued = []
+
+        def call():
+            queued.append(r.comm.all_to_all(x, out, send_counts=[2] * 3, recv_counts=receives))
+
+        error = fault(r, symwin.Mismatch, call)
         assert error.ranks == [1, 2]
         assert "rank 2 sent 2 elements of int32 and rank 1 expected 5" in str(error)
-        # The other ranks may have had all their data before they heard of it.
-        assert is_poisoned(r, out) or (r.rank != 1 and (out.read() == 1).all())
+        # The other ranks may have had all their data before they heard of it, or have heard of it
+        # before their call.
+        assert is_poisoned(r, out) or (r.rank != 1 and (out.read() == len(queued)).all())
