@@ -48,6 +48,7 @@ ON_DOUBLE_HOSTS = re.compile(
     | test_a_rank_that_is_masked | test_a_dead_rank_is_named_or_masked
     | test_a_graph_replays_with_new_routings.*grouped | test_fp8_takes_no_memory.*grouped
     | test_strided_buffers_go | test_a_put_(and_a_wait|to_a_rank) | test_a_wait_outlasts
+    | test_a_rank_that_leaves_is_only | test_exact_routings.*flat | test_close_finishes.*-4]
     | test_ranks_that_have_replayed | test_a_dropped_window | test_a_window_goes_back""",
     re.VERBOSE,
 )

@@ -179,7 +179,9 @@ impl Watch {
             span.job.fail(error);
         } else if let Some((error, _)) = span.trouble.get().filter(|it| self.has_no_excuse(it.1)) {
             let (dead, left) = span.absentees();
-            match [dead, left].into_iter().find(|ranks| !ranks.is_empty()) {
+            // What a rank sent before it left may still be coming, but NCCL has failed by now.
+            let leaving = span.job.world.iter().flat_map(|world| world.absent()).collect();
+            match [dead, left, leaving].into_iter().find(|ranks| !ranks.is_empty()) {
                 Some(ranks) => span.job.fail(Subject::Apart("NCCL").lost_ranks(&span.job, ranks)),
                 None => span.job.give_up(error.clone()),
             };
