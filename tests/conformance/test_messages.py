@@ -321,7 +321,5 @@ def test_a_fault_ends_the_stuck_calls_of_a_batchs_other_communicators(world, tmp
             with pytest.raises(symwin.PeerLost), r.comm.batch():
                 r.comm.all_reduce(x[:1])
                 other.all_reduce(x[1:])
-        while not other.poll():
-            time.sleep(0.01)
-        assert "another call of its batch failed" in str(other.poll())
+        assert "another call of its batch failed" in str(await_fault(Rank(other)))
         r.comm.__exit__(Exception, None, None)

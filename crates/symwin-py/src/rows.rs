@@ -1,11 +1,10 @@
 //! `symwin.softmax` and `symwin.rms_norm`.
 
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 use symwin::{Device, Stream, View};
 
-use crate::array::Array;
+use crate::array::{Array, shape};
 use crate::error::{detached, invalid};
 use crate::stream::{self, Owner};
 
@@ -44,13 +43,9 @@ impl Streams {
 
 /// The length of an array's last dimension.
 fn row_length(array: &Object<'_>) -> PyResult<usize> {
-    let from_interface = |name| array.getattr(name)?.get_item("shape");
-    let shape = (array.getattr(intern!(array.py(), "shape")))
-        .or_else(|_| from_interface("__cuda_array_interface__"))
-        .or_else(|_| from_interface("__array_interface__"))
-        .or_else(|_| PyMemoryView::from(array)?.getattr("shape"));
-    (shape.and_then(|shape| shape.get_item(-1)?.extract()))
-        .map_err(|_| invalid!("the input needs a shape with at least one dimension"))
+    let of_buffer = || shape(PyMemoryView::from(array).ok()?.as_any());
+    let last = shape(array).or_else(of_buffer).and_then(|shape| shape.last().copied());
+    last.ok_or_else(|| invalid!("the input needs a shape with at least one dimension"))
 }
 
 /// Refuses a weight that is not one row of `x`.

@@ -6,12 +6,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 import symwin
-
-_WINDOW_DTYPES = (
-    *(torch.int8, torch.uint8, torch.int32, torch.uint32, torch.int64, torch.uint64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.float8_e4m3fn, torch.float8_e5m2),
-)
+from symwin.torch._collectives import DTYPES
 
 
 def empty(
@@ -27,7 +22,7 @@ def empty(
         raise symwin.InvalidArgument(f"{dtype!r} is not a dtype of torch")
     dtype = known or torch.get_default_dtype()
     lengths = tuple(shape) if isinstance(shape, Iterable) else (shape,)
-    if dtype in _WINDOW_DTYPES:
+    if dtype in DTYPES:
         return from_dlpack(comm.window(lengths, dtype).local)
     # A window of bytes serves the dtypes that symwin cannot reduce.
     elements = from_dlpack(comm.window((*lengths, dtype.itemsize), "uint8").local)
