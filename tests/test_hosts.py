@@ -238,13 +238,6 @@ def test_host_ids_part_the_ranks_of_a_launcher_on_one_machine():
     assert [rank.communicate(timeout=60)[0] for rank in ranks] == ["[0, 1] 3\n"] * 2 + ["[2] 3\n"]
 
 
-def fail_to_meet(program, *variables):
-    with hold_a_port("127.0.0.1") as held:
-        job = {"SYMWIN_ROOT": f"127.0.0.1:{held.getsockname()[1] + 1}", "WORLD_SIZE": "2"}
-        ranks = [start([sys.executable, "-c", program], **job | own) for own in variables]
-        return [rank.communicate(timeout=60)[0] for rank in ranks]
-
-
 ATTEMPTS = """import os, symwin
 for timeout in os.environ["TIMEOUTS"].split():
     try: symwin.init(timeout=float(timeout))
@@ -252,14 +245,21 @@ for timeout in os.environ["TIMEOUTS"].split():
 """
 
 
+def fail_to_meet(*variables):
+    with hold_a_port("127.0.0.1") as held:
+        job = {"SYMWIN_ROOT": f"127.0.0.1:{held.getsockname()[1] + 1}", "WORLD_SIZE": "2"}
+        ranks = [start([sys.executable, "-c", ATTEMPTS], **job | own) for own in variables]
+        return [rank.communicate(timeout=60)[0] for rank in ranks]
+
+
 def test_the_root_can_try_again_at_once():
-    (output,) = fail_to_meet(ATTEMPTS, {"RANK": "0", "TIMEOUTS": "0.2 0.2"})
+    (output,) = fail_to_meet({"RANK": "0", "TIMEOUTS": "0.2 0.2"})
     assert [line.split()[0] for line in output.splitlines()] == ["Timeout"] * 2
 
 
 def test_a_wrong_secret_is_still_blamed_once_the_root_has_gone():
     stranger = {"RANK": "1", "TIMEOUTS": "4", "SYMWIN_SECRET": "another"}
-    assert "secret differs" in fail_to_meet(ATTEMPTS, {"RANK": "0", "TIMEOUTS": "2"}, stranger)[1]
+    assert "secret differs" in fail_to_meet({"RANK": "0", "TIMEOUTS": "2"}, stranger)[1]
 
 
 @pytest.mark.parametrize(("local_size", "has_port"), [("2", False), ("1", True)])

@@ -120,7 +120,9 @@ def test_ranks_that_trickle_in_do_not_put_off_the_timeout(world, tmp_path):
 
 
 @pytest.mark.only("cpu")
-@pytest.mark.parametrize("wait", ["send or receive with rank 1", "signal: it wants the count 1,"])
+@pytest.mark.parametrize(
+    "wait", ["in a send or receive with rank 1", "for a signal: it wants the count 1,"]
+)
 def test_a_timeout_says_what_else_a_missing_rank_waits_in(world, wait, tmp_path):
     @world.ranks(3)
     def _(r):
@@ -130,9 +132,7 @@ def test_a_timeout_says_what_else_a_missing_rank_waits_in(world, wait, tmp_path)
         x = r.array(np.zeros(1, np.int32))
         stray = arrival.wait if "signal" in wait else lambda: r.comm.recv(x, 1)
         error = fault(r, symwin.Timeout, r.barrier if r.rank else stray)
-        assert error.ranks == [
-            0
-        ] and f"Rank 0 waits {'for' if 'signal' in wait else 'in'} a {wait}" in str(error)
+        assert error.ranks == [0] and f"Rank 0 waits {wait}" in str(error)
 
 
 @pytest.mark.only("cpu")

@@ -123,7 +123,8 @@ fn run_ranks_of_one_job(parts: &mut [Part<'_>]) -> Result<()> {
 fn side_by_side(parts: Vec<Part<'_>>) -> Result<()> {
     let jobs: Vec<_> = parts.iter().map(|part| part.comm.job.clone()).collect();
     let abort = |error: Error| jobs.iter().for_each(|job| drop(job.fail(error.clone())));
-    let ((done, results), mut running) = (std::sync::mpsc::channel(), vec![true; jobs.len()]);
+    let mut running: Vec<_> = jobs.iter().map(Some).collect();
+    let (done, results) = std::sync::mpsc::channel();
     std::thread::scope(|scope| {
         for (index, part) in parts.into_iter().enumerate() {
             let done = done.clone();
@@ -138,7 +139,7 @@ fn side_by_side(parts: Vec<Part<'_>>) -> Result<()> {
         loop {
             match results.recv_timeout(TICK) {
                 Ok((index, result)) => {
-                    running[index] = false;
+                    running[index] = None;
                     failure = failure.or(result.err().map(|error| (error, Instant::now())));
                 }
                 Err(std::sync::mpsc::RecvTimeoutError::Disconnected) => {
@@ -150,15 +151,14 @@ fn side_by_side(parts: Vec<Part<'_>>) -> Result<()> {
                 }
                 // The peers that the other calls wait for may have met the same fault, and given up.
                 Err(_) => {
-                    let Some((cause, _)) =
-                        failure.as_ref().filter(|(_, since)| since.elapsed() >= RESPITE)
-                    else {
-                        continue;
-                    };
-                    let error =
-                        Error::Aborted(format!("another call of its batch failed: {cause}"));
-                    let stuck = jobs.iter().zip(&running).filter(|(_, is_running)| **is_running);
-                    stuck.for_each(|(job, _)| drop(job.fail(error.clone())));
+                    if let Some((cause, since)) = &failure
+                        && since.elapsed() >= RESPITE
+                    {
+                        let reason = format!("another call of its batch failed: {cause}");
+                        for job in running.iter().flatten() {
+                            job.fail(Error::Aborted(reason.clone()));
+                        }
+                    }
                 }
             }
         }

@@ -207,8 +207,8 @@ impl Comm {
     }
 
     /// Collective. Waits until every rank has finished its calls and its started messages, and
-    /// releases the communicator. Its windows stay valid until they are dropped. A fault that an earlier call has already
-    /// returned is not returned again.
+    /// releases the communicator. Its windows stay valid until they are dropped. A fault that an
+    /// earlier call has already returned is not returned again.
     pub fn close(mut self) -> Result<()> {
         let known = self.reported || self.check_open().is_err();
         let met = if known {
