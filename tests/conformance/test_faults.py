@@ -145,12 +145,8 @@ def test_a_death_is_told_while_another_rank_is_awaited(world, late, victim, tmp_
         if r.rank == victim:
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
         if r.rank == late:
-            while not (tmp_path / "told").exists():
-                time.sleep(0.01)
-        try:
-            return fault(r, symwin.PeerLost, r.barrier).ranks
-        finally:
-            (tmp_path / "told").touch()
+            await_fault(r, "barrier #1")
+        return fault(r, symwin.PeerLost, r.barrier).ranks
 
     assert outcomes == [-9 if rank == victim else [victim] for rank in range(3)]
 

@@ -21,9 +21,12 @@ def meet_on_host(folder, r, name="", count=None):
         time.sleep(0.005)
 
 
-def await_fault(r):
-    """The fault that another rank has met. From another host, it may come after the data."""
-    while not (error := r.comm.poll()):
+def await_fault(r, words=""):
+    """The fault that another rank has met. From another host, it may come after the data.
+
+    `poll` also tells of a death that has failed no call yet, so a fault needs `words` of its own.
+    """
+    while not (error := r.comm.poll()) or words not in str(error):
         time.sleep(0.005)
     return error
 
