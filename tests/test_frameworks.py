@@ -4,6 +4,7 @@ import array
 import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -70,6 +71,24 @@ def test_strided_tensors_scalars_and_plain_buffers():
         ]
 
     assert on_ranks(2, body) == [([[0, 2, 4], [3, 8, 10]], [5.0, 6, [8], [10]])] * 2
+
+
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        OnlyDLPack,
+        lambda x: SimpleNamespace(__array_interface__=x.__array_interface__, kept=x),
+        np.ctypeslib.as_ctypes,
+    ],
+    ids=["dlpack", "interface", "buffer"],
+)
+def test_an_array_without_a_shape_attribute_still_has_its_shape(disguise):
+    with symwin.init(device="cpu") as comm:
+        x = disguise(np.asarray(comm.window((2, 3), "float32").local))
+        assert not hasattr(x, "shape") and comm.register(x).shape == (2, 3)
+        moe = comm.experts(num_experts=2, hidden=2, top_k=1, max_tokens=3, dtype="float32")
+        with pytest.raises(symwin.InvalidArgument, match=r"rows of 2, and the shape is \[2, 3\]"):
+            moe.dispatch(x, np.zeros((3, 1), np.int32))
 
 
 def test_a_window_is_shared_with_numpy_without_a_copy():

@@ -124,7 +124,7 @@ def test_arrays_cross_by_dlpack_as_rocm(hipmock):
         from symwin import msg
 
         with symwin.init(device="hip:1") as comm:
-            r, window = Rank(comm), comm.window(4, "int32")
+            r, window = Rank(comm), comm.window((2, 2), "int32")
             assert window.local.__dlpack_device__() == (ROCM, 1)
             r.part(window.local).write(7)
             relay, out = Relay(window.local), r.array(np.zeros(4, np.int32))
@@ -133,6 +133,7 @@ def test_arrays_cross_by_dlpack_as_rocm(hipmock):
             comm.all_gather(relay, out, stream=0)
             comm.synchronize(stream=0)
             assert relay.streams == [r.stream.ptr, 0]
+            assert comm.register(relay).shape == (2, 2) and relay.streams[-1] == -1
 
             async def expose(array):
                 with pytest.raises(symwin.Unsupported, match="this UCX cannot reach rocm memory"):

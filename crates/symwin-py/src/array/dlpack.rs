@@ -16,6 +16,8 @@ use crate::stream::Owner;
 const LEGACY: &CStr = c"dltensor";
 const VERSIONED: &CStr = c"dltensor_versioned";
 const READ_ONLY: u64 = 1;
+/// Tells a producer on a GPU to synchronise with nothing.
+const NO_STREAM: isize = -1;
 
 /// `DLTensor`
 #[repr(C)]
@@ -82,62 +84,103 @@ fn device([kind, ordinal]: [i32; 2]) -> PyResult<Device> {
     }
 }
 
+/// A producer's capsule. It is left unconsumed, so it releases its tensor when it is dropped.
+struct Capsule<'py>(Bound<'py, PyAny>);
+
+impl<'py> Capsule<'py> {
+    /// `stream` is DLPack's number for the stream on which a GPU must have the data ready.
+    fn of(
+        object: &Bound<'py, PyAny>,
+        stream: impl FnOnce(Device) -> PyResult<Option<isize>>,
+    ) -> PyResult<Self> {
+        let options = PyDict::new(object.py());
+        if let Some(stream) = stream(device(object.call_method0("__dlpack_device__")?.extract()?)?)?
+        {
+            options.set_item("stream", stream)?;
+        }
+        options.set_item("max_version", (1, 1))?;
+        let capsule = object.call_method("__dlpack__", (), Some(&options)).or_else(|_| {
+            options.del_item("max_version")?;
+            object.call_method("__dlpack__", (), Some(&options))
+        });
+        capsule
+            .map(Self)
+            .map_err(|cause| invalid!("the array cannot be exported by DLPack: {cause}"))
+    }
+
+    /// Its tensor and flags.
+    fn contents(&self) -> PyResult<(&Tensor, u64)> {
+        // SAFETY: the GIL is held, and a capsule with one of these names holds that structure.
+        unsafe {
+            let named = |name: &CStr| {
+                (ffi::PyCapsule_IsValid(self.0.as_ptr(), name.as_ptr()) != 0)
+                    .then(|| ffi::PyCapsule_GetPointer(self.0.as_ptr(), name.as_ptr()))
+            };
+            match (named(VERSIONED).map(|p| &*p.cast::<Versioned>()), named(LEGACY)) {
+                (Some(managed), _) if managed.version[0] == 1 => {
+                    Ok((&managed.tensor, managed.flags))
+                }
+                (_, Some(managed)) => Ok((&(*managed.cast::<Legacy>()).tensor, 0)),
+                _ => Err(invalid!("__dlpack__ gave no DLPack capsule of version 0 or 1")),
+            }
+        }
+    }
+}
+
+impl Tensor {
+    fn shape(&self) -> &[usize] {
+        if self.ndim > 0 {
+            // SAFETY: a tensor has a length for each dimension.
+            unsafe { std::slice::from_raw_parts(self.shape, self.ndim as usize) }
+        } else {
+            &[]
+        }
+    }
+
+    /// In elements. `None` means row-major.
+    fn strides(&self) -> Option<&[isize]> {
+        // SAFETY: a tensor has a stride for each dimension, or none.
+        (self.ndim > 0 && !self.strides.is_null())
+            .then(|| unsafe { std::slice::from_raw_parts(self.strides, self.ndim as usize) })
+    }
+}
+
+pub(super) fn shape(object: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
+    let capsule = Capsule::of(object, |device| Ok((device != Device::Cpu).then_some(NO_STREAM)))?;
+    Ok(capsule.contents()?.0.shape().to_vec())
+}
+
 pub(super) fn borrow<'py>(
     object: &Bound<'py, PyAny>,
     stream: &dyn Fn(usize) -> PyResult<Stream>,
 ) -> PyResult<Array<'py>> {
-    let options = PyDict::new(object.py());
     // DLPack calls the legacy default stream 1 on CUDA, and 0 on ROCm.
-    match device(object.call_method0("__dlpack_device__")?.extract()?)? {
-        Device::Cuda(ordinal) => options.set_item("stream", stream(ordinal)?.as_raw().max(1))?,
-        Device::Hip(ordinal) => options.set_item("stream", stream(ordinal)?.as_raw())?,
-        _ => {}
-    }
-    options.set_item("max_version", (1, 1))?;
-    let capsule = object.call_method("__dlpack__", (), Some(&options)).or_else(|_| {
-        options.del_item("max_version")?;
-        object.call_method("__dlpack__", (), Some(&options))
-    });
-    let capsule =
-        capsule.map_err(|cause| invalid!("the array cannot be exported by DLPack: {cause}"))?;
-    // SAFETY: the GIL is held, and a capsule with one of these names holds that structure. It is
-    // left unconsumed, so the capsule releases it when the lease ends.
-    unsafe {
-        let contents = |name: &CStr| {
-            (ffi::PyCapsule_IsValid(capsule.as_ptr(), name.as_ptr()) != 0)
-                .then(|| ffi::PyCapsule_GetPointer(capsule.as_ptr(), name.as_ptr()))
-        };
-        let (tensor, flags) =
-            match (contents(VERSIONED).map(|p| &*p.cast::<Versioned>()), contents(LEGACY)) {
-                (Some(managed), _) if managed.version[0] == 1 => (&managed.tensor, managed.flags),
-                (_, Some(managed)) => (&(*managed.cast::<Legacy>()).tensor, 0),
-                _ => return Err(invalid!("__dlpack__ gave no DLPack capsule of version 0 or 1")),
-            };
-        let Tensor { code: kind, bits, lanes, .. } = *tensor;
-        let is_it =
-            |dtype: &&DType| (code(**dtype), 8 * dtype.size(), 1) == (kind, bits.into(), lanes);
-        let Some(&dtype) = DType::ALL.iter().find(is_it) else {
-            return Err(invalid!(
-                "DLPack's type {kind} of {bits} bits is not a dtype that symwin carries"
-            ));
-        };
-        let dims = tensor.ndim.max(0) as usize;
-        let shape = if dims == 0 { &[] } else { std::slice::from_raw_parts(tensor.shape, dims) };
-        let strides = (dims > 0 && !tensor.strides.is_null()).then(|| {
-            let strides = std::slice::from_raw_parts(tensor.strides, dims).iter();
-            strides.map(|stride| stride.saturating_mul(dtype.size() as isize)).collect::<Vec<_>>()
-        });
-        let address = tensor.data.expose_provenance() + tensor.byte_offset as usize;
-        let description = Description {
-            address,
-            shape,
-            strides: strides.as_deref(),
-            dtype,
-            device: device(tensor.device)?,
-        };
-        let array = Array::new(description, flags & READ_ONLY == 0, Owner::Unknown)?;
-        Ok(Array { _lease: Some(Lease::Object(capsule.unbind())), ..array })
-    }
+    let capsule = Capsule::of(object, |device| {
+        Ok(match device {
+            Device::Cuda(ordinal) => Some(stream(ordinal)?.as_raw().max(1).cast_signed()),
+            Device::Hip(ordinal) => Some(stream(ordinal)?.as_raw().cast_signed()),
+            _ => None,
+        })
+    })?;
+    let (tensor, flags) = capsule.contents()?;
+    let Tensor { code: kind, bits, lanes, .. } = *tensor;
+    let is_it = |dtype: &&DType| (code(**dtype), 8 * dtype.size(), 1) == (kind, bits.into(), lanes);
+    let Some(&dtype) = DType::ALL.iter().find(is_it) else {
+        return Err(invalid!(
+            "DLPack's type {kind} of {bits} bits is not a dtype that symwin carries"
+        ));
+    };
+    let in_bytes = |stride: &isize| stride.saturating_mul(dtype.size() as isize);
+    let strides = tensor.strides().map(|strides| strides.iter().map(in_bytes).collect::<Vec<_>>());
+    let description = Description {
+        address: tensor.data.expose_provenance() + tensor.byte_offset as usize,
+        shape: tensor.shape(),
+        strides: strides.as_deref(),
+        dtype,
+        device: device(tensor.device)?,
+    };
+    let array = Array::new(description, flags & READ_ONLY == 0, Owner::Unknown)?;
+    Ok(Array { _lease: Some(Lease::Object(capsule.0.unbind())), ..array })
 }
 
 /// A managed tensor, followed by what it points to and what keeps its memory alive.

@@ -11,7 +11,7 @@ pub mod lend;
 pub mod torch;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::{PyDict, PyMemoryView, PyString};
 use pyo3::{intern, sync::PyOnceLock};
 use symwin::{DType, Device, View, ViewMut};
 
@@ -155,13 +155,14 @@ impl<'py> Array<'py> {
     }
 }
 
-/// An array's shape, if it tells one.
+/// An array's shape, by whichever protocol it has. `None` is for what is no array.
 pub fn shape(object: &Bound<'_, PyAny>) -> Option<Vec<usize>> {
     let told_by = |interface| object.getattr(interface)?.get_item("shape");
     let shape = (object.getattr(intern!(object.py(), "shape")))
         .or_else(|_| told_by("__cuda_array_interface__"))
-        .or_else(|_| told_by("__array_interface__"));
-    shape.ok()?.extract().ok()
+        .or_else(|_| told_by("__array_interface__"))
+        .or_else(|_| PyMemoryView::from(object)?.getattr("shape"));
+    shape.and_then(|shape| shape.extract()).or_else(|_| dlpack::shape(object)).ok()
 }
 
 /// A dtype of NumPy, torch or CuPy, a scalar type of NumPy, or a name.

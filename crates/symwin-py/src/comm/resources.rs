@@ -31,8 +31,7 @@ impl Comm {
         let mut turn = this.get().turn(x.py(), None)?;
         let mut held = turn.borrow(&x)?;
         held.check_writable()?;
-        let shape = x.getattr("shape").and_then(|shape| indices("the shape", &shape));
-        let shape = shape.unwrap_or_else(|_| vec![View::from(&held).len()]);
+        let shape = crate::array::shape(&x).unwrap_or_else(|| vec![View::from(&held).len()]);
         // SAFETY: the window holds the array, and the manual says how long to keep the window.
         let window = turn.run(|comm| unsafe { comm.register_shaped(&mut held, &shape) })?;
         Ok(Window::new(this, window, Some(held)))
