@@ -52,15 +52,17 @@ def test_the_reductions_of_two_ranks_in_place_on_either(world):
 @pytest.mark.only("cpu")
 @pytest.mark.only("threads")
 @pytest.mark.parametrize("kind", ["plain", "window"])
-def test_buffers_that_are_too_long_for_the_caches(world, kind):
+@pytest.mark.parametrize("size", [2, 3])
+def test_buffers_that_are_too_long_for_the_caches(world, kind, size):
     count = (2 << 20) + 12
 
-    @world.ranks(2)
+    @world.ranks(size)
     def _(r):
-        memory = [r.memory(8 * count + 1024, kind) for _ in range(2)]
+        memory = [r.memory(4 * size * count + 1024, kind) for _ in range(2)]
         for name in ["reduce", "reduce_scatter", "broadcast", "gather", "ring"]:
             check(r, memory, name, count, root=1)
-        check(r, memory, "reduce", count, in_place=True)
+        for name in ["reduce", "reduce_scatter"]:
+            check(r, memory, name, count, in_place=True)
         # An all-to-all in place goes through the slots.
         check(r, memory, "all_to_all", count, in_place=True)
 

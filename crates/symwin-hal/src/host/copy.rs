@@ -8,7 +8,7 @@ pub const COLD_BYTES: usize = 4 << 20;
 
 /// Whether a buffer of `whole` bytes is best written past the caches.
 #[inline]
-fn is_streamed(whole: usize) -> bool {
+pub fn is_streamed(whole: usize) -> bool {
     whole >= 2 * COLD_BYTES && Processor::get().streams_well
 }
 
@@ -18,10 +18,9 @@ fn is_streamed(whole: usize) -> bool {
 /// Both ranges are valid for `bytes`, and do not overlap.
 #[inline]
 pub unsafe fn copy_piece(from: *const u8, to: *mut u8, bytes: usize, whole: usize) {
-    #[cfg(target_arch = "x86_64")]
     if is_streamed(whole) {
         // SAFETY: the caller vouches for both.
-        return unsafe { streaming(from, to, bytes) };
+        return unsafe { copy_past_caches(from, to, bytes) };
     }
     // SAFETY: the caller vouches for both.
     unsafe { copy::<false>(from, to, bytes, whole >= COLD_BYTES) }
@@ -36,7 +35,7 @@ pub unsafe fn copy_out(from: *const u8, to: *mut u8, bytes: usize, whole: usize)
     // SAFETY: the caller vouches for both.
     unsafe {
         match is_streamed(whole) {
-            true => copy_piece(from, to, bytes, whole),
+            true => copy_past_caches(from, to, bytes),
             false => copy_between_cores(from, to, bytes),
         }
     }
@@ -60,6 +59,21 @@ pub unsafe fn copy_between_cores(from: *const u8, to: *mut u8, bytes: usize) {
 pub unsafe fn copy_and_claim(from: *const u8, to: *mut u8, bytes: usize) {
     // SAFETY: the caller vouches for both.
     unsafe { copy::<true>(from, to, bytes, bytes > 2 * AHEAD) }
+}
+
+/// Copies without reading what it overwrites, or taking those lines from another core.
+///
+/// # Safety
+/// As for [`copy_piece`].
+#[inline]
+pub unsafe fn copy_past_caches(from: *const u8, to: *mut u8, bytes: usize) {
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        streaming(from, to, bytes);
+        #[cfg(not(target_arch = "x86_64"))]
+        from.copy_to_nonoverlapping(to, bytes);
+    }
 }
 
 #[inline]
@@ -129,9 +143,8 @@ mod tests {
         let copies = [
             // SAFETY: the loop below vouches for both.
             |from, to, bytes| unsafe { copy_piece(from, to, bytes, COLD_BYTES) },
-            #[cfg(target_arch = "x86_64")]
             // SAFETY: likewise.
-            |from, to, bytes| unsafe { streaming(from, to, bytes) },
+            |from, to, bytes| unsafe { copy_past_caches(from, to, bytes) },
         ];
         let cases = (0..65).flat_map(|s| [0, 5, 1024, 1089, 3333].map(|b| (s, b)));
         for ((start, bytes), copy) in cases.flat_map(|case| copies.map(|copy| (case, copy))) {

@@ -13,7 +13,10 @@ mod processor;
 mod reduce;
 mod reduction;
 
-pub use copy::{COLD_BYTES, copy_and_claim, copy_between_cores, copy_out, copy_piece};
+pub use copy::{
+    COLD_BYTES, copy_and_claim, copy_between_cores, copy_out, copy_past_caches, copy_piece,
+    is_streamed,
+};
 pub use norm::AddAndNormalize;
 pub use partial::Partial;
 pub use processor::Processor;

@@ -4,11 +4,13 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use symwin_hal::host::{COLD_BYTES, Processor, copy_between_cores, copy_out, copy_piece};
+use symwin_hal::host::{COLD_BYTES, Processor, copy_out, copy_piece};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
-use super::pieces::{LEAST_STEP_BYTES, WINDOW_PIECE_BYTES, overlapping_piece, piece};
+use super::pieces::{
+    LEAST_STEP_BYTES, WINDOW_PIECE_BYTES, goes_past_caches, overlapping_piece, piece, stage,
+};
 use crate::engine::Request;
 use crate::plan::HOST_STEP_BYTES;
 use crate::signature::{Kind, Signature};
@@ -150,7 +152,7 @@ impl Engine {
         // Two copies on two cores are faster where a sender would be idle while memory is read.
         let through_kernel = self.channel.messages.remote().suits(longest)
             && match call.kind {
-                _ if Processor::get().has_distant_cores => true,
+                _ if Processor::get().has_distant_cores => !goes_past_caches(call, size),
                 Kind::Broadcast => false,
                 Kind::Gather => longest < COLD_BYTES,
                 _ => true,
@@ -255,6 +257,7 @@ impl Engine {
             self.topology().plan(request.signature).slice * PACK_BYTES,
         );
         let slice = overlapping_piece(longest, LEAST_STEP_BYTES).min(most);
+        let past_caches = goes_past_caches(request.signature, self.job.size);
         let row = |receiver: usize| if common { 0 } else { receiver * slice };
         // Even with nothing to move there is a step, at which a rank learns of another's dispute.
         for number in 0..longest.div_ceil(slice).max(1) {
@@ -266,7 +269,7 @@ impl Engine {
                 let receivers = self.channel.peers().filter(|&peer| !sends[peer].is_empty());
                 for peer in receivers.take(if common { 1 } else { usize::MAX }) {
                     let part = of(&sends[peer]);
-                    copy_between_cores(input.add(part.start), outgoing.add(row(peer)), part.len());
+                    stage(input.add(part.start), outgoing.add(row(peer)), part.len(), past_caches);
                 }
                 copy(
                     input.add(of(&sends[me]).start),

@@ -2,6 +2,10 @@
 
 use std::ops::Range;
 
+use symwin_hal::host::{copy_between_cores, copy_past_caches, is_streamed};
+
+use crate::signature::{Kind, Signature};
+
 /// Work on windows goes in pieces. Each fits the cache, and a rank that its peers have given up on
 /// stops writing to them within one.
 pub(super) const WINDOW_PIECE_BYTES: usize = 128 << 10;
@@ -12,6 +16,29 @@ pub(super) const LEAST_STEP_BYTES: usize = 16 << 10;
 #[inline]
 pub(super) fn overlapping_piece(bytes: usize, least: usize) -> usize {
     (bytes / 8).next_multiple_of(4096).max(least)
+}
+
+/// Whether a call's pieces go from core to core by way of memory. That takes as long however far
+/// apart the cores are, and pays where the sender has nothing else to do.
+#[inline]
+pub(super) fn goes_past_caches(call: Signature, ranks: usize) -> bool {
+    matches!((call.kind, ranks), (Kind::Broadcast, _) | (Kind::Reduce, 2))
+        && is_streamed(call.bytes())
+}
+
+/// Copies a piece into a slot.
+///
+/// # Safety
+/// Both ranges are valid for `bytes`, and do not overlap.
+#[inline]
+pub(super) unsafe fn stage(from: *const u8, to: *mut u8, bytes: usize, past_caches: bool) {
+    // SAFETY: the caller vouches for both.
+    unsafe {
+        match past_caches {
+            true => copy_past_caches(from, to, bytes),
+            false => copy_between_cores(from, to, bytes),
+        }
+    }
 }
 
 /// The `number`th piece of `span`, which may be empty.

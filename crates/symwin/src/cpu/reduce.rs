@@ -4,13 +4,16 @@ use std::mem::MaybeUninit;
 
 use symwin_hal::Operator;
 use symwin_hal::host::{
-    COLD_BYTES, Operands, Processor, Reducer, copy_and_claim, copy_between_cores,
+    COLD_BYTES, Operands, Processor, Reducer, copy_and_claim, copy_between_cores, copy_past_caches,
+    is_streamed,
 };
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
 use super::moves::ByPeer;
-use super::pieces::{LEAST_STEP_BYTES, WINDOW_PIECE_BYTES, overlapping_piece, piece};
+use super::pieces::{
+    LEAST_STEP_BYTES, WINDOW_PIECE_BYTES, goes_past_caches, overlapping_piece, piece, stage,
+};
 use crate::engine::Request;
 use crate::plan::HOST_STEP_BYTES;
 use crate::signature::{Kind, Signature};
@@ -35,13 +38,15 @@ impl<T: Copy> Row<T> {
 }
 
 const FETCHED_PIECE_BYTES: usize = 1 << 20;
+/// A result that is written past the caches gathers in the nearest one, this much at a time.
+const STREAMED_PIECE_BYTES: usize = 8 << 10;
 
 /// Whether, of two ranks, one that sums should have the kernel fetch the other's bytes. For fewer the
 /// system call costs too much, and for more it is better that the other rank copies meanwhile.
 fn is_fetched(call: Signature) -> bool {
     let most = match call.kind {
-        Kind::Reduce if Processor::get().has_distant_cores => 8 << 20,
-        Kind::ReduceScatter if Processor::get().has_distant_cores => usize::MAX,
+        _ if goes_past_caches(call, 2) => 0,
+        Kind::Reduce | Kind::ReduceScatter if Processor::get().has_distant_cores => usize::MAX,
         Kind::Reduce => 256 << 10,
         Kind::ReduceScatter => 512 << 10,
         _ => 0,
@@ -74,6 +79,37 @@ impl Engine {
         unsafe {
             Reducer::new(call.dtype, call.op, self.isa)
                 .run(&operands, bytes >> call.dtype.size().trailing_zeros())
+        }
+    }
+
+    /// The same into one destination, which is in a buffer as long as the call's.
+    ///
+    /// # Safety
+    /// As for [`reduce`](Self::reduce).
+    unsafe fn reduce_out(
+        &self,
+        request: &Request<'_>,
+        source: impl Fn(usize) -> *const u8,
+        to: *mut u8,
+        bytes: usize,
+    ) {
+        // In place, its lines are read anyway.
+        if !is_streamed(request.signature.bytes())
+            || (0..self.job.size).any(|rank| source(rank) == to)
+        {
+            let first_far = usize::from(request.input.bytes() < COLD_BYTES);
+            // SAFETY: the caller vouches for the pointers.
+            return unsafe { self.reduce(request, source, (&[to], first_far), bytes) };
+        }
+        let mut room = MaybeUninit::<[u8; STREAMED_PIECE_BYTES]>::uninit();
+        let room = room.as_mut_ptr().cast::<u8>();
+        for done in (0..bytes).step_by(STREAMED_PIECE_BYTES) {
+            let length = STREAMED_PIECE_BYTES.min(bytes - done);
+            // SAFETY: the piece fits the room, and lies within what the caller vouches for.
+            unsafe {
+                self.reduce(request, |rank| source(rank).add(done), (&[room], 1), length);
+                copy_past_caches(room, to.add(done), length);
+            }
         }
     }
 
@@ -151,19 +187,21 @@ impl Engine {
                 (|spans: &Spans| piece(spans.of(owner), number, WINDOW_PIECE_BYTES), Row::new());
             let span = of(inputs);
             let at = |rank: usize, side: usize| {
-                std::ptr::with_exposed_provenance_mut(buffers[rank][side] + span.start)
+                std::ptr::with_exposed_provenance_mut::<u8>(buffers[rank][side] + span.start)
             };
-            let destinations = match everyone {
-                true => row.fill(buffers.len(), |rank| at(rank, 1)),
-                false => row.fill(1, |_| request.output.as_ptr().wrapping_add(of(outputs).start)),
-            };
-            let destinations =
-                (destinations, if request.input.bytes() < COLD_BYTES { MAX_RANKS } else { 0 });
+            let source = |rank| at(rank, 0).cast_const();
             // SAFETY: `locate` checked each buffer against its window, the step said that the
             // inputs are ready, and no other rank touches this span.
             unsafe {
-                self.reduce(request, |rank| at(rank, 0).cast_const(), destinations, span.len())
-            };
+                if everyone {
+                    let first_far = if request.input.bytes() < COLD_BYTES { MAX_RANKS } else { 0 };
+                    let destinations = row.fill(buffers.len(), |rank| at(rank, 1));
+                    self.reduce(request, source, (destinations, first_far), span.len());
+                } else {
+                    let to = request.output.as_ptr().add(of(outputs).start);
+                    self.reduce_out(request, source, to, span.len());
+                }
+            }
         }
         self.channel.step()
     }
@@ -188,7 +226,7 @@ impl Engine {
                 };
                 let source = |rank: usize| at(buffers[rank][0]).cast_const();
                 // SAFETY: as in `reduce_in_windows`, and `reach` checked the output.
-                unsafe { self.reduce(request, source, (&[at(*output)], 0), span.len()) };
+                unsafe { self.reduce_out(request, source, at(*output), span.len()) };
             }
         }
         self.channel.all(output.is_some())
@@ -243,6 +281,7 @@ impl Engine {
             _ if outputs.peers.is_empty() => 1..2,
             _ => 0..1,
         };
+        let past_caches = goes_past_caches(call, size);
         let first_far = usize::from(wanted.start == 0 && request.input.bytes() < COLD_BYTES);
         // SAFETY: pieces stay within the buffers, and the plan keeps one of each span within a slot.
         unsafe {
@@ -250,11 +289,8 @@ impl Engine {
                 let outgoing = self.channel.outgoing(HOST_STEP_BYTES);
                 for owner in self.channel.peers() {
                     let theirs = piece(inputs.of(owner), number, slice);
-                    copy_between_cores(
-                        input.add(theirs.start),
-                        outgoing.add(owner * slice),
-                        theirs.len(),
-                    );
+                    let (from, to) = (input.add(theirs.start), outgoing.add(owner * slice));
+                    stage(from, to, theirs.len(), past_caches);
                 }
                 if let Some(previous) = number.checked_sub(1) {
                     let mine = piece(inputs.of(me), previous, slice);
@@ -270,7 +306,12 @@ impl Engine {
                             outgoing.add(me * slice)
                         },
                     ];
-                    self.reduce(request, source, (&both[wanted.clone()], first_far), mine.len());
+                    match &both[wanted.clone()] {
+                        &[to] if wanted.start == 0 => {
+                            self.reduce_out(request, source, to, mine.len())
+                        }
+                        all => self.reduce(request, source, (all, first_far), mine.len()),
+                    }
                 }
                 if number == pieces && !forwards {
                     break;

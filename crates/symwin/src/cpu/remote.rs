@@ -14,8 +14,8 @@ use crate::{Error, Result};
 /// Below this, two copies through shared memory beat the system call.
 const LEAST_BYTES: usize = 16 << 10;
 
-/// The kernel writes through the cache, and so first reads what it overwrites. From this size on it is
-/// faster to have it fill a piece that stays in the cache, and to stream that out.
+/// Where the kernel's copy first reads what it overwrites, it is faster from this size on to have it
+/// fill a piece that stays in the cache, and to stream that out.
 const RELAYED_BYTES: usize = 16 << 20;
 const RELAY_PIECE_BYTES: usize = 256 << 10;
 
@@ -72,7 +72,7 @@ impl Remote {
 /// # Safety
 /// `to` is writable for `bytes`.
 unsafe fn fetch(process: u32, from: usize, to: *mut u8, bytes: usize) -> Result<()> {
-    if bytes < RELAYED_BYTES || !Processor::get().streams_well {
+    if bytes < RELAYED_BYTES || !Processor::get().outruns_kernel {
         // SAFETY: the caller vouches for the destination.
         return unsafe { read_process(process, from, to, bytes) };
     }
