@@ -121,7 +121,8 @@ async def idle_side(_library: str, port: int) -> None:
     await asyncio.sleep(0.5)
     start = time.process_time()
     await asyncio.sleep(5)
-    print((time.process_time() - start) / 5 * 100, flush=True)
+    if not port:
+        print((time.process_time() - start) / 5 * 100, flush=True)
     assert not receive.done()
     await leave()
 
