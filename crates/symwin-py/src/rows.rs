@@ -1,7 +1,6 @@
 //! `symwin.softmax` and `symwin.rms_norm`.
 
 use pyo3::prelude::*;
-use pyo3::types::PyMemoryView;
 use symwin::{Device, Stream, View};
 
 use crate::array::{Array, shape};
@@ -43,8 +42,7 @@ impl Streams {
 
 /// The length of an array's last dimension.
 fn row_length(array: &Object<'_>) -> PyResult<usize> {
-    let of_buffer = || shape(PyMemoryView::from(array).ok()?.as_any());
-    let last = shape(array).or_else(of_buffer).and_then(|shape| shape.last().copied());
+    let last = shape(array).and_then(|shape| shape.last().copied());
     last.ok_or_else(|| invalid!("the input needs a shape with at least one dimension"))
 }
 

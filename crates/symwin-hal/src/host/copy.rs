@@ -33,8 +33,18 @@ pub unsafe fn copy_piece(from: *const u8, to: *mut u8, bytes: usize, whole: usiz
 #[inline]
 pub unsafe fn copy_out(from: *const u8, to: *mut u8, bytes: usize, whole: usize) {
     // SAFETY: the caller vouches for both.
+    unsafe { hand_over(from, to, bytes, is_streamed(whole)) }
+}
+
+/// [`copy_past_caches`] or [`copy_between_cores`], as the caller chooses.
+///
+/// # Safety
+/// As for [`copy_piece`].
+#[inline]
+pub unsafe fn hand_over(from: *const u8, to: *mut u8, bytes: usize, past_caches: bool) {
+    // SAFETY: the caller vouches for both.
     unsafe {
-        match is_streamed(whole) {
+        match past_caches {
             true => copy_past_caches(from, to, bytes),
             false => copy_between_cores(from, to, bytes),
         }

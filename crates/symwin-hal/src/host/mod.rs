@@ -15,7 +15,7 @@ mod reduction;
 
 pub use copy::{
     COLD_BYTES, copy_and_claim, copy_between_cores, copy_out, copy_past_caches, copy_piece,
-    is_streamed,
+    hand_over, is_streamed,
 };
 pub use norm::AddAndNormalize;
 pub use partial::Partial;

@@ -4,12 +4,12 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use symwin_hal::host::{COLD_BYTES, Processor, copy_out, copy_piece};
+use symwin_hal::host::{COLD_BYTES, Processor, copy_out, copy_piece, hand_over};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
 use super::pieces::{
-    LEAST_STEP_BYTES, WINDOW_PIECE_BYTES, goes_past_caches, overlapping_piece, piece, stage,
+    LEAST_STEP_BYTES, WINDOW_PIECE_BYTES, goes_past_caches, overlapping_piece, piece,
 };
 use crate::engine::Request;
 use crate::plan::HOST_STEP_BYTES;
@@ -269,7 +269,12 @@ impl Engine {
                 let receivers = self.channel.peers().filter(|&peer| !sends[peer].is_empty());
                 for peer in receivers.take(if common { 1 } else { usize::MAX }) {
                     let part = of(&sends[peer]);
-                    stage(input.add(part.start), outgoing.add(row(peer)), part.len(), past_caches);
+                    hand_over(
+                        input.add(part.start),
+                        outgoing.add(row(peer)),
+                        part.len(),
+                        past_caches,
+                    );
                 }
                 copy(
                     input.add(of(&sends[me]).start),

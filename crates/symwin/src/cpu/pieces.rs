@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use symwin_hal::host::{copy_between_cores, copy_past_caches, is_streamed};
+use symwin_hal::host::is_streamed;
 
 use crate::signature::{Kind, Signature};
 
@@ -24,21 +24,6 @@ pub(super) fn overlapping_piece(bytes: usize, least: usize) -> usize {
 pub(super) fn goes_past_caches(call: Signature, ranks: usize) -> bool {
     matches!((call.kind, ranks), (Kind::Broadcast, _) | (Kind::Reduce, 2))
         && is_streamed(call.bytes())
-}
-
-/// Copies a piece into a slot.
-///
-/// # Safety
-/// Both ranges are valid for `bytes`, and do not overlap.
-#[inline]
-pub(super) unsafe fn stage(from: *const u8, to: *mut u8, bytes: usize, past_caches: bool) {
-    // SAFETY: the caller vouches for both.
-    unsafe {
-        match past_caches {
-            true => copy_past_caches(from, to, bytes),
-            false => copy_between_cores(from, to, bytes),
-        }
-    }
 }
 
 /// The `number`th piece of `span`, which may be empty.

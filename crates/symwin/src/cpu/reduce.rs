@@ -5,14 +5,14 @@ use std::mem::MaybeUninit;
 use symwin_hal::Operator;
 use symwin_hal::host::{
     COLD_BYTES, Operands, Processor, Reducer, copy_and_claim, copy_between_cores, copy_past_caches,
-    is_streamed,
+    hand_over, is_streamed,
 };
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::Engine;
 use super::moves::ByPeer;
 use super::pieces::{
-    LEAST_STEP_BYTES, WINDOW_PIECE_BYTES, goes_past_caches, overlapping_piece, piece, stage,
+    LEAST_STEP_BYTES, WINDOW_PIECE_BYTES, goes_past_caches, overlapping_piece, piece,
 };
 use crate::engine::Request;
 use crate::plan::HOST_STEP_BYTES;
@@ -290,7 +290,7 @@ impl Engine {
                 for owner in self.channel.peers() {
                     let theirs = piece(inputs.of(owner), number, slice);
                     let (from, to) = (input.add(theirs.start), outgoing.add(owner * slice));
-                    stage(from, to, theirs.len(), past_caches);
+                    hand_over(from, to, theirs.len(), past_caches);
                 }
                 if let Some(previous) = number.checked_sub(1) {
                     let mine = piece(inputs.of(me), previous, slice);
