@@ -129,14 +129,14 @@ SW_FN bool locate(const Place& own, u32 peer, u64 word, Pack*& address) {
 
 // Calls use(i, fetch(i)) for i = first, first + step, ... below `end`, with `Depth` fetches in
 // flight: a thread must have several to keep the memory busy.
-template <u32 Depth, class Index, class Fetch, class Use>
+template <i32 Depth, class Index, class Fetch, class Use>
 SW_FN void sweep(Index first, Index step, Index end, Fetch fetch, Use use) {
   SW_NO_UNROLL for (Index i = first; i < end; i += Depth * step) {
     decltype(fetch(i)) fetched[Depth];
-    SW_UNROLL for (u32 k = 0; k < Depth; ++k) {
+    SW_UNROLL for (i32 k = 0; k < Depth; ++k) {
       if (i + k * step < end) fetched[k] = fetch(i + k * step);
     }
-    SW_UNROLL for (u32 k = 0; k < Depth; ++k) {
+    SW_UNROLL for (i32 k = 0; k < Depth; ++k) {
       if (i + k * step < end) use(i + k * step, fetched[k]);
     }
   }
@@ -154,28 +154,24 @@ struct Run {
 // Scratch is used again and should stay in the cache, where the caller's buffer only passes through.
 enum Way { kToScratch, kFromScratch };
 
-// Copies `describe(row)` for each of `rows` rows, none longer than `width`, a power of two. All
-// are in flight together, so short ones cost one trip to memory and not one each. `table` is
-// shared memory that no thread has used since the block's last sync.
+// Copies `describe(row)` for each of `rows` rows, none longer than `width`, a power of two. A warp
+// takes a piece of one row at a time: short rows are then in flight together, and the table is read
+// once for each piece. `table` is shared memory that no thread has used since the block's last sync.
 template <Way kWay, class Describe>
 SW_FN void copy_runs(Block block, Run* table, u32 rows, u32 width, Describe describe) {
   SW_NO_UNROLL for (u32 row = block.index(); row < rows; row += block.size()) table[row] = describe(row);
   block.sync();
-  u32 shift = arch::log2(width);
-  sweep<kCopyDepth, u32>(
-      block.index(), block.size(), rows * width,
-      [&](u32 i) {
-        const Run& run = table[i >> shift];
-        u32 column = i & (width - 1);
-        if (column >= run.packs) return Pack{};
-        return kWay == kToScratch ? arch::load_once(run.from + column) : arch::load(run.from + column);
-      },
-      [&](u32 i, Pack pack) {
-        const Run& run = table[i >> shift];
-        u32 column = i & (width - 1);
-        if (column >= run.packs) return;
-        kWay == kToScratch ? arch::store(run.to + column, pack) : arch::store_once(run.to + column, pack);
-      });
+  u32 piece = least(width, kCopyDepth * arch::kLanes), warps = block.size() / arch::kLanes;
+  SW_NO_UNROLL for (u32 at = block.index() / arch::kLanes * piece; at < rows * width; at += warps * piece) {
+    Run run = table[at >> arch::log2(width)];
+    u32 first = at & (width - 1);
+    sweep<kCopyDepth, i32>(
+        first + Warp().index(), arch::kLanes, least(first + piece, run.packs),
+        [&](i32 i) { return kWay == kToScratch ? arch::load_once(run.from + i) : arch::load(run.from + i); },
+        [&](i32 i, Pack pack) {
+          kWay == kToScratch ? arch::store(run.to + i, pack) : arch::store_once(run.to + i, pack);
+        });
+  }
 }
 
 // Calls `visit(row, column)` for such rows, one pack at a time: for packs that are not whole.
