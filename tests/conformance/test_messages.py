@@ -109,6 +109,9 @@ def test_started_messages_hold_up_neither_each_other_nor_later_calls(world):
 
 @pytest.mark.parametrize("started", ["isend", "irecv"])
 def test_a_started_message_moves_while_its_rank_waits_in_a_collective(world, started):
+    if world.real_gpu and world.hosts:
+        world.workers.stop()  # In new processes, NCCL has launched no message yet.
+
     @world.ranks(2)
     def _(r):
         sends = (r.rank == 0) == (started == "isend")

@@ -164,6 +164,17 @@ impl Lanes {
         Ok(Self { lanes, couriers, handed, posted, stream, open })
     }
 
+    /// Sends this rank a word. The first launch of NCCL's kernel for messages waits for the whole
+    /// GPU, so it must not come while a collective waits for a rank that needs the message.
+    pub fn rehearse(&self, current: &Current) -> Result<()> {
+        let Lane { span, index, stream, .. } = &*self.lanes[0];
+        let (note, me) = (span.note(1 + index, 0), span.job.name(span.job.rank));
+        let operations = [true, false].map(|sends| note_operation(note, me, sends));
+        // SAFETY: the lane is new, and the note is in the ledger.
+        unsafe { span.submit(current, 1 + index, &operations, stream.get()) };
+        span.await_ready(1 + index, Subject::Creation)
+    }
+
     pub fn has_started(&self) -> bool {
         !self.open.is_empty()
     }

@@ -77,6 +77,9 @@ impl Bridge {
             drop(place);
             span.await_ready(index, Subject::Creation)?;
         }
+        if ids.len() > LANES {
+            lanes.rehearse(current)?;
+        }
         span.progress().good.store(calls, Relaxed);
         let (pool, sent, peers) = Default::default();
         Ok(Self { lanes, watchdog, span, pool, sent, peers })
