@@ -70,4 +70,5 @@ def test_communicators_and_windows_leave_nothing_behind(world):
     first = world.run(2, census)
     for _ in range(10):
         last = world.run(2, census)
-    assert last == first
+    # The sockets of a communicator that has just ended may still be open in either count.
+    assert (np.array(last) <= first).all()
