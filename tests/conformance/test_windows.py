@@ -70,5 +70,7 @@ def test_communicators_and_windows_leave_nothing_behind(world):
     first = world.run(2, census)
     for _ in range(10):
         last = world.run(2, census)
-    # The sockets of a communicator that has just ended may still be open in either count.
-    assert (np.array(last) <= first).all()
+    if world.real_gpu and world.hosts:
+        # With the real NCCL, the number of open descriptors also falls between communicators.
+        last = [(now[0], max(now[1], then[1])) for now, then in zip(last, first, strict=True)]
+    assert last == first
