@@ -4,6 +4,7 @@
 //! of logs the [`history`] in an error, each rank's [`Lateness`], a [`Timeline`], and the dumps of
 //! torch's [`flight_recorder`].
 
+mod clock;
 mod entry;
 mod flight_recorder;
 pub(crate) mod history;

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use symwin_hal::host::memory::{self, Mapping};
 
+use super::clock::Clock;
 use super::entry::{ENDED, Entry, HEAD, MADE, Role, WORDS};
 use crate::base::Result;
 use crate::plan::{Algorithm, Signature};
@@ -56,6 +57,7 @@ pub(crate) struct Record {
     memory: Mapping,
     calls: usize,
     timing: Timing,
+    clock: Clock,
     /// The slot of the call that is being made, or was last.
     open: AtomicPtr<Slot>,
     /// Whether the call that is being made is small, and has not waited long.
@@ -110,7 +112,8 @@ impl Record {
 
     fn in_memory(memory: Mapping, calls: usize, timing: Timing) -> Self {
         let open = AtomicPtr::new(memory.base().wrapping_add(size_of::<Header>()).cast());
-        Self { memory, calls, timing, open, is_brief: false.into(), writes_wait: Mutex::new(()) }
+        let (clock, is_brief, writes_wait) = Default::default();
+        Self { memory, calls, timing, clock, open, is_brief, writes_wait }
     }
 
     pub fn new(timing: Timing) -> Result<Self> {
@@ -160,7 +163,7 @@ impl Record {
         self.is_brief.store(is_brief, Relaxed);
         // A receive has nothing to send first.
         if !is_brief || entry.role == Role::Receive {
-            entry.made = now();
+            entry.made = self.clock.read();
         }
         self.open.store(std::ptr::from_ref(self.calls().push(entry)).cast_mut(), Relaxed);
     }
@@ -176,7 +179,7 @@ impl Record {
     pub fn date(&self) -> u64 {
         let made = &self.open_slot()[MADE];
         if made.load(Relaxed) == 0 {
-            made.store(now(), Relaxed);
+            made.store(self.clock.read(), Relaxed);
         }
         made.load(Relaxed)
     }
@@ -201,7 +204,7 @@ impl Record {
     pub fn close(&self) {
         let made = self.date();
         let is_instant = self.timing == Timing::Queued || self.is_brief.load(Relaxed);
-        self.open_slot()[ENDED].store(if is_instant { made } else { now() }, Relaxed);
+        self.open_slot()[ENDED].store(if is_instant { made } else { self.clock.renew() }, Relaxed);
     }
 
     /// Takes back the open entry, for a call that was refused.
@@ -224,7 +227,7 @@ impl Record {
                 let is_last = index + 1 == end;
                 let is_small = || entry.call().map_or(0, Signature::bytes) <= SMALL_BYTES;
                 if !(self.is_brief.load(Relaxed) && (is_last || is_small())) {
-                    calls.at(index)[ENDED].store(now(), Relaxed);
+                    calls.at(index)[ENDED].store(self.clock.renew(), Relaxed);
                 }
                 return;
             }
