@@ -107,3 +107,89 @@ def test_stats_and_the_timeline_show_the_rank_that_comes_last(world, tmp_path):
         assert [it["args"]["number"] for it in own if it["name"] == "all_reduce"] == [1, 2, 3]
         waits = {(it["args"].get("number"), it["args"].get("peer")) for it in own if "id2" in it}
         assert waits >= {(3, None if world.hosts else 1)}
+
+
+def tracks(file, name):
+    """The events of each rank of a communicator, with the calls' arguments among their fields."""
+    events = json.loads(file.read_text())["traceEvents"]
+    names = {it["args"]["name"]: it["tid"] for it in events if it["name"] == "thread_name"}
+    own = [tid for title, tid in sorted(names.items()) if title.startswith(f"{name}: rank")]
+    return [[it | it.get("args", {}) for it in events if it.get("tid") == tid] for tid in own]
+
+
+@pytest.mark.only("mock", "cuda")
+@pytest.mark.also_on("hosts", "hipmock", count=4)
+@pytest.mark.parametrize("count", [4, 100_000, 2 << 20], ids=["packets", "bulk", "gated"])
+def test_kernels_time_each_replay_and_their_wait_for_a_peer(world, tmp_path, count):
+    file = tmp_path / "trace.json"
+
+    @world.ranks(2, name=str(tmp_path))
+    def stats(r):
+        x = r.comm.all_reduce(r.array(np.zeros(count, np.float32)))
+        r.sync()
+        with r.stream.capture() as replay:
+            r.comm.all_reduce(x)
+        replay()
+        r.sync()
+        meet_on_host(tmp_path, r, "ready")
+        while r.rank == 1 and not waiting(tmp_path, "all_reduce #3"):
+            pass
+        replay()
+        r.comm.all_reduce(x)
+        r.sync()
+        meet_on_host(tmp_path, r, "done")
+        # A busy GPU may not give its times at the first asking.
+        while (stats := r.comm.stats())["calls"] != 4:
+            pass
+        if r.rank == 0:
+            command = [sys.executable, "-m", "symwin", "trace", "-o", file, str(os.getpid())]
+            subprocess.run(command, check=True)
+        meet_on_host(tmp_path, r, "asked")
+        return stats
+
+    assert all(it["late_seconds"][1] > 0.15 for it in stats)
+    events = tracks(file, tmp_path)
+    early, late = ([it for it in own if it["name"] == "all_reduce"] for own in events)
+    for calls in early, late:
+        assert [(it["number"], "replay" in it) for it in calls] == [
+            (number, number in (2, 3)) for number in (1, 2, 3, 4)
+        ]
+        assert all(it["dur"] > 0 and it["algorithm"] == calls[0]["algorithm"] for it in calls)
+        assert all(it["moving_us"] > 0 for it in calls) or count == 4
+    lead = early[2]["waiting_us"] - late[2]["waiting_us"]
+    assert lead > 150_000 and late[2]["ts"] - early[2]["ts"] > 150_000
+    assert any(it["name"] == "waiting for rank 1" and it["dur"] >= lead for it in events[0])
+
+
+@pytest.mark.only("mock", "cuda")
+@pytest.mark.parametrize("count", [4, 100_000])
+def test_kernels_time_messages_and_show_the_call_that_they_are_in(world, tmp_path, count):
+    file = tmp_path / "trace.json"
+
+    def calls():
+        own = (it for it in tracks(file, tmp_path)[1] if "call" in it)
+        return [it for it in own if it["name"] in ("recv", "all_reduce")]
+
+    @world.ranks(2, name=str(tmp_path))
+    def _(r):
+        x = r.comm.all_reduce(r.array(np.zeros(count, np.float32)))
+        r.comm.send(x, 1) if r.rank == 0 else r.comm.irecv(x, 0).wait()
+        r.sync()
+        while r.rank == 0 and not waiting(tmp_path, "send/recv"):
+            pass
+        r.comm.send(x, 1) if r.rank == 0 else r.comm.recv(x, 0)
+        r.sync()
+        if r.rank == 1:
+            r.comm.all_reduce(x)
+            r.sync()
+            return
+        while not file.exists() or "unfinished" not in calls()[-1] or calls()[-1]["name"] == "recv":
+            command = [sys.executable, "-m", "symwin", "trace", "-o", file, str(os.getpid())]
+            subprocess.run(command, check=True)
+        r.comm.all_reduce(x)
+        r.sync()
+
+    *_, received, last = calls()
+    assert received["call"] == f"recv(count={count}, dtype=float32, peer=0)"
+    assert received["waiting_us"] > 150_000
+    assert (last["number"], last["unfinished"]) == (2, True)

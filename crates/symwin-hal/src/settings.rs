@@ -32,6 +32,7 @@ settings! {
     Reproducible = "SYMWIN_REPRODUCIBLE",
     MaxSms = "SYMWIN_MAX_SMS",
     P2p = "SYMWIN_P2P",
+    Record = "SYMWIN_RECORD",
     Log = "SYMWIN_LOG",
     Cache = "SYMWIN_CACHE",
     CudaLibrary = "SYMWIN_CUDA_LIBRARY",

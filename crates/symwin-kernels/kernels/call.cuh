@@ -3,6 +3,7 @@
 #pragma once
 
 #include "deputy.cuh"
+#include "stamp.cuh"
 
 namespace sw::collective {
 
@@ -50,8 +51,11 @@ class Call {
     u64 before = marks ? arch::load_relaxed(begun) : 0;
     number_ = arch::load_relaxed(&counts_of(launch)[index_]) + 1;
     ok_ = !has_failed();
-    if (marks) arch::store_relaxed(begun, mark_of(number_));
+    if (!marks) return;
+    arch::store_relaxed(begun, mark_of(number_));
     if (before == mark_of(number_)) raise_overlap(launch), ok_ = false;
+    // A call with a gate has begun there.
+    if (index_ == 0 && (part == kGate || !(launch.flags & kGated))) stamp_begin(launch, number_, launch.signature);
   }
 
   // The block whose turn this is.
@@ -71,9 +75,18 @@ class Call {
   // Polls until `arrived()`, which is up to `peer`. Only a wait that is `kEarly` may break off.
   template <bool kEarly = true, class Arrived>
   SW_FN bool wait(u32 peer, Arrived arrived) {
-    Deadline deadline{};
-    for (u32 polls = 1; !arrived() && ok_; ++polls) idle(peer, polls, deadline, kEarly && may_break_);
-    return ok_;
+    return poll<kEarly>(peer, arrived), ok_;
+  }
+
+  // The same for the first sign of a peer in this call. The record counts the time until then as waiting.
+  template <class Arrived>
+  SW_FN bool meet(u32 peer, Arrived arrived) {
+    return note_arrival(poll<true>(peer, arrived)), ok_;
+  }
+
+  // A peer has come after so many polls.
+  SW_FN void note_arrival(u32 polls) const {
+    if (polls > kPromptPolls && index_ == 0) stamp_arrival(launch, number_);
   }
 
   // Comes after the `polls`th poll in a row that `peer` has left unanswered.
@@ -122,7 +135,7 @@ class Call {
       const Header& header = half(launch.rank).headers[index_][peer];
       Notes<Count> notes{};
       Pair signature;
-      wait(peer, [&] {
+      meet(peer, [&] {
         bool noted = true;
         SW_UNROLL for (u32 k = 0; k != Count; ++k) {
           Pair note = arch::load_relaxed(&header.notes[k]);
@@ -179,6 +192,7 @@ class Call {
   // The same, in a block that has just settled.
   SW_FN bool conclude(Block block) {
     count_as_finished(block);
+    if (block.index() == block.size() - 1 && index_ == 0) stamp_end(launch, number_);
     if (launch.flags & kGated && block.index() == 0) arch::add_relaxed(launch.sms_in_use, ~0ull);
     if (!ok_) return clean_up(launch, number_);
     if (is_time_to_scrub(number_) && index_ == 0 && kind_of(launch) == 0) scrub(launch, number_);
@@ -231,6 +245,14 @@ class Call {
   }
 
  private:
+  template <bool kEarly, class Arrived>
+  SW_FN u32 poll(u32 peer, Arrived arrived) {
+    Deadline deadline{};
+    u32 polls = 1;
+    for (; !arrived() && ok_; ++polls) idle(peer, polls, deadline, kEarly && may_break_);
+    return polls;
+  }
+
   // Launches differ in size, so the blocks that run keep the others' counts too.
   SW_FN void count_as_finished(Block block) const {
     SW_NO_UNROLL for (u32 i = index_ + block.index() * arch::block_count(); i < kMaxBlocks;

@@ -13,6 +13,8 @@ constexpr u32 kMaxMessages = 128;
 constexpr u32 kPacketThreads = 1024;
 constexpr u32 kBulkThreads = 512;
 constexpr u32 kMaxDims = 8;
+// The length of each of a rank's three rings of stamps.
+constexpr u32 kStamps = 4096;
 constexpr u64 kPacketBytes = 4 << 20;
 constexpr u64 kStagingBytes = 13 << 20;
 
@@ -94,6 +96,16 @@ struct Status {
   u64 holds, told, hold_ns;
 };
 
+// What the record keeps of one launch. Times are those of the GPU's clock.
+struct Stamp {
+  // The launch's number among those of its kind, and when it began.
+  Pair begun;
+  // Its label and its signature.
+  Pair call;
+  // When the last peer came that it had to wait for.
+  u64 met, ended;
+};
+
 // One allocation of each rank, all mapped at base + rank * stride.
 struct Symmetric {
   char* base;
@@ -159,6 +171,10 @@ struct Launch {
   u32 slice;
   u32 tile;
   Buffer input, output;
+  // The ring for its kind of launch, or null if it is not recorded.
+  Stamp* stamps;
+  // 56 bits that lead the host from a stamp to its own entry for the call.
+  u64 label;
   Place input_place, output_place;
   u64 scale;
   Status* status;
@@ -167,6 +183,10 @@ struct Launch {
   // In a bulk broadcast or reduce: zero, or one more than the root if that leaves all work to the others.
   u32 spared_root;
   Layout input_layout, output_layout;
+};
+
+struct ClockReading {
+  u64* to;
 };
 
 // For the gate before `launch`. It takes `sms` of `budget`.

@@ -10,6 +10,8 @@ pub const MARK_PAGES: usize = 25;
 pub const PACKET_THREADS: usize = 1024;
 pub const BULK_THREADS: usize = 512;
 pub const MAX_DIMS: usize = 8;
+pub const STAMPS: usize = 4096;
+pub const STAMP_RINGS: usize = 3;
 pub const PACK_BYTES: usize = 16;
 pub const PACKET_BYTES: usize = 4 << 20;
 pub const STAGING_BYTES: usize = 13 << 20;
@@ -82,6 +84,24 @@ pub struct Status {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+pub struct Stamp {
+    pub number: u64,
+    pub begun: u64,
+    pub label: u64,
+    pub signature: u64,
+    pub met: u64,
+    pub ended: u64,
+}
+
+impl Stamp {
+    /// Whether a kernel has written its beginning, and all of that.
+    pub fn is_whole(&self) -> bool {
+        self.begun != 0 && (self.label >> 56) as u8 == (self.number / STAMPS as u64) as u8
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Symmetric {
     pub base: u64,
     pub stride: u64,
@@ -127,6 +147,8 @@ pub struct Launch {
     pub tile: u32,
     pub input: Buffer,
     pub output: Buffer,
+    pub stamps: u64,
+    pub label: u64,
     pub input_place: Place,
     pub output_place: Place,
     pub scale: u64,
@@ -228,6 +250,8 @@ pub(crate) fn assertions() -> String {
         ("kMaxBlocks", MAX_BLOCKS),
         ("kPacketThreads", PACKET_THREADS),
         ("kBulkThreads", BULK_THREADS),
+        ("kStamps", STAMPS),
+        ("sizeof(Stamp)", size_of::<Stamp>()),
         ("kPacketBytes", PACKET_BYTES),
         ("kStagingBytes", STAGING_BYTES),
         ("kTimeout", TIMEOUT as usize),

@@ -22,6 +22,7 @@ kernels! {
     Barrier = "barrier",
     Announce = "announce",
     Gate = "gate",
+    ReadClock = "read_clock",
     ReduceOneShot = "reduce_one_shot",
     ReduceTwoShot = "reduce_two_shot",
     ReduceBulk = "reduce_bulk",

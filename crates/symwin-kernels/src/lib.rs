@@ -84,6 +84,7 @@ const SOURCES: &[(&str, &str)] = files!("kernels":
     "one_sided/access.cu",
     "one_sided/inline.cu",
     "packet.cuh",
+    "stamp.cuh",
 );
 
 /// Every file that a [`Program`] may include.

@@ -92,7 +92,7 @@ impl Program {
     pub fn kernels(self) -> &'static [KernelName] {
         use KernelName::*;
         match self {
-            Self::Barrier => &[Barrier, Announce, Gate],
+            Self::Barrier => &[Barrier, Announce, Gate, ReadClock],
             Self::Reduce { .. } => &[ReduceOneShot, ReduceTwoShot, ReduceBulk],
             Self::Move => &[MoveOneShot, MoveBulk],
             Self::UnevenMove => &[MoveUneven],

@@ -14,6 +14,9 @@ SW_KERNEL(barrier, kBulkThreads, Launch, launch) {
   call.finish(block);
 }
 
+// Tells the host the time on this GPU.
+SW_KERNEL(read_clock, kBulkThreads, ClockReading, reading) { arch::store_relaxed(reading.to, arch::clock_ns()); }
+
 // Sends the next call's headers ahead of its kernel, which sends them again. Loading that kernel
 // can wait for the GPU to go idle, and so for a peer that must first learn of a mismatch.
 SW_KERNEL(announce, kBulkThreads, Launch, launch) { Call(launch, Call::kAside).send_headers(Block()); }

@@ -169,6 +169,8 @@ class Transfer {
       for_own([&](u32 m) {
         bool active = is_active(m);
         idle &= !(progress_[m].ready = active && poll(m, true));
+        // A send fills both slots before it needs its peer.
+        if (progress_[m].ready && progress_[m].chunk < (at(m).sends ? 3 : 1) * launch_.tile) call_.note_arrival(waiting.polls);
         if (active && awaited == kMaxRanks && !is_optional(m)) awaited = at(m).peer;
       });
       if (!idle) waiting = {};
@@ -300,7 +302,7 @@ class Transfer {
     if (message.in_packets && block_.index() == block_.size() - 1) {
       Pair *at = &remote.arrived[number % 2], header = split(tag, message.signature);
       if (message.sends) arch::store_relaxed(at, header);
-      else call_.wait(peer, [&] { return has_tag(header = arch::load_relaxed(at), tag); });
+      else call_.meet(peer, [&] { return has_tag(header = arch::load_relaxed(at), tag); });
       call_.expect(peer, joined(header), message.signature);
     }
     if (!message.in_packets && count && buffer.is_whole(first + count - 1)) {

@@ -96,7 +96,7 @@ class Steps {
     SW_NO_UNROLL for (u32 peer = thread_from_last(); peer < slot_.ranks; peer += block.size()) {
       u64 word = 0;
       u32 seat = slot_.seat(peer);
-      if (!is_masked(peer) && call.wait(seat, [&] { return has_arrived(peer, word); }) && compares) {
+      if (!is_masked(peer) && call.meet(seat, [&] { return has_arrived(peer, word); }) && compares) {
         // A rank that has masked this one since the verdict may be anywhere. was_expelled() will tell.
         if (has_expelled(peer)) word = 0;
         else call.expect(seat, (job_.launch.signature & ~kNote) | (word >> 32 & kNote), job_.launch.signature);

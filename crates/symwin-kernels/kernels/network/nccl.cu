@@ -6,6 +6,7 @@
 // Each tells the host how far the rank is, and a thread there aborts NCCL when that takes too long.
 // After a fault a gate holds the stream until then, so NCCL never sends what a failed rank has.
 #include "network/nccl.cuh"
+#include "stamp.cuh"
 
 using namespace sw;
 using namespace sw::collective;
@@ -99,6 +100,7 @@ SW_KERNEL(nccl_begin, kBulkThreads, Step, step) {
     }
   }
   *step.own = record;
+  stamp_begin(launch, step.counts[step.track] + 1, step.label);
   announce(step, step.counts[step.track] + 1);
   // The record alone would let the others pass a barrier.
   hold_after_fault(Thread(), step);
@@ -107,6 +109,7 @@ SW_KERNEL(nccl_begin, kBulkThreads, Step, step) {
 SW_KERNEL(nccl_gate, kBulkThreads, Step, step) {
   arch::await_earlier_kernels();
   Block block;
+  if (step.records && block.index() == 0) stamp_arrival(step.launch, step.counts[step.track]);
   if (step.records) compare_records(block, step);
   compare_notes(block, step);
   hold_after_fault(block, step);
@@ -142,6 +145,7 @@ SW_KERNEL(nccl_end, kBulkThreads, Step, step) {
   if (!ok) output_in(step.launch, {0, step.launch.output.bytes}).poison(block);
   if (block.index() != 0) return;
   u64 number = step.counts[step.track];
+  if (step.is_last) stamp_end(step.launch, number);
   if (!ok) arch::store_relaxed(&progress.spoiled, 1);
   if (step.is_last && step.track == 0 && (ok || !arch::load_relaxed(&progress.first_spoiled))) {
     arch::store_relaxed(ok ? &progress.good : &progress.first_spoiled, number);

@@ -50,7 +50,8 @@ impl Comm {
             _ => calls,
         };
         let record = &self.group.record;
-        let opened = work.entry(calls, number).map(|(entry, bytes)| record.open(entry, bytes));
+        let entry = work.entry(calls, number).filter(|_| record.is_on());
+        let opened = entry.map(|(entry, bytes)| record.open(entry, bytes));
         let _range = nvtx::domain().and_then(|domain| open_range(domain, &work, number));
         let outcome = self.backend.submit(number, work);
         match opened {

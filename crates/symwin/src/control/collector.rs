@@ -20,6 +20,9 @@ fn socket_name(job: &str) -> String {
 
 /// The record for a rank that has just met the others.
 pub(super) fn new_record(limits: &Limits, timing: Timing) -> Result<Record> {
+    if Setting::Record.switch()? == Some(false) {
+        return Record::new(Timing::Off);
+    }
     let connect =
         |job: std::ffi::OsString| UnixSocket::try_connect(&socket_name(&job.to_string_lossy()));
     let Some(socket) = Setting::Job.value().map(connect).transpose()?.flatten() else {
@@ -69,12 +72,17 @@ impl Collector {
 
     pub fn finish(mut self) -> Result<Timeline> {
         self.poll()?;
-        let copy = |(log, record): (Log, Record)| Log {
-            name: record.name(),
-            calls: record.last_calls(usize::MAX),
-            waits: record.last_waits(usize::MAX),
-            copied: Log::clocks(),
-            ..log
+        let copy = |(log, record): (Log, Record)| {
+            let mut log = Log {
+                name: record.name(),
+                calls: record.last_calls(usize::MAX),
+                waits: record.last_waits(usize::MAX),
+                runs: record.last_runs(usize::MAX),
+                copied: Log::clocks(),
+                ..log
+            };
+            log.join_runs();
+            log
         };
         Ok(Timeline::new(self.records.into_iter().map(copy).collect()))
     }

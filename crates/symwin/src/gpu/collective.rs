@@ -58,7 +58,10 @@ impl GpuRank {
         let kernel = self.kernel(current, (program, name), Some(&launch))?;
         let admission =
             self.admission(current, self.topology.needs_gate(call), &mut launch, tiling.blocks)?;
-        let kernel = (kernel, Geometry::new(tiling.blocks as u32, tiling.threads as u32));
+        // The last thread stamps the call. In a warp with no other work, that delays nothing.
+        let spare = if tiling.tile > 0 && launch.stamps != 0 { self.topology.lanes } else { 0 };
+        let threads = (tiling.threads + spare).min(self.topology.threads);
+        let kernel = (kernel, Geometry::new(tiling.blocks as u32, threads as u32));
         let call = Some((number, call));
         // SAFETY: each kernel gets the parameter that it takes, and the views vouch for the buffers.
         unsafe {

@@ -17,7 +17,7 @@ use symwin_hal::gpu::{Allocation, Current, Driver, Event, Gpu, OwnedStream};
 
 use super::modules::Modules;
 use super::watcher::Watcher;
-use crate::base::Result;
+use crate::base::{Result, Stream};
 use crate::control::{CommId, LauncherRank, LocalGroup};
 use crate::memory::Symmetric;
 
@@ -130,16 +130,21 @@ impl GpuContext {
         Ok(count.base as u64)
     }
 
+    /// The stream for short work that the host waits for.
+    pub fn stream(&self, current: &Current) -> Result<Stream> {
+        match self.stream.get() {
+            Some(stream) => Ok(stream.get()),
+            None => OwnedStream::new(current).map(|new| self.stream.get_or_init(|| new).get()),
+        }
+    }
+
     /// Fills new memory with `prefix` and then zeros, and waits for that.
     ///
     /// # Safety
     /// `bytes` from `address` are mapped and unused, and `prefix` is no longer.
     pub unsafe fn initialize(&self, address: u64, bytes: usize, prefix: &[u8]) -> Result<()> {
         let current = &self.gpu.enter_beside_captures()?;
-        let stream = match self.stream.get() {
-            Some(stream) => stream.get(),
-            None => OwnedStream::new(current).map(|new| self.stream.get_or_init(|| new).get())?,
-        };
+        let stream = self.stream(current)?;
         // SAFETY: the caller vouches for the memory, and the work is waited for.
         unsafe {
             current.zero(address, bytes, stream)?;

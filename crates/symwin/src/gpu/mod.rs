@@ -20,6 +20,7 @@ mod queue;
 mod rank;
 mod reduce_norm;
 mod rows;
+mod stamps;
 mod status;
 mod watch;
 mod watcher;

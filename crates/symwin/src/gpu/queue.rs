@@ -48,6 +48,8 @@ pub(crate) struct Queue {
     handover: Event,
     /// The other ranks in this process and on this GPU.
     siblings: Ranks,
+    /// Whether the last kernel went into a graph.
+    pub is_capturing: bool,
     /// Between `fork` and `join`.
     forked: bool,
     /// Whether a call waits for one that was on another stream.
@@ -74,6 +76,7 @@ impl Queue {
         Ok(Self {
             context,
             timeline,
+            is_capturing: false,
             forked: false,
             orders_streams: !config.unordered_streams,
             own: OwnedStream::new(current)?,
@@ -174,11 +177,13 @@ impl Queue {
     ) -> Result<()> {
         let traffic = self.timeline.order_of(traffic);
         let mut stream = self.stream();
+        self.is_capturing = false;
         if self.needs_detour() {
             // On one stream, the second rank's kernel would wait for the first's, which waits for it.
             stream = self.own.get();
             self.hand_over(current, Stream::DEFAULT, stream)?;
         } else if let Some(id) = current.capture_id(stream)? {
+            self.is_capturing = true;
             return self.enqueue_in_capture(traffic, current, id, launch);
         }
         let _admitted = self.context.admit();

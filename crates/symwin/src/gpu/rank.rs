@@ -12,12 +12,14 @@ use super::gate::{Admission, Gate};
 use super::modules::Module;
 use super::profile::{GpuProfile, copy_blocks, has_atomics, link_of, sharing, topology_of};
 use super::queue::{Queue, await_gpu};
+use super::stamps::Stamps;
 use super::status::KernelStatus;
 use super::watch::Watch;
 use crate::base::{Config, Geometry, Result};
 use crate::control::{LocalGroup, Peers};
 use crate::memory::{HandleSource, Windows};
 use crate::plan::{Signature, Topology};
+use crate::trace::Label;
 
 /// Drop it once it [is idle](Self::is_idle). That tells the peers that the rank has left.
 pub(crate) struct GpuRank {
@@ -32,9 +34,11 @@ pub(crate) struct GpuRank {
     pub(super) sm_budget: usize,
     /// The blocks of its last kernel, if the next may start beside them.
     last_blocks: usize,
+    /// None if calls are not recorded.
+    stamps: Option<Arc<Stamps>>,
     pub queue: Queue,
     pub status: Arc<KernelStatus>,
-    /// The parts of every launch that never change.
+    /// What every launch begins with. Only its [label](Self::label) changes.
     pub base: Launch,
     pub windows: Windows,
     /// Those that it has used, which it finds again without a lock.
@@ -65,9 +69,10 @@ impl GpuRank {
             if queue.has_siblings() || config.unordered_messages {
                 context.modules.load(Program::Transfer)?;
             }
-            Ok((queue, context.sms_in_use()?))
+            let stamps = group.record.is_on().then(|| Stamps::new(context, group)).transpose()?;
+            Ok((stamps, queue, context.sms_in_use()?))
         });
-        let (queue, sms_in_use) = peers.confirm(queue)??;
+        let (stamps, queue, sms_in_use) = peers.confirm(queue)??;
 
         let allocator = Allocator { context, group, link };
         let channel_bytes =
@@ -92,6 +97,7 @@ impl GpuRank {
             copy_blocks: copy_blocks(topology),
             sm_budget: context.sm_budget()?,
             last_blocks: 0,
+            stamps,
             queue,
             status,
             base,
@@ -113,6 +119,20 @@ impl GpuRank {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.status.collect_fault().and_then(|()| self.group().check())
+    }
+
+    /// The next launches leave their times under `label`, or leave none.
+    #[inline]
+    pub fn label(&mut self, label: Option<Label>) {
+        let labelled = self.stamps.as_ref().zip(label);
+        (self.base.stamps, self.base.label) =
+            labelled.map_or((0, 0), |(stamps, label)| (stamps.ring(label), label.0));
+    }
+
+    /// The same for the call that is being made.
+    #[inline]
+    pub fn label_call(&mut self) {
+        self.label(self.group().record.label());
     }
 
     /// Queues `kernel` after this rank's earlier ones. A collective has a number and a signature.
@@ -163,7 +183,11 @@ impl GpuRank {
             let overlaps = overlaps || gate.is_some();
             current.launch_remote(kernel, &geometry, &parameters, (stream, overlaps))
         };
-        self.queue.submit(current, &self.status.group, Traffic::Calls, call, launch)
+        self.queue.submit(current, &self.status.group, Traffic::Calls, call, launch)?;
+        if self.queue.is_capturing && self.base.stamps != 0 {
+            self.group().record.note_capture();
+        }
+        Ok(())
     }
 
     /// A kernel of a program, which is loaded on first use. `call` is the collective that needs it.

@@ -12,11 +12,20 @@ pub(super) const HEAD: usize = 0;
 pub(super) const MADE: usize = 3;
 pub(super) const ENDED: usize = 4;
 
+/// The bit of the head for a call that went into a graph.
+pub(super) const CAPTURED: u64 = 1 << 7;
+
 const NO_PEER: u16 = u16::MAX;
 const ALGORITHMS: [Algorithm; 7] = {
     use Algorithm::*;
     [Barrier, OneShot, TwoShot, Direct, CrossMemory, Staged, Nccl]
 };
+
+/// Undoes [`Entry::bits_of`], from the byte that has them.
+#[inline]
+pub(super) fn algorithm_of(code: u8) -> Option<Algorithm> {
+    ALGORITHMS.get(usize::from(code).wrapping_sub(1)).copied()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -36,8 +45,10 @@ pub(crate) struct Entry {
     pub algorithm: Option<Algorithm>,
     /// A message's other end, or the one rank that a wait missed.
     pub peer: Option<usize>,
-    /// The low bits of a message's.
+    /// The low bits of a message's. In a copy of the record, other calls have their place in it here.
     pub ticket: u32,
+    /// Whether it went into a graph, or is a replay of such a call.
+    pub is_captured: bool,
     /// That of the last collective, which may be this one.
     pub number: u64,
     /// Packed.
@@ -45,12 +56,16 @@ pub(crate) struct Entry {
     /// Nanoseconds on the host's clock. Each is zero until it is known.
     pub made: u64,
     pub ended: u64,
+    /// Once it has been joined with its run on a GPU: when its kernel began, and how long that waited
+    /// for peers to come. `ended` is then the kernel's too.
+    pub begun: u64,
+    pub waited: u64,
 }
 
 impl Entry {
     #[inline]
     pub fn new(role: Role, number: u64, signature: u64) -> Self {
-        Self { role, algorithm: None, peer: None, ticket: 0, number, signature, made: 0, ended: 0 }
+        Self { role, peer: None, ..[0, number, signature, 0, 0].into() }
     }
 
     /// The bits of the head that stand for an algorithm.
@@ -97,6 +112,7 @@ impl From<Entry> for [u64; WORDS] {
     #[inline]
     fn from(entry: Entry) -> Self {
         let head = entry.role as u64
+            | if entry.is_captured { CAPTURED } else { 0 }
             | entry.algorithm.map_or(0, Entry::bits_of)
             | u64::from(entry.peer.map_or(NO_PEER, |peer| peer as u16)) << 16
             | u64::from(entry.ticket) << 32;
@@ -109,14 +125,17 @@ impl From<[u64; WORDS]> for Entry {
     fn from([head, number, signature, made, ended]: [u64; WORDS]) -> Self {
         let roles = [Role::Collective, Role::Send, Role::Receive, Role::Apart];
         Self {
-            role: roles.get(usize::from(head as u8)).copied().unwrap_or(Role::Wait),
-            algorithm: ALGORITHMS.get(usize::from((head >> 8) as u8).wrapping_sub(1)).copied(),
+            role: roles.get((head % CAPTURED) as usize).copied().unwrap_or(Role::Wait),
+            algorithm: algorithm_of((head >> 8) as u8),
+            is_captured: head & CAPTURED != 0,
             peer: Some((head >> 16) as u16).filter(|&peer| peer != NO_PEER).map(usize::from),
             ticket: (head >> 32) as u32,
             number,
             signature,
             made,
             ended,
+            begun: 0,
+            waited: 0,
         }
     }
 }

@@ -96,7 +96,7 @@ struct Group {
     config: GroupConfig,
     /// The last collective that is left out.
     skipped: u64,
-    /// The first that cannot have completed, since a rank has not made it, or has made another.
+    /// The first that has not ended on every rank, or for which a rank has made another.
     stuck: u64,
 }
 
@@ -112,6 +112,8 @@ impl Group {
         let lost = logs.iter().filter_map(|log| log.calls.first()).map(before).max();
         let last = logs.iter().map(|log| log.calls.last().map_or(0, |entry| entry.number));
         let made_by_all = last.min().unwrap_or(0);
+        let ended = logs.iter().map(|log| log.collectives().filter(|it| log.has_ended(it)).last());
+        let ended_on_all = ended.map(|last| last.map_or(0, |it| it.number)).min().unwrap_or(0);
         let calls =
             logs.iter().flat_map(|log| log.collectives().map(|it| (it.number, it.signature)));
         let calls = Vec::from_iter(BTreeSet::from_iter(calls));
@@ -119,7 +121,7 @@ impl Group {
         Self {
             config,
             skipped: lost.unwrap_or(0).max(made_by_all.saturating_sub(KEPT) / KEPT * KEPT),
-            stuck: disputed.map_or(made_by_all + 1, |pair| pair[0].0),
+            stuck: disputed.map_or(u64::MAX, |pair| pair[0].0).min(ended_on_all + 1),
         }
     }
 
@@ -139,10 +141,10 @@ impl Group {
             output_sizes: sizes(kind.splits_output()),
             input_dtypes: vec![dtype.to_string()],
             output_dtypes: vec![dtype.to_string()],
-            state: match (log.is_on_gpu, entry.ended != 0 && entry.number < self.stuck) {
-                (true, _) => "scheduled",
-                (false, false) => "started",
-                (false, true) => "completed",
+            state: match entry.number < self.stuck {
+                true => "completed",
+                false if log.is_on_gpu && entry.begun == 0 => "scheduled",
+                false => "started",
             },
             time_created_ns: log.at(entry.made),
             frames: vec![Frame { name: entry.to_string(), filename: "symwin", line: entry.number }],

@@ -3,10 +3,14 @@
 //! A rank is *late* while at least half of the ranks have made a collective that it has not, or while
 //! a peer's kernel waits for it alone. Those times overlap where a host queues calls ahead of its GPU,
 //! so each moment counts once.
+//!
+//! On a GPU a call counts from when its kernel begins. All kernels of a call stop waiting when the last
+//! one begins, so their waits tell the order with no need for a common clock.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::entry::Entry;
 use super::log::Log;
 
 /// With fewer collectives, lateness is mostly that of the start.
@@ -31,15 +35,26 @@ fn duration(nanoseconds: i64) -> Duration {
 
 /// For each collective that all of `logs` have, when each rank made it, from the first to the last.
 pub(super) fn arrivals(logs: &[&Log]) -> BTreeMap<u64, Vec<(i64, usize)>> {
+    let has_run = |call: &Entry| call.begun != 0 && call.ended != 0;
+    let by_kernels = logs.iter().all(|log| log.collectives().any(has_run));
     let mut all = BTreeMap::<_, Vec<_>>::new();
-    for log in logs {
-        for call in log.collectives() {
-            all.entry(call.number).or_default().push((log.at(call.made), log.rank));
+    for &log in logs {
+        for call in log.collectives().filter(|call| !by_kernels || has_run(call)) {
+            all.entry(call.number).or_default().push((log, call));
         }
     }
-    all.retain(|_, times| times.len() == logs.len());
-    all.values_mut().for_each(|times| times.sort_unstable());
-    all
+    all.retain(|_, calls| calls.len() == logs.len());
+    let times = |calls: Vec<(&Log, &Entry)>| {
+        let met = calls.iter().map(|(log, call)| log.at(call.begun + call.waited)).min();
+        let time = |(log, call): &(&Log, &Entry)| match met.filter(|_| by_kernels) {
+            Some(met) => (met.saturating_sub_unsigned(call.waited), log.rank),
+            None => (log.at(call.made), log.rank),
+        };
+        let mut times = Vec::from_iter(calls.iter().map(time));
+        times.sort_unstable();
+        times
+    };
+    all.into_iter().map(|(number, calls)| (number, times(calls))).collect()
 }
 
 impl Lateness {
@@ -93,7 +108,7 @@ impl Lateness {
 
 #[cfg(test)]
 mod tests {
-    use super::super::entry::{Entry, Role};
+    use super::super::entry::Role;
     use super::super::log::tests::log;
     use super::*;
 
@@ -113,6 +128,18 @@ mod tests {
         assert_eq!(Lateness::of(8, &Vec::from_iter(&logs)).stragglers(), [2]);
         let others: Vec<_> = logs.iter().filter(|log| log.rank != 2).collect();
         assert!(Lateness::of(8, &others).stragglers().is_empty());
+    }
+
+    #[test]
+    fn a_slow_gpu_is_late_although_its_host_is_early_and_its_clock_is_wrong() {
+        let mut logs = [log(0, 2, &[20, 21, 22]), log(1, 2, &[10, 11, 12])];
+        for (log, (start, waited)) in logs.iter_mut().zip([(1000, 50), (90_050, 0)]) {
+            for call in &mut log.calls {
+                let begun = start + 200 * call.number;
+                *call = Entry { begun, waited, ended: begun + waited + 5, ..*call };
+            }
+        }
+        assert_eq!(late(&logs), [0, 150]);
     }
 
     #[test]

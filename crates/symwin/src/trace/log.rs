@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, Role};
 use super::record::now;
+use super::run::{Run, join};
 use crate::base::GlobalRank;
 
 /// Nanoseconds by this host's time of day.
@@ -26,6 +27,7 @@ pub(crate) struct Log {
     pub members: Vec<usize>,
     pub calls: Vec<Entry>,
     pub waits: Vec<Entry>,
+    pub runs: Vec<Run>,
     /// When it was copied, by the entries' clock and by the time of day.
     pub copied: (u64, i64),
     /// The asker's times of day between which that was.
@@ -41,6 +43,18 @@ impl Log {
     /// The time of day of an entry's time.
     pub(super) fn at(&self, time: u64) -> i64 {
         self.copied.1.wrapping_add(time.wrapping_sub(self.copied.0) as i64)
+    }
+
+    /// Gives the calls their kernels' numbers and times.
+    pub fn join_runs(&mut self) {
+        if self.is_on_gpu {
+            self.calls = join(&self.calls, &std::mem::take(&mut self.runs));
+        }
+    }
+
+    /// On a GPU, only a kernel can tell.
+    pub(super) fn has_ended(&self, call: &Entry) -> bool {
+        call.ended != 0 && (call.begun != 0 || !self.is_on_gpu)
     }
 
     pub(super) fn collectives(&self) -> impl Iterator<Item = &Entry> {
@@ -83,6 +97,7 @@ pub(super) mod tests {
             members: Vec::new(),
             calls: times.iter().zip(1..).map(call).collect(),
             waits: Vec::new(),
+            runs: Vec::new(),
             copied: (0, 0),
             asked: None,
         }

@@ -1,4 +1,5 @@
-//! A rank's last calls and long waits in one communicator, in two rings that any thread may read.
+//! A rank's last calls and long waits in one communicator, in rings that any thread may read.
+//! On a GPU, a third ring has the runs of its kernels.
 //!
 //! A look at the clock is much of the cost of an entry. So a small call on the CPU is dated once, after
 //! it has sent its data. Its end is read only if it has waited long.
@@ -6,14 +7,17 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, fence};
+use std::sync::{OnceLock, Weak, mpsc};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 use symwin_hal::host::memory::{self, Mapping};
 
 use super::clock::Clock;
-use super::entry::{ENDED, Entry, HEAD, MADE, Role, WORDS};
-use crate::base::Result;
+use super::entry::{CAPTURED, ENDED, Entry, HEAD, MADE, Role, WORDS};
+use super::run::{Label, Run};
+use crate::base::{Result, spawn};
 use crate::plan::{Algorithm, Signature};
 
 /// The entries of the ring of calls, and those while `symwin run` traces the job. Memory is only taken
@@ -24,6 +28,15 @@ const CALLS_FOR_EACH_WAIT: usize = 16;
 const SMALL_BYTES: usize = 4096;
 /// How far back a message is looked for when it completes.
 const MOST_OPEN: u64 = 256;
+
+/// How long anybody waits for a GPU's runs.
+pub(crate) const FETCH_TIME: Duration = Duration::from_millis(400);
+
+/// A rank's GPU, as far as its record knows it.
+pub(crate) trait RunSource: Send + Sync {
+    /// Adds the latest runs to the record. It may stand still for as long as a kernel waits.
+    fn fetch(&self);
+}
 
 type Slot = [AtomicU64; WORDS];
 
@@ -43,14 +56,16 @@ pub(crate) enum Timing {
     Network,
     /// It is only queued, on a GPU.
     Queued,
+    /// Calls are not recorded.
+    Off,
 }
 
 #[repr(C, align(64))]
 struct Header {
-    /// The entries ever written: calls, and waits.
-    counts: [AtomicU64; 2],
+    /// The entries ever written: calls, waits and runs.
+    counts: [AtomicU64; 3],
     /// The communicator's, then zeros.
-    name: [AtomicU8; 240],
+    name: [AtomicU8; 232],
 }
 
 pub(crate) struct Record {
@@ -64,6 +79,7 @@ pub(crate) struct Record {
     is_brief: AtomicBool,
     /// Calls come from the communicator's one thread, and waits from any.
     writes_wait: Mutex<()>,
+    source: OnceLock<Weak<dyn RunSource>>,
 }
 
 struct Ring<'a> {
@@ -79,41 +95,43 @@ impl<'a> Ring<'a> {
     }
 
     #[inline]
-    fn load(&self, index: u64) -> Entry {
-        self.at(index).each_ref().map(|word| word.load(Relaxed)).into()
+    fn load(&self, index: u64) -> [u64; WORDS] {
+        self.at(index).each_ref().map(|word| word.load(Relaxed))
     }
 
     #[inline]
-    fn push(&self, entry: Entry) -> &'a Slot {
+    fn push(&self, entry: impl Into<[u64; WORDS]>) -> &'a Slot {
         let count = self.count.load(Relaxed);
         // Whoever sees a part of this entry also sees the count that makes its slot's old one void.
         fence(Release);
-        let (slot, words) = (self.at(count), <[u64; WORDS]>::from(entry));
+        let (slot, words) = (self.at(count), entry.into());
         slot.iter().zip(words).for_each(|(own, word)| own.store(word, Relaxed));
         self.count.store(count + 1, Release);
         slot
     }
 
-    fn tail(&self, most: usize) -> Vec<Entry> {
+    /// The last entries, each with its index.
+    fn tail<T: From<[u64; WORDS]>>(&self, most: usize) -> impl Iterator<Item = (u64, T)> {
         let end = self.count.load(Acquire);
         let start = end.saturating_sub(most.min(self.slots.len()) as u64);
-        let entries: Vec<_> = (start..end).map(|index| self.load(index)).collect();
+        let entries: Vec<_> = (start..end).map(|index| (index, self.load(index))).collect();
         fence(Acquire);
         let whole = self.count.load(Relaxed).saturating_sub(self.slots.len() as u64 - 1);
         let spoilt = whole.saturating_sub(start) as usize;
-        entries.into_iter().skip(spoilt).filter(|entry| entry.made != 0).collect()
+        let dated = entries.into_iter().skip(spoilt).filter(|(_, words)| words[MADE] != 0);
+        dated.map(|(index, words)| (index, words.into()))
     }
 }
 
 impl Record {
     fn bytes(calls: usize) -> usize {
-        size_of::<Header>() + (calls + calls / CALLS_FOR_EACH_WAIT) * size_of::<Slot>()
+        size_of::<Header>() + (2 * calls + calls / CALLS_FOR_EACH_WAIT) * size_of::<Slot>()
     }
 
     fn in_memory(memory: Mapping, calls: usize, timing: Timing) -> Self {
         let open = AtomicPtr::new(memory.base().wrapping_add(size_of::<Header>()).cast());
-        let (clock, is_brief, writes_wait) = Default::default();
-        Self { memory, calls, timing, clock, open, is_brief, writes_wait }
+        let (clock, is_brief, writes_wait, source) = Default::default();
+        Self { memory, calls, timing, clock, open, is_brief, writes_wait, source }
     }
 
     pub fn new(timing: Timing) -> Result<Self> {
@@ -137,7 +155,7 @@ impl Record {
 
     #[inline]
     fn ring(&self, index: usize, first: usize, length: usize) -> Ring<'_> {
-        // SAFETY: the mapping holds both rings after the header, and they are all atomics.
+        // SAFETY: the mapping holds the rings after the header, and they are all atomics.
         let slots = unsafe {
             let all = self.memory.base().add(size_of::<Header>()).cast::<Slot>();
             std::slice::from_raw_parts(all.add(first), length)
@@ -151,7 +169,22 @@ impl Record {
     }
 
     fn waits(&self) -> Ring<'_> {
-        self.ring(1, self.calls, self.calls / CALLS_FOR_EACH_WAIT)
+        self.ring(1, 2 * self.calls, self.calls / CALLS_FOR_EACH_WAIT)
+    }
+
+    fn runs(&self) -> Ring<'_> {
+        self.ring(2, self.calls, self.calls)
+    }
+
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        self.timing != Timing::Off
+    }
+
+    /// Whether `symwin run` will read it when the job has ended.
+    #[inline]
+    pub fn is_traced(&self) -> bool {
+        self.calls == TRACED_CALLS
     }
 
     /// Begins the entry of a call that has `bytes` for each peer.
@@ -194,6 +227,17 @@ impl Record {
         }
     }
 
+    /// For the kernel of the open entry's call. The calls that start a communicator have no entry.
+    #[inline]
+    pub fn label(&self) -> Option<Label> {
+        let index = self.calls().count.load(Relaxed).checked_sub(1)?;
+        Some(Label::of_call(index, &self.calls().load(index).into()))
+    }
+
+    pub fn note_capture(&self) {
+        self.open_slot()[HEAD].fetch_or(CAPTURED, Relaxed);
+    }
+
     /// The call has waited for longer than a spin, so its end is worth a look at the clock.
     pub fn note_delay(&self) {
         self.date();
@@ -222,7 +266,7 @@ impl Record {
         let calls = self.calls();
         let end = calls.count.load(Relaxed);
         for index in (end.saturating_sub(MOST_OPEN)..end).rev() {
-            let entry = calls.load(index);
+            let entry = Entry::from(calls.load(index));
             if entry.is_message() && entry.ticket == ticket as u32 {
                 let is_last = index + 1 == end;
                 let is_small = || entry.call().map_or(0, Signature::bytes) <= SMALL_BYTES;
@@ -240,11 +284,47 @@ impl Record {
     }
 
     pub fn last_calls(&self, most: usize) -> Vec<Entry> {
-        self.calls().tail(most)
+        let placed = |(index, entry): (u64, Entry)| match entry.is_message() {
+            true => entry,
+            false => Entry { ticket: index as u32, ..entry },
+        };
+        self.calls().tail(most).map(placed).collect()
     }
 
     pub fn last_waits(&self, most: usize) -> Vec<Entry> {
-        self.waits().tail(most)
+        self.waits().tail(most).map(|(_, wait)| wait).collect()
+    }
+
+    pub fn set_source(&self, source: Weak<dyn RunSource>) {
+        self.source.get_or_init(|| source);
+    }
+
+    /// Only its source calls this, from one thread at a time.
+    pub fn add_runs(&self, runs: Vec<Run>) {
+        runs.into_iter().for_each(|run| _ = self.runs().push(run));
+    }
+
+    pub fn last_runs(&self, most: usize) -> Vec<Run> {
+        self.runs().tail(most).map(|(_, run)| run).collect()
+    }
+
+    /// Brings in the latest runs of each of `records`, as far as their GPUs give them in time.
+    pub fn fetch_runs<'a>(records: impl IntoIterator<Item = &'a Self>) {
+        let (busy, all_done) = mpsc::channel::<()>();
+        for source in records.into_iter().filter_map(|record| record.source.get()?.upgrade()) {
+            let busy = busy.clone();
+            // With no thread to be had, the record stays as it is.
+            let _ = spawn("stamps", move || (source.fetch(), drop(source), drop(busy)));
+        }
+        drop(busy);
+        let _ = all_done.recv_timeout(FETCH_TIME);
+    }
+
+    /// Keeps a trace whole if the program ends now.
+    pub fn update_trace(&self) {
+        if self.is_traced() {
+            Self::fetch_runs([self]);
+        }
     }
 
     /// For whoever shares the record. A long name is cut.

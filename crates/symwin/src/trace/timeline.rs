@@ -48,9 +48,10 @@ impl Timeline {
             BTreeMap::from_iter(all.filter_map(|(number, mut times)| Some((number, times.pop()?))))
         };
         let last: BTreeMap<_, _> = groups.iter().map(|(id, logs)| (*id, last_of(logs))).collect();
-        let firsts = self.logs.iter().flat_map(|log| {
-            log.calls.first().into_iter().chain(&log.waits).map(|entry| log.at(entry.made))
-        });
+        let firsts = self
+            .logs
+            .iter()
+            .flat_map(|log| log.calls.iter().chain(&log.waits).map(|entry| log.at(entry.made)));
         let origin = firsts.min().unwrap_or(0);
 
         let (mut separator, mut thread) = ("", 0);
@@ -97,12 +98,18 @@ impl Track<'_> {
     fn arguments(&self, entry: &Entry) -> Value {
         let call = entry.call().map(|_| entry.to_string());
         let number = Some(entry.number).filter(|_| call.is_some() && !entry.is_message());
+        let (ran, microseconds) = (entry.begun != 0, |time: u64| time as f64 / 1e3);
+        let has_ended = ran && entry.ended >= entry.begun + entry.waited;
         let mut all = json!({
             "call": call,
             "number": number,
             "algorithm": entry.algorithm_name(),
             "peer": entry.peer,
             "unfinished": (entry.ended == 0).then_some(true),
+            "replay": entry.is_captured.then_some(true),
+            "queued_us": ran.then(|| microseconds(entry.begun.saturating_sub(entry.made))),
+            "waiting_us": has_ended.then(|| microseconds(entry.waited)),
+            "moving_us": has_ended.then(|| microseconds(entry.ended - entry.begun - entry.waited)),
         });
         all.as_object_mut().into_iter().for_each(|all| all.retain(|_, value| !value.is_null()));
         all
@@ -121,9 +128,11 @@ impl Track<'_> {
         emit(
             json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}),
         )?;
+        let mut reached = i64::MIN;
         for (index, entry) in calls.iter().chain(waits).enumerate() {
             let ended = if entry.ended == 0 { copied.0 } else { entry.ended };
-            let (from, to) = (self.log.at(entry.made), self.log.at(ended.max(entry.made)));
+            let begun = if entry.begun == 0 { entry.made } else { entry.begun };
+            let (mut from, mut to) = (self.log.at(begun), self.log.at(ended.max(begun)));
             if entry.is_message() || entry.role == Role::Wait {
                 let [mut begin, mut end] =
                     [("b", from), ("e", to)].map(|(phase, at)| self.event(phase, entry.name(), at));
@@ -132,14 +141,25 @@ impl Track<'_> {
                 emit(begin).and_then(|()| emit(end))?;
                 continue;
             }
+            // Slices must not overlap, and a GPU's clock is set anew for each copy of its times.
+            if entry.begun != 0 {
+                (from, to) = (from.max(reached), to.max(reached));
+                reached = to;
+            }
             let mut slice = self.slice(entry.name(), from, to);
             slice["args"] = self.arguments(entry);
             emit(slice)?;
-            if let Some(&(arrival, peer)) = last.get(&entry.number)
-                && entry.role == Role::Collective
-                && from < arrival.min(to)
-            {
-                emit(self.slice(&format!("waiting for rank {peer}"), from, arrival.min(to)))?;
+            let last = last.get(&entry.number).filter(|_| entry.role == Role::Collective);
+            let until = match entry.begun {
+                0 => last.map_or(from, |&(arrival, _)| arrival),
+                _ => from.saturating_add_unsigned(entry.waited),
+            };
+            if from < until.min(to) {
+                let name = match last.filter(|(_, peer)| peer != rank) {
+                    Some((_, peer)) => format!("waiting for rank {peer}"),
+                    None => "waiting".into(),
+                };
+                emit(self.slice(&name, from, until.min(to)))?;
             }
         }
         Ok(())

@@ -178,6 +178,8 @@ impl GpuBackend {
         let parameter = (&parameter, call.remote_slot.map(|remote_slot| &remote_slot.mirrors));
         self.queue_experts(current, plan, (kernel, blocks), parameter, numbered)?;
         if call.remote_slot.is_some() && call.sends() {
+            let launch = Launch { stamps: 0, ..parameter.0.launch };
+            let parameter = (&ExpertsLaunch { launch, ..*parameter.0 }, parameter.1);
             self.queue_experts(current, plan, (KernelName::SendRemote, blocks), parameter, None)?;
             call.wake_proxy();
         }

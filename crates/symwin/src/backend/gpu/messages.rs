@@ -16,6 +16,7 @@ use crate::base::{Geometry, Result, Stream, invalid};
 use crate::engine::Message;
 use crate::gpu::{GpuRank, Module, Traffic, misfit, strided_layout};
 use crate::plan::{Kind, Signature, Topology};
+use crate::trace::Label;
 
 #[derive(Default)]
 pub(super) struct GpuMessages {
@@ -24,12 +25,27 @@ pub(super) struct GpuMessages {
     stream: Option<Stream>,
     /// Started ones, in order, until they are waited for or seen to be done.
     open: Vec<abi::Message>,
-    /// The ticket of the first of those that are posted.
+    /// The tickets of the first and the last of those that are posted.
     first_posted: u64,
+    last_posted: u64,
     /// The last that was started in a capture. It stays posted, since a replay would find old marks.
     last_captured: u64,
     progress_thread: Option<ProgressThread>,
     lists: MessageLists,
+}
+
+impl GpuMessages {
+    /// For a launch of `messages`, if it ends any.
+    #[inline]
+    fn label(&self, messages: &[abi::Message]) -> Option<Label> {
+        let tickets = |message: &abi::Message| match message.ticket {
+            0 => (self.first_posted, self.last_posted),
+            ticket => (ticket, ticket),
+        };
+        let mut awaited = messages.iter().filter(|it| it.role == abi::AWAITED).map(tickets);
+        let first = awaited.next()?;
+        Some(Label::of_messages(first.0, awaited.next_back().unwrap_or(first).1))
+    }
 }
 
 /// How long a launch goes on.
@@ -178,6 +194,7 @@ impl GpuBackend {
     ) -> Result<()> {
         let chosen = self.rank.queue.chosen();
         self.rank.queue.set_stream(stream);
+        self.rank.label(self.messages.label(messages));
         let queued = self.rank.check().and_then(|()| self.transfer_kernels(current)).and_then(
             |transfer_kernels| {
                 self.rank.status.refresh_timeout();
@@ -261,6 +278,7 @@ impl GpuBackend {
         if self.messages.posted.is_empty() {
             self.messages.first_posted = ticket;
         }
+        self.messages.last_posted = ticket;
         self.messages.posted.push(described);
         if message.is_started {
             self.note_captured(ticket);

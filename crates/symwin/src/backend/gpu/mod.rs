@@ -99,6 +99,10 @@ impl GpuBackend {
             self.flush(current)?;
         }
         match work {
+            Work::ReduceNorm(_) | Work::Exchange(_) => self.rank.label_call(),
+            _ => self.rank.label(None),
+        }
+        match work {
             Work::Collective(ref collective) => self.collective(current, number, collective),
             Work::ReduceNorm(norm) => self.rank.launch_norm(current, number, norm, false),
             Work::Message(message) => self.post(current, number, message),
@@ -117,6 +121,7 @@ impl GpuBackend {
     ) -> Result<()> {
         let selection = request.select(self.rank.topology, &self.rank.windows);
         self.rank.group().record.note_algorithm(selection.algorithm);
+        self.rank.label_call();
         match &mut self.switch {
             Some(nccl) if selection.algorithm == Algorithm::Nccl => {
                 let rank = self.rank.group().rank;
@@ -157,6 +162,7 @@ impl Backend for GpuBackend {
         let current = &self.rank.gpu.enter_beside_captures()?;
         let (flushed, group) = (self.flush(current), self.rank.group());
         self.rank.queue.drain(current, group).map_err(|error| group.fail(error))?;
+        group.record.update_trace();
         flushed.and(self.rank.status.collect_fault())
     }
 

@@ -53,6 +53,7 @@ impl Snapshot {
             }
         }
         Log::align(&mut logs);
+        logs.iter_mut().for_each(Log::join_runs);
         logs
     }
 

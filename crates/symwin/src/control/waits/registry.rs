@@ -17,7 +17,7 @@ use crate::control::group::{CommId, LocalGroup};
 use crate::control::heartbeat::LastCall;
 use crate::control::launcher::LauncherRank;
 use crate::control::tcp::Connection;
-use crate::trace::{self, Log, Role, history};
+use crate::trace::{self, Log, Record, Role, history};
 
 /// A process has one, with its thread and its socket, for as long as it has a communicator.
 pub(crate) struct Registry {
@@ -215,9 +215,12 @@ impl Registry {
             waits.extend(
                 ongoing.map(|it| it.for_record(group, it.renewed.unwrap_or(Instant::now()))),
             );
-            Log { calls: record.last_calls(most), waits, ..empty }
+            Log { calls: record.last_calls(most), waits, runs: record.last_runs(most), ..empty }
         };
         let logs = groups.iter().filter(|group| wanted.group.is_none_or(|id| id == group.id));
+        if wanted.calls > 0 {
+            Record::fetch_runs(logs.clone().map(|group| &group.record));
+        }
         Report { places: places.into_values().collect(), waits, logs: logs.map(log).collect() }
     }
 

@@ -56,7 +56,13 @@ impl NcclTransport {
         if forks {
             gpu_rank.queue.fork(current)?;
         }
-        let step = self.state.step(CALLS, signature.pack());
+        let mut step = self.state.step(CALLS, signature.pack());
+        gpu_rank.label_call();
+        (step.launch.stamps, step.launch.label) = (gpu_rank.base.stamps, gpu_rank.base.label);
+        // Between hosts, the group's kernels are only steps of the call.
+        if gpu_rank.group().membership.is_some() {
+            gpu_rank.label(None);
+        }
         let (stream, blocks, staged_output) = (Stream::DEFAULT, Vec::new(), None);
         let mut call = NcclCall {
             transport: self,
@@ -139,6 +145,9 @@ impl NcclCall<'_> {
         let step = if writes { with_output(self.step, request.output) } else { self.step };
         let mut steps = self.second_output.into_iter().chain([step]);
         let ended = steps.try_for_each(|step| self.launch(KernelName::NcclEnd, step));
+        if self.gpu_rank.queue.is_capturing {
+            state.group.record.note_capture();
+        }
         moved.and(ended.map_err(|error| state.group.fail(error)))
     }
 

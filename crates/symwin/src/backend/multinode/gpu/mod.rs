@@ -96,6 +96,9 @@ impl MultinodeGpu {
         }
         match work {
             Work::Collective(collective) => {
+                let algorithm =
+                    self.topology.select(collective.signature, Default::default).algorithm;
+                self.group.record.note_algorithm(algorithm);
                 self.call(number, &collective, |position, call| position.run(call))
             }
             Work::ReduceNorm(norm) => {
