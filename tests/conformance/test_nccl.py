@@ -118,6 +118,38 @@ def test_graphs_replay_and_a_mismatch_poisons_all_that_is_queued(world):
 
 
 @across_hosts
+def test_replays_after_a_fault_all_end(world):
+    # The real NCCL has room for 2,048 operations after an abort, and a batch has two for each message.
+    messages, replays = (128, 10) if world.real_gpu else (1, 20)
+
+    @world.ranks(2)
+    def _(r):
+        x, out = r.array(numbers(2000)), r.array(numbers(messages))
+
+        def work():
+            r.comm.all_reduce(x)
+            with r.comm.batch():
+                for i in range(messages):
+                    r.comm.send(x[i : i + 1], 1 - r.rank)
+                    r.comm.recv(out[i : i + 1], 1 - r.rank)
+
+        work()
+        with r.stream.capture() as replay:
+            work()
+        replay()
+        assert_same_bits(out.read(), 4 * numbers(messages))
+        with pytest.raises(symwin.Mismatch):
+            r.comm.all_reduce(x[: 9 + r.rank])
+            r.sync()
+        for _ in range(replays):
+            replay()
+        r.stream.drain()
+        assert is_poisoned(x) and is_poisoned(out)
+        with r.comm.shrink() as comm:
+            assert (comm.all_reduce(x.write(1)).read() == 2).all()
+
+
+@across_hosts
 @pytest.mark.parametrize("count", [10, 400_000])
 def test_a_message_that_would_hang_or_break_nccl_is_a_mismatch(world, count):
     @world.ranks(2)

@@ -50,8 +50,11 @@ struct Event;
 // When an event was reached, or zero.
 using Time = std::shared_ptr<std::atomic<u64>>;
 
+struct HostNode { void (*function)(void*); void* data; };
+
 // The work of each stream of a capture. A point in that is a flag, and each replay has its own. A
-// node is one more than the index of a flag, or for a record of an event, of that record.
+// node is one more than the index of a flag, or for a record of an event, of that record. That of
+// a host function is its address.
 struct Graph {
   struct Record { Event* event; std::set<size_t> after; };
   // What one launch of the graph has: its flags, and the times that it awaits and sets.
@@ -63,6 +66,8 @@ struct Graph {
   size_t flags = 0;
   std::vector<Event*> awaited;
   std::vector<Record> records;
+  std::vector<std::shared_ptr<HostNode>> host_nodes;
+  std::vector<std::shared_ptr<void>> user_objects;
   static inline thread_local Replay* replay;
 
   void run(Replay& own) const {
@@ -493,6 +498,26 @@ int cuGraphAddDependencies(Graph* graph, size_t* from, size_t* to, size_t count)
 int cuGraphRemoveDependencies(Graph* graph, size_t* from, size_t* to, size_t count) {
   if (graph->allocates) return 801;  // CUDA_ERROR_NOT_SUPPORTED
   return count == 1 && graph->records.at(*to - 1).after.erase(*from) ? kOk : kInvalid;
+}
+int cuLaunchHostFunc(Stream* stream, void (*function)(void*), void* data) {
+  auto node = std::make_shared<HostNode>(HostNode{function, data});
+  if (Graph* graph = resolve(stream)->capture) graph->host_nodes.push_back(node);
+  return resolve(stream)->push([=] { node->function(node->data); });
+}
+int cuGraphGetNodes(Graph* graph, size_t* nodes, size_t* count) {
+  size_t hosts = graph->host_nodes.size();
+  if (!nodes) return *count = hosts + graph->flags, kOk;
+  for (size_t i = 0; i < *count; ++i) nodes[i] = i < hosts ? size_t(graph->host_nodes[i].get()) : i - hosts + 1;
+  return kOk;
+}
+int cuGraphNodeGetType(size_t node, int* type) { return *type = node >> 24 ? 3 : 0, kOk; }
+int cuGraphHostNodeGetParams(HostNode* node, HostNode* found) { return *found = *node, kOk; }
+int cuGraphHostNodeSetParams(HostNode* node, HostNode* wanted) { return *node = *wanted, kOk; }
+int cuUserObjectCreate(std::shared_ptr<void>** object, void* data, void (*destroy)(void*), unsigned, unsigned) {
+  return *object = new std::shared_ptr<void>(data, destroy), kOk;
+}
+int cuGraphRetainUserObject(Graph* graph, std::shared_ptr<void>* object, unsigned, unsigned) {
+  return graph->user_objects.push_back(*object), delete object, kOk;
 }
 int cuGraphInstantiateWithFlags(Graph** copy, Graph* graph, u64) { return *copy = new Graph(*graph), kOk; }
 int cuGraphLaunch(Graph* graph, Stream* stream) {

@@ -6,7 +6,8 @@
 // long hangs, and one too short is an asynchronous error. A group takes its operations for each peer
 // in rounds. What a rank has sent is lost when it aborts. Two ranks may not share a GPU of a host.
 // Sums go from the last rank to the first, and round at each step. A captured reduction refuses
-// memory that NCCL would register, and so open to its peers' stores.
+// memory that NCCL would register, and so open to its peers' stores. In a graph, each group has a host
+// function, which waits for ever once a communicator that has failed has been given too many.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -26,7 +27,7 @@
 using namespace sw;
 
 enum Result { kOk, kSystemError = 2, kInvalidArgument = 4, kInvalidUsage, kRemoteError, kInProgress };
-constexpr int kRanks = 16;
+constexpr int kRanks = 16, kProxyOperations = 8;
 constexpr size_t kWidths[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 
 struct Pipe {
@@ -55,7 +56,7 @@ struct Leg {
 struct State {
   Board* board;
   int rank, size, gpu;
-  std::atomic<int> error = kInProgress, running = 0;
+  std::atomic<int> error = kInProgress, running = 0, unserved = 0;
   std::atomic<bool> stop = false;
   std::thread thread;
 
@@ -129,6 +130,17 @@ static F* driver(const char* name) {
   return (F*)dlsym(library, name);
 }
 
+static bool is_capturing(void* stream) {
+  u64 status = 0, id;
+  driver<int(void*, void*, u64*, void*, void*, void*)>("cuStreamGetCaptureInfo_v2")(stream, &status, &id, 0, 0, 0);
+  return status;
+}
+
+static void post_to_proxy(State* state) {
+  if (!state->stop && (state->error == kOk || state->error == kInProgress)) return;
+  for (++state->unserved; state->unserved > kProxyOperations;) sleep(1);
+}
+
 static void run(State& state, const Group& work) {
   if (getenv("MOCK_NCCL_FAILS")) state.error = kSystemError;
   if (work.collective) return work.collective(state);
@@ -157,11 +169,10 @@ static std::vector<char> trade(State& state, const char* from, size_t bytes, siz
 
 static bool would_register(void* at, void* stream) {
   constexpr int kIsLegacy = 10, kPool = 17;
-  u64 is_capturing = 0, id, is_legacy = 1, pool = 0;
-  driver<int(void*, void*, u64*, void*, void*, void*)>("cuStreamGetCaptureInfo_v2")(stream, &is_capturing, &id, 0, 0, 0);
+  u64 is_legacy = 1, pool = 0;
   auto attribute = driver<int(void*, int, void*)>("cuPointerGetAttribute");
   attribute(&is_legacy, kIsLegacy, at), attribute(&pool, kPool, at);
-  return is_capturing && !is_legacy && !pool;
+  return is_capturing(stream) && !is_legacy && !pool;
 }
 
 static int reduce(char* from, char* to, size_t count, int type, int op, bool scatters, Comm* comm, void* stream) {
@@ -234,6 +245,7 @@ int ncclGroupEnd() {
     auto is_connected = [=](const Leg& leg) { return state->pipe(leg).has_writer && state->pipe(leg).has_reader; };
     if (!state->poll([&] { return std::ranges::all_of(work.legs, is_connected) ? 1 : -1; })) return;
     driver<int(u64)>("cuCtxSetCurrent")(state->gpu + 1);
+    if (is_capturing(work.stream)) driver<int(void*, void (*)(State*), State*)>("cuLaunchHostFunc")(work.stream, post_to_proxy, state);
     auto launch = [comm, work] { ++comm->running, run(*comm, work), --comm->running; };
     int failed = driver<int(void*, std::function<void()>)>("mock_launch")(work.stream, launch), busy = kInProgress;
     state->error.compare_exchange_strong(busy, failed ? kSystemError : kOk);

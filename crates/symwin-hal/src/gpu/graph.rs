@@ -32,7 +32,7 @@ impl Current {
     }
 
     /// The graph that `stream` is capturing, and the nodes that its next work would follow.
-    fn capture_end(&self, stream: Stream) -> Result<(Handle, Vec<Handle>)> {
+    pub(super) fn capture_end(&self, stream: Stream) -> Result<(Handle, Vec<Handle>)> {
         let (mut status, mut id, mut graph, mut nodes, mut count) = (0, 0, 0, null(), 0);
         // SAFETY: the outputs are locals, and the list is valid until the stream is next used.
         unsafe {

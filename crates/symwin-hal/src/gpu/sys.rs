@@ -87,7 +87,11 @@ mirror! {
     const CU_EVENT_DISABLE_TIMING: c_uint = 2 => "hipEventDisableTiming";
     const CU_EVENT_INTERPROCESS: c_uint = 4 => "hipEventInterprocess";
     const CU_EVENT_WAIT_EXTERNAL: c_uint = 1 => "hipEventWaitExternal";
+    const CU_GRAPH_NODE_TYPE_HOST: c_int = 3 => "hipGraphNodeTypeHost";
+    const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1 => "hipUserObjectNoDestructorSync";
+    const CU_GRAPH_USER_OBJECT_MOVE: c_uint = 1 => "hipGraphUserObjectMove";
     ---
+    struct CUDA_HOST_NODE_PARAMS => "hipHostNodeParams" { r#fn: usize, userData: usize }
     struct CUuuid => "hipUUID" { bytes: [u8; 16] }
     struct CUmemLocation => "hipMemLocation" { r#type: c_int, id: c_int }
     struct CUmemAccessDesc => "hipMemAccessDesc" { location: CUmemLocation, flags: c_int }
@@ -168,6 +172,12 @@ entry_points! {
         fn cuGraphAddEventRecordNode(*mut Handle, Handle, *const Handle, usize, Handle) -> Code;
         fn cuGraphAddDependencies(Handle, *const Handle, *const Handle, usize) -> Code;
         fn cuGraphRemoveDependencies(Handle, *const Handle, *const Handle, usize) -> Code;
+        fn cuGraphGetNodes(Handle, *mut Handle, *mut usize) -> Code;
+        fn cuGraphNodeGetType(Handle, *mut c_int) -> Code;
+        fn cuGraphHostNodeGetParams(Handle, *mut CUDA_HOST_NODE_PARAMS) -> Code;
+        fn cuGraphHostNodeSetParams(Handle, *const CUDA_HOST_NODE_PARAMS) -> Code;
+        fn cuUserObjectCreate(*mut Handle, *mut c_void, usize, c_uint, c_uint) -> Code;
+        fn cuGraphRetainUserObject(Handle, Handle, c_uint, c_uint) -> Code;
         fn cuGraphInstantiateWithFlags(*mut Handle, Handle, u64) -> Code;
         fn cuGraphLaunch(Handle, Handle) -> Code;
         fn cuGraphDestroy(Handle) -> Code;

@@ -153,11 +153,11 @@ impl NcclCall<'_> {
 
     fn submit(&mut self, operations: &[Operation]) -> Result<()> {
         let state = &self.transport.state;
-        state.is_capturing(self.current, self.stream)?;
+        let subject = Subject::Call(self.number, self.step.label);
         // SAFETY: the communicator is ready between calls, a per-thread stream has been left, and
         // the buffers are the request's, the state's memory or blocks of the pool.
-        unsafe { state.submit(self.current, CALLS, operations, self.stream) };
-        state.await_ready(CALLS, Subject::Call(self.number, self.step.label))?;
+        unsafe { state.submit(self.current, (CALLS, subject), operations, self.stream) }?;
+        state.await_ready(CALLS, subject)?;
         self.enqueue(|_, _| Ok(()))
     }
 
@@ -265,7 +265,7 @@ impl NcclCall<'_> {
     /// buffers of its own, from which a rank takes no more than it has room for.
     pub(super) fn unregistered(&mut self, aligned: bool) -> Result<[u64; 2]> {
         let current = self.current;
-        let in_graph = self.transport.state.is_capturing(current, self.stream)?;
+        let in_graph = current.capture_id(self.stream)?.is_some();
         let is_mapped = |view: &View<'_>| {
             matches!(current.unshareable(view.address as u64), Some(Unshareable::Mapped))
         };

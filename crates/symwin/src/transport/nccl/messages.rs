@@ -84,8 +84,7 @@ impl Lane {
         let operations = operations(step.notes, messages);
         // SAFETY: the lane's last launch has ended, the stream is its own, and whoever posts a
         // message vouches for its buffer.
-        unsafe { state.submit(current, 1 + self.index, &operations, stream) };
-        Ok(())
+        unsafe { state.submit(current, (1 + self.index, Subject::Transfer), &operations, stream) }
     }
 
     /// The second half. It poisons what was to be received if anything has failed.
@@ -208,7 +207,9 @@ impl NcclMessages {
         let (note, me) = (state.note(1 + index, 0), state.group.own_rank());
         let operations = [true, false].map(|sends| note_operation(note, me, sends));
         // SAFETY: the lane is new, and the note is in the state's memory.
-        unsafe { state.submit(current, 1 + index, &operations, stream.get()) };
+        unsafe {
+            state.submit(current, (1 + index, Subject::Creation), &operations, stream.get())
+        }?;
         state.await_ready(1 + index, Subject::Creation)
     }
 
@@ -287,7 +288,7 @@ impl NcclTransport {
 
     /// The lanes leave the rank's stream, with the posted messages.
     pub fn begin_posted(&mut self, gpu_rank: &mut GpuRank, current: &Current) -> Result<Launching> {
-        let in_graph = self.state.is_capturing(current, gpu_rank.queue.stream())?;
+        let in_graph = current.capture_id(gpu_rank.queue.stream())?.is_some();
         let mut launching =
             Launching { by_lane: Default::default(), notes: Default::default(), in_graph };
         for message in std::mem::take(&mut self.messages.posted) {
@@ -310,10 +311,6 @@ impl NcclTransport {
                 .enqueue(current, Traffic::Messages, |stream| lane.fork.record(current, stream))?;
             lane.fork.precede(current, lane.stream.get())?;
             lane.begin(current, lane.posted_step(&launching), messages)?;
-            // NCCL adds to the graph from a thread of its own, and only one thread at a time may.
-            if in_graph {
-                let _ = self.state.await_ready(1 + lane.index, Subject::Transfer);
-            }
         }
         Ok(launching)
     }

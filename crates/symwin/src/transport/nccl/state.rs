@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use symwin_hal::gpu::nccl::{Communicator, Operation};
-use symwin_hal::gpu::{Allocation, Current, Gpu, OwnedStream, Pinned};
+use symwin_hal::gpu::{Allocation, Current, Gpu, GraphSnapshot, OwnedStream, Pinned};
 use symwin_kernels::abi::{self, Launch, MAX_MESSAGES, PACK_BYTES};
 use symwin_kernels::network::{
     Note, NoteStep, Progress, RECORD_BYTES, Rows, Shuffle, Step, TRACKS,
@@ -38,7 +38,7 @@ pub(super) struct NcclState {
     pub group: Arc<LocalGroup>,
     pub gpu: &'static Gpu,
     /// NCCL lets one thread at a time use a communicator. The watchdog takes them to abort them.
-    pub comms: [Mutex<Option<Communicator>>; 1 + LANES],
+    pub comms: [Arc<Mutex<Option<Communicator>>>; 1 + LANES],
     /// The first error that NCCL gave, and when.
     pub first_error: OnceLock<(Error, Instant)>,
     /// For each lane, the last started message that somebody waits for.
@@ -197,20 +197,34 @@ impl NcclState {
 
     /// Hands `operations` to a communicator. What comes of it is for [`await_ready`](Self::await_ready).
     ///
+    /// NCCL gives a graph host functions, which pass work to its proxy thread and wait for room there.
+    /// That thread ends with an error or an abort, so from then on a replay skips them.
+    ///
     /// # Safety
     /// As for [`Communicator::submit`].
     pub unsafe fn submit(
         &self,
         current: &Current,
-        index: usize,
+        (index, subject): (usize, Subject),
         operations: &[Operation],
         stream: Stream,
-    ) {
+    ) -> Result<()> {
+        let graph = GraphSnapshot::take(current, stream)?;
+        self.was_captured.fetch_or(graph.is_some(), Relaxed);
         if let Some(comm) = self.comms[index].lock().as_mut().filter(|_| self.is_well()) {
             // SAFETY: the caller vouches for it.
             let submitted = unsafe { comm.submit(current, operations, stream) };
             self.note_error(submitted);
         }
+        let Some(graph) = graph else { return Ok(()) };
+        // NCCL adds to the graph from a thread of its own, and only one thread at a time may.
+        let _ = self.await_ready(index, subject);
+        let comm = self.comms[index].clone();
+        let has_proxy = move || {
+            comm.try_lock().is_none_or(|mut it| it.as_mut().is_some_and(|it| it.is_ready().is_ok()))
+        };
+        // SAFETY: the caller's capture goes on, and NCCL has finished with it.
+        unsafe { graph.guard_new_host_nodes(current, has_proxy) }
     }
 
     fn is_well(&self) -> bool {
@@ -247,13 +261,6 @@ impl NcclState {
             deadline.pause();
         }
         group.check().and(Err(subject.interrupted()))
-    }
-
-    /// The stream's capture, which it remembers.
-    pub fn is_capturing(&self, current: &Current, stream: Stream) -> Result<bool> {
-        let is_capturing = current.capture_id(stream)?.is_some();
-        self.was_captured.fetch_or(is_capturing, Relaxed);
-        Ok(is_capturing)
     }
 }
 
