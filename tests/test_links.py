@@ -8,6 +8,7 @@ import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import symwin
@@ -26,10 +27,9 @@ SIZE, ROOT = len(GPUS), 1
 # enough for the gate, without which a block sends its first chunk again if a rank is late.
 PART = 1 << 18
 WHOLE = SIZE * PART
-# The cases in which no GPU reads another's memory over PCIe.
-ONLY_WRITE = [
-    (name, "window") for name in ("reduce_scatter", "all_gather", "scatter", "all_to_all")
-]
+CASES = list(itertools.product(COLLECTIVES, ("plain", "window")))
+# The mock's GPUs have this many SMs.
+BLOCKS = 10
 
 
 def shape(name, rank):
@@ -48,42 +48,68 @@ def shape(name, rank):
     }.get(name, (WHOLE, WHOLE, WHOLE))
 
 
-def busiest_link():
-    pairs = itertools.product(GPUS, GPUS)
-    crossed = {pair: cuda.make("mock_take_link", *pair) for pair in pairs}
-    ends = itertools.product(GPUS, (0, 1))
-    return max(sum(n for pair, n in crossed.items() if pair[end] == gpu) for gpu, end in ends)
+class Switch:
+    """A rank on each GPU, of which the first `nvlinked` have NVLink."""
+
+    def __init__(self, pool, nvlinked):
+        os.environ["MOCK_NVLINKED"] = str(nvlinked)
+        self.pool, job = pool, symwin.unique_id()
+
+        def join(rank):
+            r = Rank(symwin.Comm(job, rank, SIZE, device=f"cuda:{GPUS[rank]}", timeout=300))
+            kinds = ("plain", "window")
+            r.buffers = {kind: [r.memory(8 * WHOLE, kind) for _ in range(2)] for kind in kinds}
+            return r
+
+        self.ranks = list(pool.map(join, range(SIZE)))
+
+    def count(self, body):
+        """The bytes that `body(rank)` moves from each GPU to each other, and those that it reads."""
+
+        def play(r):
+            r.use_gpu()
+            body(r)
+            r.sync()
+
+        def take():
+            pairs = itertools.product(GPUS, GPUS)
+            crossed = {pair: cuda.make("mock_take_link", *pair) for pair in pairs}
+            return crossed, cuda.make("mock_take_loaded")
+
+        take()
+        list(self.pool.map(play, self.ranks))
+        return take()
 
 
-def measure(cases, nvlinked):
-    """For each case: the bytes of its busiest link over their bound, and those read from afar."""
-    os.environ["MOCK_NVLINKED"] = str(nvlinked)
-
-    def join(rank):
-        r = Rank(symwin.Comm(job, rank, SIZE, device=f"cuda:{GPUS[rank]}", timeout=300))
-        kinds = ("plain", "window")
-        return r, {kind: [r.memory(8 * WHOLE, kind) for _ in range(2)] for kind in kinds}
-
-    def call(name, kind, member):
-        r, memory = member
-        r.use_gpu()
-        x, out = (
-            buffer.like(lambda raw, count=count: raw.view("float32")[:count])
-            for buffer, count in zip(memory[kind], shape(name, r.rank), strict=False)
-        )
-        has_output = r.rank == ROOT or name not in ("reduce", "gather")
-        perform(r, name, x, out if has_output else None, ROOT, PART)
-        r.sync()
-
-    job, found = symwin.unique_id(), {}
+def on_switch(nvlinked, body):
     with ThreadPoolExecutor(SIZE) as pool:
-        members = list(pool.map(join, range(SIZE)))
-        for name, kind in cases:
-            busiest_link(), cuda.make("mock_take_loaded")
-            list(pool.map(functools.partial(call, name, kind), members))
-            ratio = busiest_link() / (4 * shape(name, 0)[2])
-            found[name, kind] = ratio, cuda.make("mock_take_loaded")
-        list(pool.map(lambda member: member[0].comm.close(), members))
+        switch = Switch(pool, nvlinked)
+        found = body(switch)
+        list(pool.map(lambda r: r.comm.close(), switch.ranks))
+    return found
+
+
+def floats(r, kind, *counts):
+    return [
+        buffer.like(lambda raw, count=count: raw.view("float32")[:count])
+        for buffer, count in zip(r.buffers[kind], counts, strict=False)
+    ]
+
+
+def call(name, kind, r, divisor=1):
+    x, out = floats(r, kind, *(count // divisor for count in shape(name, r.rank)))
+    has_output = r.rank == ROOT or name not in ("reduce", "gather")
+    perform(r, name, x, out if has_output else None, ROOT, PART // divisor)
+
+
+def measure(switch):
+    """For each case: the bytes of its busiest link over their bound, and those read from afar."""
+    found = {}
+    for name, kind in CASES:
+        crossed, loaded = switch.count(functools.partial(call, name, kind))
+        ends = itertools.product(GPUS, (0, 1))
+        busiest = max(sum(n for pair, n in crossed.items() if pair[e] == gpu) for gpu, e in ends)
+        found[name, kind] = busiest / (4 * shape(name, 0)[2]), loaded
     return found
 
 
@@ -92,22 +118,71 @@ def counting():
     library = build_mock("cuda.cpp", "nvrtc.cpp", flags=["-DCOUNT_LINKS"])
     variables = {f"SYMWIN_{name}_LIBRARY": str(library) for name in ("CUDA", "NVRTC", "NVML")}
     workers = Workers(variables | {"SYMWIN_CACHE": f"{library}.cache", "MOCK_GPUS": "9"})
-    yield lambda *arguments: workers.run([functools.partial(measure, *arguments)])[0]
+    yield lambda *arguments: workers.run([functools.partial(on_switch, *arguments)])[0]
     workers.stop()
 
 
 @pytest.fixture(scope="module")
 def on_nvlink(counting):
-    return counting(list(itertools.product(COLLECTIVES, ("plain", "window"))), 9)
+    return counting(9, measure)
 
 
-@pytest.mark.parametrize("kind", ["plain", "window"])
-@pytest.mark.parametrize("name", COLLECTIVES)
-def test_the_busiest_link_is_within_a_tenth_of_its_bound(on_nvlink, name, kind):
+@pytest.fixture(scope="module")
+def on_pcie(counting):
+    return counting(8, measure)
+
+
+@pytest.mark.parametrize(("name", "kind"), CASES)
+def test_the_busiest_link_is_within_a_tenth_of_its_bound(on_nvlink, on_pcie, name, kind):
     assert 0.99 <= on_nvlink[name, kind][0] <= 1.1
+    assert 0.99 <= on_pcie[name, kind][0] <= 1.1
 
 
-def test_with_one_gpu_on_pcie_all_write_where_they_would_read(counting, on_nvlink):
-    assert on_nvlink["all_to_all", "window"][1] and on_nvlink["reduce_scatter", "window"][1]
-    for case, (ratio, loaded) in counting(ONLY_WRITE, 8).items():
-        assert 0.99 <= ratio <= 1.1 and not loaded, case
+def test_with_one_gpu_on_pcie_all_write_where_they_would_read(on_nvlink, on_pcie):
+    assert on_nvlink["all_reduce", "plain"][1] and on_nvlink["all_to_all", "window"][1]
+    assert not [case for case, (_, loaded) in on_pcie.items() if loaded]
+
+
+def short_calls(r):
+    for name, divisor in itertools.product(COLLECTIVES, (128, 8192)):
+        call(name, "window", r, divisor)
+    r.barrier()
+
+
+def norms(r):
+    weight = r.array(np.ones(1024, np.float32))
+    for tokens in (1, 16, 96):
+        x, residual = floats(r, "plain", *[1024 * tokens] * 2)
+        x, residual = (a.like(lambda view: view.reshape(-1, 1024)) for a in (x, residual))
+        r.comm.all_reduce_rms_norm(x, residual, weight, out=x)
+
+
+@pytest.mark.parametrize("body", [short_calls, norms])
+def test_other_calls_read_nothing_over_pcie(counting, body):
+    crossed, loaded = counting(8, lambda switch: switch.count(body))
+    assert sum(crossed.values()) and not loaded
+
+
+@pytest.mark.parametrize("nvlinked", [9, 8], ids=["nvlink", "pcie"])
+def test_one_busy_pair_gets_all_the_blocks_and_their_scratch(counting, nvlinked):
+    def one_pair(r):
+        sends, receives = [0] * SIZE, [0] * SIZE
+        sends[1], receives[0] = WHOLE * (r.rank == 0), WHOLE * (r.rank == 1)
+        x, out = floats(r, "plain", sum(sends), sum(receives))
+        r.comm.all_to_all(x, out, send_counts=sends, recv_counts=receives)
+
+    def all_pairs(r):
+        x, out = floats(r, "plain", WHOLE, WHOLE)
+        r.comm.all_to_all(x, out, send_counts=[PART] * SIZE, recv_counts=[PART] * SIZE)
+
+    def compare(switch):
+        shared = switch.count(all_pairs)[0][4, 5] - 4 * PART
+        for block in range(BLOCKS):
+            cuda.make("mock_take_block", block)
+        alone = switch.count(one_pair)[0][4, 5]
+        return shared, alone, [cuda.make("mock_take_block", block) for block in range(BLOCKS)]
+
+    # What crosses a link beside the data is a flag for each block and round.
+    flags_of_all, flags_of_one, by_block = counting(nvlinked, compare)
+    assert flags_of_one <= 1.1 * flags_of_all
+    assert min(by_block) >= 0.95 * 4 * WHOLE / BLOCKS

@@ -89,6 +89,14 @@ def test_each_kernel_between_processes(world, size):
                 check(rank, *arrays, expected, 0.5, shift * (rank.rank != 1))
 
 
+@pytest.mark.only("mock", "cuda")
+@pytest.mark.only("threads")
+def test_the_kernel_that_only_writes_has_the_same_bits(world):
+    arrays = draw(3, 1500 if world.real_gpu else 90, 2000, np.float32)
+    expected = expect(*arrays, np.float32, 1.0)
+    world.setting(SYMWIN_PCIE="1").run(3, lambda rank: check(rank, *arrays, expected))
+
+
 @pytest.mark.only("hosts")
 def test_several_hosts_have_the_same_bits(world):
     cases = []

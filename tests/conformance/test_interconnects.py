@@ -94,6 +94,30 @@ def test_the_slowest_link_gives_the_row_and_changes_no_bit(world):
     assert joined(3, lambda r: check_all(r, [20_000]), MOCK_NVLINKED="2") == {"pcie"}
 
 
+@pytest.mark.only("threads")
+@pytest.mark.needs_p2p
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_algorithms_that_only_write_have_the_same_bits(world, size):
+    # With so few blocks, the calls take several rounds.
+    @world.setting(SYMWIN_PCIE="1").ranks(size, max_sms=4 if world.real_gpu else 1)
+    def _(r):
+        assert r.comm.interconnect == "pcie"
+        count = 1_200_001 if world.large else 140_001
+        memory = [r.memory(8 * size * count + 1024) for _ in range(2)]
+        for name in COLLECTIVES:
+            check(r, memory, name, count + 7, root=1, in_place=name not in ("uneven", "ring"))
+            check(r, memory, name, count // 3, steps=(1 + r.rank % 2, 2 - r.rank % 2))
+        sends, receives = [9000] * size, [9000 - 8000 * (r.rank == 1)] * size
+        x, (out, untouched) = (
+            r.array(np.ones(sum(sends), np.float32)),
+            r.guarded(np.ones(sum(receives), np.float32)),
+        )
+        with pytest.raises(symwin.Mismatch):
+            r.comm.all_to_all(x, out, send_counts=sends, recv_counts=receives)
+            r.sync()
+        assert untouched()
+
+
 @pytest.mark.only("mock")
 @pytest.mark.only("processes")
 @pytest.mark.one_host

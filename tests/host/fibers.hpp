@@ -16,6 +16,8 @@ class Fibers final : public sw::arch::Scheduler {
 
   // If set, the SMs that are free. Blocks start in order, each once it has one, as on a GPU.
   static inline thread_local std::atomic<int>* free_sms;
+  // The block of the lane that this thread runs.
+  static inline thread_local unsigned running_block;
 
   Fibers(HostKernel kernel, std::vector<Lane>& lanes, const void* parameter)
       : kernel_(kernel), lanes_(lanes), parameter_(parameter), fibers_(lanes.size()),
@@ -97,6 +99,7 @@ class Fibers final : public sw::arch::Scheduler {
   }
 
   void resume(Fiber& fiber) {
+    running_block = lanes_[now_].block;
     fiber.stack ? jump(home_, fiber.place) : start(fiber);
     if (!fiber.ended) return;
     fiber.parked = true, --left_;

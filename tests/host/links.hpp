@@ -9,9 +9,11 @@
 #include <atomic>
 #include <cstdint>
 
+#include "launch.hpp"
+
 namespace links {
 
-constexpr int kPageShift = 12, kMostGpus = 16;
+constexpr int kPageShift = 12, kMostGpus = 16, kMostBlocks = 128;
 
 // For each page of the address space: one more than the GPU whose memory is mapped there, or zero.
 inline uint8_t* const owners = (uint8_t*)mmap(0, 1ull << (47 - kPageShift), PROT_READ | PROT_WRITE,
@@ -20,6 +22,8 @@ inline uint8_t* const owners = (uint8_t*)mmap(0, 1ull << (47 - kPageShift), PROT
 inline std::atomic<uint64_t> bytes[kMostGpus][kMostGpus];
 // Those of them that were read from afar, and not written.
 inline std::atomic<uint64_t> loaded;
+// All of them again, by the block that moved them.
+inline std::atomic<uint64_t> by_block[kMostBlocks];
 // The GPU of the kernel that this thread runs.
 inline thread_local int running;
 
@@ -33,6 +37,7 @@ inline void count(uint64_t address, size_t length, bool is_store) {
   if (owner < 0 || owner == running) return;
   (is_store ? bytes[running][owner] : bytes[owner][running]) += length;
   if (!is_store) loaded += length;
+  by_block[Fibers::running_block % kMostBlocks] += length;
 }
 
 }  // namespace links
@@ -42,6 +47,7 @@ extern "C" {
 // Gives the bytes that have gone from one GPU to another since it was last asked.
 int mock_take_link(uint64_t* bytes, int from, int to) { return *bytes = links::bytes[from][to].exchange(0), 0; }
 int mock_take_loaded(uint64_t* bytes) { return *bytes = links::loaded.exchange(0), 0; }
+int mock_take_block(uint64_t* bytes, int block) { return *bytes = links::by_block[block].exchange(0), 0; }
 
 #define HOOKS(length) \
   void __asan_load##length##_noabort(uint64_t at) { links::count(at, length, false); } \

@@ -33,6 +33,7 @@ settings! {
     MaxSms = "SYMWIN_MAX_SMS",
     P2p = "SYMWIN_P2P",
     Record = "SYMWIN_RECORD",
+    Pcie = "SYMWIN_PCIE",
     Log = "SYMWIN_LOG",
     Cache = "SYMWIN_CACHE",
     CudaLibrary = "SYMWIN_CUDA_LIBRARY",

@@ -154,6 +154,17 @@ struct Run {
 // Scratch is used again and should stay in the cache, where the caller's buffer only passes through.
 enum Way { kToScratch, kFromScratch };
 
+// A warp copies the `packs` of a run from `first` on, or those before its end.
+template <Way kWay>
+SW_FN void copy_piece(Run run, u32 first, u32 packs) {
+  sweep<kCopyDepth, i32>(
+      first + Warp().index(), arch::kLanes, least(first + packs, run.packs),
+      [&](i32 i) { return kWay == kToScratch ? arch::load_once(run.from + i) : arch::load(run.from + i); },
+      [&](i32 i, Pack pack) {
+        kWay == kToScratch ? arch::store(run.to + i, pack) : arch::store_once(run.to + i, pack);
+      });
+}
+
 // Copies `describe(row)` for each of `rows` rows, none longer than `width`, a power of two. A warp
 // takes a piece of one row at a time: short rows are then in flight together, and the table is read
 // once for each piece. `table` is shared memory that no thread has used since the block's last sync.
@@ -163,14 +174,22 @@ SW_FN void copy_runs(Block block, Run* table, u32 rows, u32 width, Describe desc
   block.sync();
   u32 piece = least(width, kCopyDepth * arch::kLanes), warps = block.size() / arch::kLanes;
   SW_NO_UNROLL for (u32 at = block.index() / arch::kLanes * piece; at < rows * width; at += warps * piece) {
-    Run run = table[at >> arch::log2(width)];
-    u32 first = at & (width - 1);
-    sweep<kCopyDepth, i32>(
-        first + Warp().index(), arch::kLanes, least(first + piece, run.packs),
-        [&](i32 i) { return kWay == kToScratch ? arch::load_once(run.from + i) : arch::load(run.from + i); },
-        [&](i32 i, Pack pack) {
-          kWay == kToScratch ? arch::store(run.to + i, pack) : arch::store_once(run.to + i, pack);
-        });
+    copy_piece<kWay>(table[at >> arch::log2(width)], at & (width - 1), piece);
+  }
+}
+
+// The same for rows of any lengths, so that one long row keeps as many warps busy as many short ones.
+template <Way kWay, class Describe>
+SW_FN void copy_uneven_runs(Block block, Run* table, u32 rows, Describe describe) {
+  SW_NO_UNROLL for (u32 row = block.index(); row < rows; row += block.size()) table[row] = describe(row);
+  block.sync();
+  constexpr u32 kPiece = kCopyDepth * arch::kLanes;
+  SW_NO_UNROLL for (u32 row = 0, piece = block.index() / arch::kLanes; row < rows; ++row) {
+    u32 pieces = (table[row].packs + kPiece - 1) / kPiece;
+    SW_NO_UNROLL for (; piece < pieces; piece += block.size() / arch::kLanes) {
+      copy_piece<kWay>(table[row], piece * kPiece, kPiece);
+    }
+    piece -= pieces;
   }
 }
 

@@ -158,6 +158,8 @@ enum Flag : u32 {
   kGated = 256,
   // The next kernel may start only as its blocks end, since the two would pass `max_sms`.
   kExclusive = 512,
+  // No rank reads a peer's memory, so data is staged in the scratch of whoever needs it.
+  kOnlyWrites = 1024,
 };
 
 // The parameter of every kernel. It is read through a cold cache, so what a short call needs
@@ -201,6 +203,9 @@ struct GateLaunch {
 struct UnevenLaunch {
   Launch launch;
   u64 sends[kMaxRanks + 1], receives[kMaxRanks + 1];
+  // The same for the rows that a block stages in this rank's scratch, in packs, and the rounds that they take.
+  u16 rows[kMaxRanks + 1];
+  u32 rounds;
 };
 
 // What a launch owes a message.

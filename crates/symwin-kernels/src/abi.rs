@@ -35,6 +35,7 @@ pub const BACKGROUND: u32 = 64;
 pub const APART: u32 = 128;
 pub const GATED: u32 = 256;
 pub const EXCLUSIVE: u32 = 512;
+pub const ONLY_WRITES: u32 = 1024;
 
 pub const AWAITED: u32 = 0;
 pub const NEEDED: u32 = 1;
@@ -174,6 +175,8 @@ pub struct UnevenLaunch {
     pub launch: Launch,
     pub sends: [u64; MAX_RANKS + 1],
     pub receives: [u64; MAX_RANKS + 1],
+    pub rows: [u16; MAX_RANKS + 1],
+    pub rounds: u32,
 }
 
 #[repr(C)]
@@ -266,6 +269,7 @@ pub(crate) fn assertions() -> String {
         ("kCommon", COMMON as usize),
         ("kForwards", FORWARDS as usize),
         ("kPushes", PUSHES as usize),
+        ("kOnlyWrites", ONLY_WRITES as usize),
         ("kScaleOnDevice", SCALE_ON_DEVICE as usize),
         ("kTransfer", TRANSFER as usize),
         ("kResumes", RESUMES as usize),

@@ -7,17 +7,29 @@ using namespace sw::collective;
 
 namespace {
 
+// Where a block stages a pair's packs among those of its round, and how many.
+struct Row {
+  u16 start, width;
+};
+
+// What a rank tells a peer of the rows in its scratch, when counts are uneven.
+struct Staging {
+  Row row;
+  u32 rounds;
+};
+
 // What the headers of a bulk call say, and room for its copies.
 struct Peers {
   Pack* span[kMaxRanks];
-  u64 longest[kMaxRanks];
+  Staging staging[kMaxRanks];
   Run sends[kMaxRanks], receives[kMaxRanks];
 };
 
 // A span with this many packs for each block keeps the memory busy by itself.
 constexpr u64 kStreamPacks = 4096;
 
-// A chunk is the same `launch.slice` packs of every span, and blocks take chunks in turn.
+// A chunk is one row's width of every span, and blocks take chunks in turn. A sender stages it in its
+// own scratch or, with kOnlyWrites, in the receiver's. With even counts, all rows have `launch.slice`.
 template <class Spans>
 class Bulk {
  public:
@@ -27,26 +39,35 @@ class Bulk {
   SW_FN void take_turn() {
     call_.send_headers(block_, [&](u32 peer) { return notes(peer); });
     // A rank that offers no window knows that the call is staged, and need not wait to begin.
-    bool met = place().word;
+    bool met = place().word || (kUneven && only_writes());
     direct_ = met && meet();
-    bool streams = direct_ && (fans_out() || longest() >= arch::block_count() * (kStreamPacks * sizeof(Pack)));
+    u64 longest = kUneven ? launch_.output.part : launch_.input.part;
+    bool streams = direct_ && (fans_out() || longest >= arch::block_count() * (kStreamPacks * sizeof(Pack)));
     if (streams) stream();
+    // A chunk that is relayed arrives one round later.
+    u32 lag = !kUneven && only_writes() && spares_root();
     for (u32 round = 0; !streams && call_.settle(block_); ++round) {
       if (!direct_ || pushes()) send(round);
       if (round == 0 && !met) meet();
+      if (lag && round) relay(round - 1);
       // Rows alternate. One is filled again after the next barrier, which its reader has passed.
       if (!direct_ && !call_.barrier(block_, round + 1)) break;
-      if (!direct_ || !pushes()) receive(round);
-      if ((round + 1ull) * arch::block_count() * launch_.slice * sizeof(Pack) >= longest()) break;
+      if ((!direct_ || !pushes()) && round >= lag) receive(round - lag);
+      if (is_done_after(round + 1 - lag)) break;
     }
     if (direct_) call_.barrier(block_, 1);
   }
 
  private:
+  static constexpr bool kUneven = Spans::kNotes > 1;
+
   SW_FN bool pushes() const { return launch_.flags & kPushes; }
   SW_FN bool common() const { return launch_.flags & kCommon; }
+  SW_FN bool only_writes() const { return launch_.flags & kOnlyWrites; }
   SW_FN bool fans_out() const { return common() && (pushes() || launch_.flags & kForwards); }
   SW_FN bool spares_root() const { return launch_.spared_root; }
+  // Whether one row serves all of a rank's receivers.
+  SW_FN bool stages_once() const { return common() && (!only_writes() || launch_.flags & kForwards); }
   SW_FN const Place& place() const { return pushes() ? launch_.output_place : launch_.input_place; }
   SW_FN u64 signature_of(Span span) const {
     return launch_.signature | span.bytes >> arch::log2(launch_.input_layout.element_bytes);
@@ -55,7 +76,7 @@ class Bulk {
   SW_FN Notes<Spans::kNotes> notes(u32 peer) const {
     Span span = pushes() ? spans_.from(peer) : spans_.to(peer);
     Notes<Spans::kNotes> notes{{place().word ? place().word + span.start / sizeof(Pack) : 0}};
-    if constexpr (Spans::kNotes > 1) notes.at[1] = signature_of(span), notes.at[2] = launch_.input.part;
+    if constexpr (kUneven) notes.at[1] = signature_of(span), notes.at[2] = bit_cast<u64>(spans_.staging(peer));
     return notes;
   }
 
@@ -64,57 +85,81 @@ class Bulk {
     bool direct = true;
     call_.template check_headers<Spans::kNotes>(block_, [&](u32 peer, Notes<Spans::kNotes> notes) {
       direct &= locate(place(), peer, notes.at[0], peers_.span[peer]);
-      if constexpr (Spans::kNotes > 1) {
+      if constexpr (kUneven) {
         call_.expect(peer, notes.at[1], signature_of(spans_.from(peer)));
-        peers_.longest[peer] = notes.at[2];
+        peers_.staging[peer] = bit_cast<Staging>(notes.at[2]);
       }
     });
     return block_.all(direct && call_.ok());
   }
 
-  SW_FN u64 longest() const {
-    u64 bytes = launch_.input.part;
-    SW_NO_UNROLL for (u32 peer = 0; Spans::kNotes > 1 && peer < launch_.size; ++peer) {
-      if (peers_.longest[peer] > bytes) bytes = peers_.longest[peer];
-    }
-    return bytes;
+  SW_FN bool is_done_after(u32 rounds) const {
+    if constexpr (!kUneven) return u64(rounds) * arch::block_count() * launch_.slice * sizeof(Pack) >= launch_.input.part;
+    bool is_done = true;
+    SW_NO_UNROLL for (u32 peer = 0; peer < launch_.size; ++peer) is_done &= rounds >= peers_.staging[peer].rounds;
+    return is_done;
   }
 
-  SW_FN u64 start(u32 round) const {
-    return (u64(round) * arch::block_count() + call_.index()) * launch_.slice;
+  SW_FN Row row_of(u32 sender, u32 receiver) const {
+    u32 holder = only_writes() ? receiver : sender, other = only_writes() ? sender : receiver;
+    if constexpr (kUneven) return holder == launch_.rank ? spans_.staging(other).row : peers_.staging[holder].row;
+    else return {u16(stages_once() ? 0 : other * launch_.slice), 0};
   }
+  SW_FN u32 width(u32 sender, u32 receiver) const { return kUneven ? row_of(sender, receiver).width : launch_.slice; }
+  SW_FN u64 start(u32 round, u32 width) const { return (u64(round) * arch::block_count() + call_.index()) * width; }
 
   // The `row`th peer of a buffer. With all ranks, each starts at itself, to spread the load.
   SW_FN u32 peer(const Buffer& buffer, u32 row) const {
     return buffer.peers == 1 ? buffer.first_peer : after(launch_.rank, row, launch_.size);
   }
 
-  // Where `sender` stages for `receiver`, in its own scratch. What is common is staged once. A
-  // broadcast's root also uses the next rank's, so that rounds are twice as long and fences fewer. A
-  // root that is spared uses those of the others in turn, and so sends each byte once.
-  SW_FN Pack* staged(u32 sender, u32 receiver, u32 round) const {
-    if (launch_.flags & kForwards && launch_.size > 1) {
-      u32 hops = round % 2;
-      if (spares_root()) {
-        // A block's holder must differ from one round to the next.
-        u32 others = launch_.size - 1, step = arch::block_count() % others;
-        hops = 1 + (call_.index() + round * (step ? step : 1)) % others;
-      }
-      return call_.half(after(sender, hops, launch_.size)).staging + call_.index() * launch_.slice;
+  // The rank in whose scratch a broadcast's root stages. It uses the next rank's as well as its own, so
+  // that rounds are twice as long and fences fewer. A root that is spared uses those of the others in
+  // turn, and so sends each byte once.
+  SW_FN u32 holder(u32 root, u32 round) const {
+    u32 hops = only_writes() ? 1 : round % 2;
+    if (spares_root()) {
+      // A block's holder must differ from one round to the next.
+      u32 others = launch_.size - 1, step = arch::block_count() % others;
+      hops = 1 + (call_.index() + round * (step ? step : 1)) % others;
     }
-    u32 rows = common() ? 1 : launch_.size;
-    u32 row = (call_.index() * 2 + round % 2) * rows + (rows > 1 ? receiver : 0);
-    return call_.half(sender).staging + row * launch_.slice;
+    return after(root, hops, launch_.size);
+  }
+
+  // Where `sender` stages for `receiver`. A relayed chunk keeps its row for three rounds.
+  SW_FN Pack* staged(u32 sender, u32 receiver, u32 round) const {
+    if (!kUneven && launch_.flags & kForwards && launch_.size > 1) {
+      u32 rank = only_writes() && receiver != sender ? receiver : holder(sender, round);
+      return call_.half(rank).staging + (only_writes() ? call_.index() * 3 + round % 3 : call_.index()) * launch_.slice;
+    }
+    u32 area = (call_.index() * 2 + round % 2) * (stages_once() ? 1 : launch_.size) * launch_.slice;
+    return call_.half(only_writes() ? receiver : sender).staging + (area + row_of(sender, receiver).start);
   }
 
   SW_FN Packs input(u32 peer) const { return input_in(launch_, spans_.to(peer)); }
   SW_FN Packs output(u32 peer) const { return output_in(launch_, spans_.from(peer)); }
+  // Uneven spans are whole in every round or in none.
   SW_FN bool is_plain(const Buffer& buffer, u32 round) const {
-    return are_whole(buffer, start(round), launch_.slice);
+    return are_whole(buffer, start(round, launch_.slice), launch_.slice);
   }
   // Whether this rank's own span goes straight from its input to its output.
   SW_FN bool skips_own(u32 round) const {
-    return !direct_ && !common() && is_plain(launch_.input, round) && is_plain(launch_.output, round);
+    return !direct_ && !stages_once() && is_plain(launch_.input, round) && is_plain(launch_.output, round);
+  }
+
+  template <Way kWay, class Describe>
+  SW_FN void copy(Run* table, u32 rows, Describe describe) const {
+    if constexpr (kUneven) copy_uneven_runs<kWay>(block_, table, rows, describe);
+    else copy_runs<kWay>(block_, table, rows, launch_.slice, describe);
+  }
+
+  // Calls `visit(row, column)`, one pack at a time, for rows of `width_of(row)`.
+  template <class Width, class Visit>
+  SW_FN void visit(u32 rows, Width width_of, Visit visit) const {
+    if constexpr (!kUneven) return visit_rows(block_, rows, launch_.slice, visit);
+    SW_NO_UNROLL for (u32 row = 0; row < rows; ++row) {
+      SW_NO_UNROLL for (u32 i = block_.index(); i < width_of(row); i += block_.size()) visit(row, i);
+    }
   }
 
   // Long spans on windows, one after another. What many ranks want is read once and written to
@@ -144,41 +189,55 @@ class Bulk {
     }
   }
 
-  // From the input to this rank's rows or, directly, to the peers' outputs. A rank only offers a
-  // window if all its spans are plain.
+  // From the input to the rows or, directly, to the peers' outputs. A rank only offers a window if
+  // all its spans are plain.
   SW_FN void send(u32 round) const {
     const Buffer& buffer = launch_.input;
-    u32 me = launch_.rank, slice = launch_.slice, rows = common() ? least<u32>(buffer.peers, 1) : buffer.peers;
-    u64 first = start(round);
+    u32 me = launch_.rank, rows = stages_once() ? least<u32>(buffer.peers, 1) : buffer.peers;
+    auto width_of = [&](u32 row) { return width(me, peer(buffer, row)); };
     if (is_plain(buffer, round)) {
-      copy_runs<kToScratch>(block_, peers_.sends, rows, slice, [&](u32 row) {
-        u32 to = peer(buffer, row), packs = to == me && skips_own(round) ? 0 : input(to).count(first, slice);
+      copy<kToScratch>(peers_.sends, rows, [&](u32 row) {
+        u64 first = start(round, width_of(row));
+        u32 to = peer(buffer, row), packs = to == me && skips_own(round) ? 0 : input(to).count(first, width_of(row));
         return Run{input(to).at(first), direct_ ? peers_.span[to] + first : staged(me, to, round), packs};
       });
     } else {
-      visit_rows(block_, rows, slice, [&](u32 row, u32 i) {
+      visit(rows, width_of, [&](u32 row, u32 i) {
+        u64 index = start(round, width_of(row)) + i;
         u32 to = peer(buffer, row);
-        if (first + i < input(to).count()) arch::store(staged(me, to, round) + i, input(to).load(first + i));
+        if (index < input(to).count()) arch::store(staged(me, to, round) + i, input(to).load(index));
       });
     }
   }
 
-  // To the output, from the peers' rows or, directly, from their inputs.
+  // The holder of a broadcast's chunk writes it to the rows of the other receivers.
+  SW_FN void relay(u32 round) const {
+    u32 me = launch_.rank, root = launch_.spared_root - 1, slice = launch_.slice;
+    if (holder(root, round) != me) return;
+    copy_runs<kFromScratch>(block_, peers_.sends, launch_.size - 1, slice, [&](u32 row) {
+      u32 to = after(me, row + 1, launch_.size), packs = to == root ? 0 : output(root).count(start(round, slice), slice);
+      return Run{staged(root, me, round), staged(root, to, round), packs};
+    });
+  }
+
+  // To the output, from the rows or, directly, from the peers' inputs.
   SW_FN void receive(u32 round) const {
     const Buffer& buffer = launch_.output;
-    u32 me = launch_.rank, slice = launch_.slice;
-    u64 first = start(round);
+    u32 me = launch_.rank;
+    auto width_of = [&](u32 row) { return width(peer(buffer, row), me); };
     if (is_plain(buffer, round)) {
-      copy_runs<kFromScratch>(block_, peers_.receives, buffer.peers, slice, [&](u32 row) {
+      copy<kFromScratch>(peers_.receives, buffer.peers, [&](u32 row) {
+        u64 first = start(round, width_of(row));
         u32 from = peer(buffer, row);
         Pack* source = direct_ ? peers_.span[from] + first : staged(from, me, round);
         if (from == me && skips_own(round)) source = input(me).at(first);
-        return Run{source, output(from).at(first), output(from).count(first, slice)};
+        return Run{source, output(from).at(first), output(from).count(first, width_of(row))};
       });
     } else {
-      visit_rows(block_, buffer.peers, slice, [&](u32 row, u32 i) {
+      visit(buffer.peers, width_of, [&](u32 row, u32 i) {
+        u64 index = start(round, width_of(row)) + i;
         u32 from = peer(buffer, row);
-        if (first + i < output(from).count()) output(from).store(first + i, arch::load(staged(from, me, round) + i));
+        if (index < output(from).count()) output(from).store(index, arch::load(staged(from, me, round) + i));
       });
     }
   }
@@ -197,13 +256,16 @@ class Bulk {
 
 namespace {
 
-// Here each header also says what is sent, for the receiver to check, and the sender's longest
-// span, so that all ranks take the same number of rounds.
+// Here each header also says what is sent, for the receiver to check, and how the rank has shared
+// out its scratch. All ranks take as many rounds as the one that needs the most.
 struct Uneven {
   static constexpr u32 kNotes = 3;
   const UnevenLaunch& spans;
   SW_FN Span to(u32 peer) const { return between(spans.sends + peer); }
   SW_FN Span from(u32 peer) const { return between(spans.receives + peer); }
+  SW_FN Staging staging(u32 peer) const {
+    return {{spans.rows[peer], u16(spans.rows[peer + 1] - spans.rows[peer])}, spans.rounds};
+  }
   static SW_FN Span between(const u64* at) { return {at[0], at[1] - at[0]}; }
 };
 

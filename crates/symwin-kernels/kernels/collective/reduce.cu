@@ -146,12 +146,13 @@ SW_FN void reduce_in_windows(Block block, Call& call, const Peers& peers) {
 // On any memory: a pipeline through scratch. A chunk is the same `slice` packs of every span. In
 // round k a block pushes chunk k to the spans' owners, reduces its own part of chunk k - 1, and
 // pulls the results of chunk k - 2. A barrier ends the round, so a row that is written in one round
-// is read in the next and free in the third.
+// is read in the next and free in the third. With kOnlyWrites, an owner also writes its results to
+// the ranks that want them, who then pull from their own scratch.
 class Chunk {
  public:
   SW_FN Chunk(const Call& call, u32 number) : launch_(call.launch), slice_(launch_.slice) {
     start_ = (u64(number) * arch::block_count() + call.index()) * slice_;
-    rows_ = call.half(0).staging + (call.index() * 2 + number % 2) * ((N + 1) * slice_);
+    rows_ = call.half(0).staging + (call.index() * 2 + number % 2) * ((only_writes() ? 2 * N : N + 1) * slice_);
   }
 
   SW_FN void push(Block block, Run* table) const {
@@ -172,7 +173,7 @@ class Chunk {
 
   SW_FN void reduce(Block block, const u64* scales) const {
     u32 me = launch_.rank;
-    Pack* rows = staged(me, 0);
+    Pack *rows = staged(me, 0), *results = result(me, me);
     Pack* own = is_plain(launch_.input) ? input_of(me).at(start_) : rows + me * slice_;
     Pack* output = is_plain(launch_.output) && launch_.output.peers ? output_of(me).at(start_) : nullptr;
     bool keeps = !output || launch_.flags & kForwards;
@@ -180,13 +181,26 @@ class Chunk {
         block.index(), block.size(), input_of(me).count(start_, slice_), scales,
         [&](u32 rank, u32 i) { return rank == me ? arch::load_once(own + i) : arch::load(rows + rank * slice_ + i); },
         [&](u32 i, Pack pack) {
-          if (keeps) arch::store(rows + N * slice_ + i, pack);
+          if (keeps) arch::store(results + i, pack);
           if (output) arch::store_once(output + i, pack);
         });
   }
 
+  SW_FN void forward(Block block, Run* table) const {
+    if (!only_writes() || !(launch_.flags & kForwards)) return;
+    u32 me = launch_.rank;
+    block.sync();
+    copy_runs<kFromScratch>(block, table, N - 1, slice_, [&](u32 hop) {
+      u32 to = after(me, hop + 1, N);
+      // Of two ranks neither is spared, and the root is the one with an output.
+      bool is_root = N > 2 ? to + 1 == launch_.spared_root : !launch_.output.peers;
+      u32 packs = launch_.flags & kCommon || is_root ? input_of(me).count(start_, slice_) : 0;
+      return Run{result(me, me), result(me, to), packs};
+    });
+  }
+
   SW_FN void pull(Block block, Run* table) const {
-    auto row = [&](u32 owner, u32 i) { return staged(owner, N) + i; };
+    auto row = [&](u32 owner, u32 i) { return result(owner, launch_.rank) + i; };
     if (!is_plain(launch_.output)) {
       visit_rows(block, N, slice_, [&](u32 owner, u32 i) {
         Packs output = output_of(owner);
@@ -208,7 +222,12 @@ class Chunk {
   SW_FN Packs input_of(u32 owner) const { return input_for(launch_, share_of(launch_, owner, N)); }
   SW_FN Packs output_of(u32 owner) const { return output_for(launch_, share_of(launch_, owner, N)); }
 
-  // At `owner`, row r comes from rank r, and row N is the result.
+  SW_FN bool only_writes() const { return launch_.flags & kOnlyWrites; }
+
+  // Where `reader` finds what `owner` has reduced.
+  SW_FN Pack* result(u32 owner, u32 reader) const { return only_writes() ? staged(reader, N + owner) : staged(owner, N); }
+
+  // At `owner`, row r comes from rank r, and the rows from N on have results.
   SW_FN Pack* staged(u32 owner, u32 row) const {
     return rows_ + (owner * u32(launch_.scratch.stride / sizeof(Pack)) + row * slice_);
   }
@@ -228,6 +247,7 @@ SW_FN void reduce_through_scratch(Block block, Call& call, Peers& peers, bool me
   SW_NO_UNROLL for (u32 k = 0; k < chunks + 2; ++k) {
     if (k < chunks) Chunk(call, k).push(block, peers.pushes);
     if (k - 1 < chunks) Chunk(call, k - 1).reduce(block, peers.scales);
+    if (k - 1 < chunks) Chunk(call, k - 1).forward(block, peers.pushes);
     if (k - 2 < chunks) Chunk(call, k - 2).pull(block, peers.pulls);
     if (k == 0 && !met) meet(block, call, peers);
     if (!(k < barriers ? call.barrier(block, k + 1) : call.settle(block))) return;

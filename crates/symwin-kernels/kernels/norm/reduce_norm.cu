@@ -140,7 +140,7 @@ class Round {
           [&](u32 i) { return place(item(i)).exists ? reduce(item(i), i) : Pack{}; },
           [&](u32 i, Pack pack) {
             if (!place(item(i)).exists) return;
-            SW_UNROLL_8 for (u32 hop = 0; hop < (form_.packets ? N : 1); ++hop) {
+            SW_UNROLL_8 for (u32 hop = 0; hop < (publishes_to_all() ? N : 1); ++hop) {
               send(after(me_, hop, N), N * slice_ + item(i), pack);
             }
           });
@@ -151,11 +151,14 @@ class Round {
   // The sum over the ranks of an item that exists.
   SW_FN Pack sum(u32 item) {
     if (!form_.two_shot) return reduce(item, item);
-    else if (!form_.packets) return arch::load(staged(owner(item), N * slice_ + item));
+    else if (!form_.packets) return arch::load(staged(publishes_to_all() ? me_ : owner(item), N * slice_ + item));
     else return receive(owner(item), N * slice_ + item);
   }
 
  private:
+  // Otherwise the others read a sum in its owner's scratch.
+  SW_FN bool publishes_to_all() const { return form_.packets || call_.launch.flags & kOnlyWrites; }
+
   // In a two-shot, the ranks take a warp's items in turn.
   static SW_FN u32 owner(u32 item) { return item / arch::kLanes % N; }
   static SW_FN u32 offset(u32 item) { return item / arch::kLanes / N * arch::kLanes + item % arch::kLanes; }

@@ -46,6 +46,7 @@ impl GpuRank {
         let tiling = self.topology.tile(call, selection.algorithm);
         let mut launch = describe(&self.base, request, selection.algorithm, tiling);
         launch.flags |= if self.topology.pushes(call.kind) { abi::PUSHES } else { 0 };
+        launch.flags |= if self.topology.only_writes() { abi::ONLY_WRITES } else { 0 };
         if self.topology.spares_root(call.kind)
             && matches!(name, KernelName::ReduceBulk | KernelName::MoveBulk)
         {
@@ -67,7 +68,12 @@ impl GpuRank {
         unsafe {
             match offsets {
                 Some([sends, receives]) => {
-                    let uneven = UnevenLaunch { launch, sends, receives };
+                    let staged = if self.topology.only_writes() { &receives } else { &sends };
+                    let spans = staged[..=self.topology.ranks].windows(2);
+                    let (rows, rounds) = tiling
+                        .share_rows(&Vec::from_iter(spans.map(|at| (at[1] - at[0]) as usize)));
+                    let uneven =
+                        UnevenLaunch { launch, sends, receives, rows, rounds: rounds as u32 };
                     self.launch_admitted(current, admission, kernel, &uneven, call)
                 }
                 None => self.launch_admitted(current, admission, kernel, &launch, call),

@@ -4,6 +4,7 @@ use std::sync::Once;
 
 use serde::{Deserialize, Serialize};
 use symwin_hal::gpu::{Driver, Gpu, Properties, Vendor, nvml};
+use symwin_hal::settings::Setting;
 use symwin_kernels::abi::MAX_BLOCKS;
 
 use super::context::GpuContext;
@@ -19,6 +20,8 @@ pub(crate) struct GpuProfile {
     pub gpu: Properties,
     pub(super) max_sms: Option<usize>,
     pub(super) sm_budget: usize,
+    /// Whether the user has said that PCIe joins the GPUs.
+    pub(super) is_on_pcie: bool,
 }
 
 impl GpuProfile {
@@ -28,7 +31,8 @@ impl GpuProfile {
         check_architecture(gpu)?;
         check_runtime(Driver::get()?)?;
         let sm_budget = GpuContext::of(gpu).sm_budget()?;
-        Ok(Self { gpu: gpu.properties.clone(), max_sms, sm_budget })
+        let is_on_pcie = Setting::Pcie.switch()?.unwrap_or(false);
+        Ok(Self { gpu: gpu.properties.clone(), max_sms, sm_budget, is_on_pcie })
     }
 }
 
@@ -71,6 +75,8 @@ pub(super) fn link_of(
 ) -> Result<Interconnect> {
     if config.maps_no_gpu && group.size > 1 {
         return Ok(Interconnect::HostMemory);
+    } else if group.size > 1 && gpus.iter().any(|profile| profile.is_on_pcie) {
+        return Ok(Interconnect::Pcie);
     } else if is_one_gpu(gpus) {
         return Ok(Interconnect::OneGpu);
     }
@@ -92,7 +98,7 @@ pub(super) fn topology_of(
     link: Interconnect,
 ) -> Result<Topology> {
     let mut blocks = MAX_BLOCKS;
-    for (rank, GpuProfile { gpu, max_sms, sm_budget }) in gpus.iter().enumerate() {
+    for (rank, GpuProfile { gpu, max_sms, sm_budget, .. }) in gpus.iter().enumerate() {
         // Blocks wait for each other, so those of all ranks on a GPU must fit on it at once.
         let sharers = sharing(gpus, rank).iter().count();
         if sharers > gpu.sms {

@@ -1,7 +1,7 @@
 //! Launching the kernel of `all_reduce_rms_norm`.
 
 use symwin_hal::gpu::Current;
-use symwin_kernels::abi::{Launch, PACK_BYTES};
+use symwin_kernels::abi::{Launch, ONLY_WRITES, PACK_BYTES};
 use symwin_kernels::rows::{Access, NormLaunch};
 use symwin_kernels::{KernelName, Program};
 
@@ -54,6 +54,7 @@ impl GpuRank {
             output,
             token_scales: call.token_scales.as_ref().map(|it| matrix(it, 1, 1)).unwrap_or_default(),
         };
+        norm.launch.flags |= if self.topology.only_writes() { ONLY_WRITES } else { 0 };
         let element = signature.dtype.device_name();
         let name = announce(self.topology, signature, plan.selection(is_usual)).kernel;
         let choice = (Program::ReduceNorm { element, ranks }, name.unwrap_or(KernelName::NormAny));

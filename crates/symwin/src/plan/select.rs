@@ -130,15 +130,19 @@ impl Topology {
             // A direct call begins with no fence, since what earlier kernels wrote in a window is
             // in the L2 where peers look for it. That does not hold for host memory.
             Interconnect::HostMemory => false,
+            // Only a move that pushes reads nothing in its peers' windows.
+            Interconnect::Pcie => self.pushes(call.kind) && output,
             // The root of a direct reduce would read every rank's input.
             _ if call.kind.reduces() && self.spares_root(call.kind) => false,
             _ if self.is_one_kernel() && call.kind.reduces() && call.kind.is_common() => {
                 input && output
             }
-            // A staged reduction writes to its peers the inputs that a direct one reads from them.
-            Interconnect::Pcie if call.kind.reduces() => false,
-            Interconnect::OneGpu | Interconnect::GpuFabric | Interconnect::Pcie => {
-                if self.pushes(call.kind) { output } else { input }
+            Interconnect::OneGpu | Interconnect::GpuFabric => {
+                if self.pushes(call.kind) {
+                    output
+                } else {
+                    input
+                }
             }
             Interconnect::Network => true,
             Interconnect::GpuNetwork(_) => call.kind.has_one_receiver(),
@@ -150,11 +154,16 @@ impl Topology {
         }
     }
 
-    /// Whether a GPU's direct move writes to the outputs, and does not read the inputs. Over PCIe a
-    /// read is a round trip, so there an all-to-all writes too.
+    /// Whether no GPU may read a peer's memory. Over PCIe a read is a round trip, and a write is not.
+    #[inline]
+    pub fn only_writes(self) -> bool {
+        self.link == Interconnect::Pcie
+    }
+
+    /// Whether a GPU's direct move writes to the outputs, and does not read the inputs.
     #[inline]
     pub fn pushes(self, kind: Kind) -> bool {
-        kind.pushes() || self.link == Interconnect::Pcie && kind.exchanges() && !kind.is_uneven()
+        kind.pushes() || self.only_writes() && kind.exchanges() && !kind.is_uneven()
     }
 
     /// Whether the root of a large call leaves all the work to the others. Its links then carry the

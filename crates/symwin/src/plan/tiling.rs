@@ -10,6 +10,7 @@ use super::select::Algorithm;
 use super::signature::Signature;
 use super::spans::Spans;
 use super::topology::{Interconnect, Topology};
+use crate::base::MAX_RANKS;
 
 /// The bytes that a CPU rank can publish in one step.
 pub(crate) const HOST_STEP_BYTES: usize = 256 << 10;
@@ -28,6 +29,24 @@ pub(crate) struct Tiling {
     pub slice: usize,
     /// The columns of the mailbox that a block takes at a time.
     pub tile: usize,
+}
+
+impl Tiling {
+    /// Shares a block's staging among the uneven spans of one rank, by their `bytes`, so that a lone
+    /// busy pair gets all of it. Gives where each row begins, in packs, and the rounds that they take.
+    pub fn share_rows(self, bytes: &[usize]) -> ([u16; MAX_RANKS + 1], usize) {
+        const LINE_PACKS: usize = 128 / PACK_BYTES;
+        let packs = bytes.iter().map(|bytes| bytes.div_ceil(PACK_BYTES));
+        // Each row is rounded up to whole lines.
+        let room = bytes.len() * (self.slice - LINE_PACKS);
+        let rounds = packs.clone().sum::<usize>().div_ceil(self.blocks * room).max(1);
+        let mut starts = [0; _];
+        for (rank, packs) in packs.enumerate() {
+            let width = packs.div_ceil(rounds * self.blocks).next_multiple_of(LINE_PACKS);
+            starts[rank + 1] = starts[rank] + width as u16;
+        }
+        (starts, rounds)
+    }
 }
 
 impl Topology {
@@ -94,7 +113,7 @@ impl Topology {
         let most = self.most_blocks(|half| half >= ENOUGH_BLOCKS && !self.needs_gate(call));
         let blocks = packs.div_ceil(128).min(most);
         // A round stages a slice in each row. They should stay in cache, and must fit the scratch.
-        let rows = if call.kind.moves() && call.kind.is_common() { 1 } else { ranks };
+        let (rows, kept, rounds) = self.staged_rows(call.kind);
         let room = match self.is_one_kernel() {
             false => HOST_STEP_BYTES / 2 / rows,
             true => {
@@ -115,15 +134,28 @@ impl Topology {
                 let resident =
                     self.blocks * if self.link == Interconnect::OneGpu { ranks } else { 1 };
                 let round_bytes = round_bytes << usize::from(resident <= 64);
-                let kept = rows + usize::from(call.kind.reduces());
-                // Two rounds are under way, and those of a broadcast lie in two ranks' scratch.
-                let rounds = if call.kind.broadcasts() && ranks > 1 { 1 } else { 2 };
                 (STAGING_BYTES / (rounds * blocks * kept)).min(round_bytes / rows)
             }
         };
         let slice =
             packs.div_ceil(blocks).next_power_of_two().min(1 << (room / PACK_BYTES).ilog2());
         Tiling { blocks, threads: self.threads.min(BULK_THREADS), slice, tile: 0 }
+    }
+
+    /// The rows that a block stages in a round, those with the results too, and the rounds for which
+    /// a rank's scratch needs room.
+    fn staged_rows(self, kind: Kind) -> (usize, usize, usize) {
+        let only_writes = self.only_writes();
+        let is_staged_once = kind.broadcasts() || kind.moves() && kind.is_common() && !only_writes;
+        let rows = if is_staged_once { 1 } else { self.ranks };
+        let results = usize::from(kind.reduces()) * if only_writes { self.ranks } else { 1 };
+        // Two rounds are under way. Those of a broadcast lie in two ranks' scratch, or are relayed.
+        let rounds = match kind.broadcasts() && self.ranks > 1 {
+            true if only_writes => 3,
+            true => 1,
+            false => 2,
+        };
+        (rows, rows + results, rounds)
     }
 
     /// The packs of a slot for messages.
@@ -182,8 +214,7 @@ mod tests {
             let algorithm = topology.select(call, Default::default).algorithm;
             let plan = topology.tile(call, algorithm);
             let slice_bytes = plan.slice * PACK_BYTES;
-            let rows = if kind.moves() && kind.is_common() { 1 } else { ranks + usize::from(kind.reduces()) };
-            let rounds = if kind.broadcasts() && ranks > 1 { 1 } else { 2 };
+            let (_, rows, rounds) = topology.staged_rows(kind);
             prop_assert!((1..=topology.blocks).contains(&plan.blocks) && plan.threads <= topology.threads);
             prop_assert!(ranks * plan.tile <= PACKET_THREADS || kind.broadcasts());
             prop_assert!(match (link, algorithm) {
@@ -197,6 +228,14 @@ mod tests {
             }, "{:?}", plan);
             if (kind, algorithm) == (Kind::AllReduce, Algorithm::Staged) {
                 prop_assert!(topology.cost(call).1 <= 2 * (ranks - 1) * (count / ranks + 128));
+            }
+            if kind.is_uneven() && topology.is_one_kernel() {
+                let bytes = Vec::from_iter((0..ranks).map(|rank| count >> (rank * count % 41)));
+                let (starts, rounds) = plan.share_rows(&bytes);
+                prop_assert!(usize::from(starts[ranks]) <= ranks * plan.slice);
+                for (row, bytes) in starts.windows(2).zip(bytes) {
+                    prop_assert!(rounds * plan.blocks * usize::from(row[1] - row[0]) * PACK_BYTES >= bytes);
+                }
             }
             let (chunk, in_packets) = topology.message_chunk(count);
             let room = topology.message_slot() / if in_packets { PACKET_SLOT_DIVISOR } else { 1 };
