@@ -27,6 +27,7 @@ static rows::Matrix matrix(void* data,
 static ExpertsLaunch describe(u32 rank) {
   ExpertsLaunch job{};
   job.launch.scratch = {(char*)scratch, sizeof *scratch}, job.launch.status = &status[rank];
+  job.launch.state = &scratch[rank].state;
   job.launch.rank = rank, job.launch.size = N;
   job.slot = job.masks = {(char*)slots, sizeof slots[0]};
   for (u32 i = 0; i < kArrays; ++i) ((u64*)&job.map)[i] = (1 + i) * kArrayBytes;

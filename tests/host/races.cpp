@@ -71,6 +71,7 @@ static void run_rank(u32 rank) {
 
     Launch launch{};
     launch.scratch = {(char*)scratch, sizeof(Scratch)}, launch.status = &status[rank];
+    launch.state = &scratch[rank].state;
     launch.rank = rank, launch.size = N, launch.signature = count, launch.slice = 16, launch.tile = 32;
     launch.input_layout.element_bytes = launch.output_layout.element_bytes = 4;
     auto place = [&](i32* data) {
@@ -117,7 +118,7 @@ int main() {
   memset(scratch, 0, N * sizeof(Scratch));
   std::vector<std::thread> ranks;
   for (u32 rank = 0; rank < N; ++rank) {
-    for (u64& calls : scratch[rank].calls) calls = (1ull << 31) - kRounds / 2;
+    for (u64& calls : scratch[rank].state.calls) calls = (1ull << 31) - kRounds / 2;
     for (u32 i = 0; i < N * kBlocks; ++i) {
       Channel& channel = *(Channel*)&channels[rank][i * kChannelBytes];
       channel.sent = channel.received = channel.taken = (1ull << 31) - 50;

@@ -47,7 +47,7 @@ class Call {
       : launch(launch), index_(arch::block_index()), may_break_(part == kInTurns) {
     arch::await_earlier_kernels();
     bool marks = part != kAside && Block().index() == Block().size() - 1;
-    u64* begun = &scratch_of(launch, launch.rank).begun[part == kGate ? 3 : kind_of(launch)][index_];
+    u64* begun = &launch.state->begun[part == kGate ? 3 : kind_of(launch)][index_];
     u64 before = marks ? arch::load_relaxed(begun) : 0;
     number_ = arch::load_relaxed(&counts_of(launch)[index_]) + 1;
     ok_ = !has_failed();
@@ -56,6 +56,7 @@ class Call {
     if (before == mark_of(number_)) raise_overlap(launch), ok_ = false;
     // A call with a gate has begun there.
     if (index_ == 0 && (part == kGate || !(launch.flags & kGated))) stamp_begin(launch, number_, launch.signature);
+    if (import_peer_fault(launch)) ok_ = false;
   }
 
   // The block whose turn this is.
@@ -63,7 +64,7 @@ class Call {
 
   // Whether any thread has met a fault.
   SW_FN bool has_failed() const {
-    Pair fault = arch::load_relaxed(&scratch_of(launch, launch.rank).fault);
+    Pair fault = arch::load_relaxed(&launch.state->fault);
     return fault.first | fault.second;
   }
 

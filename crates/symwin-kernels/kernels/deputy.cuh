@@ -17,7 +17,7 @@ namespace sw::collective {
 SW_FN u64 mark_of(u64 call) { return call | 1ull << 63; }
 
 SW_FN Delegation& delegation_of(const Launch& launch) {
-  return scratch_of(launch, launch.rank).delegations[launch.flags & kTransfer ? 1 : 0];
+  return launch.state->delegations[launch.flags & kTransfer ? 1 : 0];
 }
 
 enum class Choice { kTryAgain, kDeputize, kDelegate };
@@ -43,10 +43,9 @@ SW_COLD Choice choose_after_break(const Launch& launch, u64 call) {
 // does that or finishes, since its own waits are bounded.
 SW_COLD u32 next_delegated(const Launch& launch, u64 call, u32 index) {
   Block block;
-  Scratch& scratch = scratch_of(launch, launch.rank);
   while (++index < arch::block_count()) {
     bool is_left = false;
-    while (block.index() == 0 && !arch::load_relaxed(&scratch.overlapped) &&
+    while (block.index() == 0 && !arch::load_relaxed(&launch.state->overlapped) &&
            arch::load_relaxed(&counts_of(launch)[index]) != call &&
            !(is_left = arch::load_acquire(&delegation_of(launch).delegated[index]) == mark_of(call))) {
       arch::relax();
@@ -64,7 +63,7 @@ SW_COLD u32 next_in_rotation(const Launch& launch, u64 call, u32 index) {
     index = (index + 1) % arch::block_count();
     if (!block.all(!leads || arch::load_acquire(&delegation_of(launch).delegated[index]) != mark_of(call))) return index;
     bool has_finished = !leads || index == arch::block_index() || arch::load_relaxed(&counts_of(launch)[index]) == call ||
-                        arch::load_relaxed(&scratch_of(launch, launch.rank).overlapped);
+                        arch::load_relaxed(&launch.state->overlapped);
     if (block.all(has_finished)) ++finished;
     else finished = 0, arch::relax();
   }

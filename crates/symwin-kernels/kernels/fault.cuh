@@ -24,7 +24,14 @@ SW_FN u32 kind_of(const Launch& launch) { return launch.flags & kApart ? 2 : lau
 
 // Each block's count of finished launches of this one's kind.
 SW_FN u64* counts_of(const Launch& launch) {
-  return scratch_of(launch, launch.rank).calls + kind_of(launch) * kMaxBlocks;
+  return launch.state->calls + kind_of(launch) * kMaxBlocks;
+}
+
+// Brings a peer's fault into a state that lies apart from the scratch, and tells whether there was one.
+SW_FN bool import_peer_fault(const Launch& launch) {
+  Scratch& scratch = scratch_of(launch, launch.rank);
+  if (launch.state == &scratch.state || !arch::load_relaxed(&scratch.peer_faults[arch::block_index()].word)) return false;
+  return arch::store_relaxed(&launch.state->fault.second, kPeerFailed), true;
 }
 
 // A tag marks the words of one call or chunk. It is never zero, which is what cleared scratch holds.
@@ -58,7 +65,7 @@ SW_FN void write_report(const Launch& launch, u64 call, Report& report, u64 reas
 }
 
 SW_FN void raise(const Launch& launch, Reason reason, u32 awaited) {
-  arch::store_if_zero(&scratch_of(launch, launch.rank).fault.first, reason | awaited << 8);
+  arch::store_if_zero(&launch.state->fault.first, reason | awaited << 8);
 }
 
 // `peer` sent something other than what this rank expected of it.
@@ -70,7 +77,7 @@ SW_COLD void dispute(const Launch& launch, u32 peer, u64 sent, u64 expected) {
 
 // Another launch of this rank is under way.
 SW_FN void raise_overlap(const Launch& launch) {
-  arch::store_relaxed(&scratch_of(launch, launch.rank).overlapped, 1);
+  arch::store_relaxed(&launch.state->overlapped, 1);
   raise(launch, kOverlap, launch.rank);
 }
 
@@ -96,7 +103,8 @@ SW_COLD Deadline review(const Launch& launch, u64 call, u32 peer, Deadline deadl
       !arch::load_relaxed(&status.stall.reason)) {
     write_report(launch, call, status.stall, kTimeout, peer);
   }
-  Pair fault = arch::load_relaxed(&scratch_of(launch, launch.rank).fault);
+  import_peer_fault(launch);
+  Pair fault = arch::load_relaxed(&launch.state->fault);
   bool breaks = may_break && waited >= kPatienceNs && !(launch.flags & kGated) && arch::block_count() > 1;
   deadline.over = fault.first || fault.second || breaks;
   return deadline;
@@ -114,7 +122,7 @@ SW_COLD void hold_until_told(Status& status) {
 // Waits until the other blocks of this launch are done. Their own waits are bounded, so this is,
 // unless launches have overlapped and spoiled each other's counts.
 SW_FN void await_other_blocks(Block block, const Launch& launch, u64 call) {
-  const u64* overlapped = &scratch_of(launch, launch.rank).overlapped;
+  const u64* overlapped = &launch.state->overlapped;
   SW_NO_UNROLL for (u32 other = block.index(); other < arch::block_count(); other += block.size()) {
     while (arch::load_acquire(&counts_of(launch)[other]) != call && !arch::load_relaxed(overlapped)) arch::relax();
   }
@@ -141,18 +149,20 @@ SW_FN void await_writing_peers(Block block, const Launch& launch, u64 call) {
 // the one block that cleans up, when nothing else will write the output.
 SW_COLD bool clean_up(const Launch& launch, u64 call) {
   Block block;
-  Scratch& scratch = scratch_of(launch, launch.rank);
+  State& state = *launch.state;
   // Launches that overlap have the same number, and each has an output to poison.
   u64 name = 4 * (call + (u64(launch.output.data) << 8)) + kind_of(launch) + 1;
-  if (!block.all(block.index() != 0 || arch::exchange(&scratch.cleaner, name) != name)) return false;
+  if (!block.all(block.index() != 0 || arch::exchange(&state.cleaner, name) != name)) return false;
 
   bool first = block.all(block.index() != 0 || !arch::load_relaxed(&launch.status->fault.reason));
   // A collective and a launch of messages may fail side by side.
-  if (first && block.index() == 0 && !arch::exchange(&scratch.reported, 1)) {
-    u64 own = arch::load_acquire(&scratch.fault.first);
+  if (first && block.index() == 0 && !arch::exchange(&state.reported, 1)) {
+    u64 own = arch::load_acquire(&state.fault.first);
     write_report(launch, call, launch.status->fault, own ? own & 0xff : u64(kPeerFailed), own >> 8);
     SW_NO_UNROLL for (u32 peer = 0; peer < launch.size; ++peer) {
-      arch::store_relaxed(&scratch_of(launch, peer).fault.second, kPeerFailed);
+      Scratch& scratch = scratch_of(launch, peer);
+      arch::store_relaxed(&scratch.state.fault.second, kPeerFailed);
+      SW_NO_UNROLL for (u32 i = 0; i < kMaxBlocks; ++i) arch::store_relaxed(&scratch.peer_faults[i].word, kPeerFailed);
     }
   }
   await_other_blocks(block, launch, call);

@@ -40,8 +40,9 @@ struct Delegation {
   u64 deputy, delegated[kMaxBlocks];
 };
 
-// A rank's scratch, which all its peers map.
-struct Scratch {
+// What a rank's kernels keep for themselves. Every warp reads some of it, and reads of one line of host
+// memory take turns. So where the scratch is there, this lies apart from it, in the GPU's memory.
+struct State {
   // The collectives finished so far, once for each block. In device memory, so that graphs replay.
   u64 calls[kMaxBlocks];
   // The same for launches that send and receive, which ranks do not make in step.
@@ -64,6 +65,13 @@ struct Scratch {
   Delegation delegations[2];
   // How far each block that has left its messages to the deputy had come with each.
   Pair handed_over[kMaxBlocks][kMaxMessages];
+};
+
+// A rank's scratch, which all its peers map.
+struct Scratch {
+  State state;
+  // For a state that lies apart, each block's copy of the fault word that peers set.
+  struct alignas(128) { u64 word; } peer_faults[kMaxBlocks];
   alignas(4096) Half halves[2];
 };
 
@@ -166,6 +174,7 @@ enum Flag : u32 {
 // comes first.
 struct Launch {
   Symmetric scratch;
+  State* state;
   u16 rank, size;
   u32 flags;
   u64 signature;

@@ -16,6 +16,7 @@ pub const PACK_BYTES: usize = 16;
 pub const PACKET_BYTES: usize = 4 << 20;
 pub const STAGING_BYTES: usize = 13 << 20;
 /// Room for a rank's `Scratch`, which begins with `MAX_BLOCKS` counts of finished calls.
+pub const STATE_BYTES: usize = 512 << 10;
 pub const SCRATCH_BYTES: usize = 2 * (PACKET_BYTES + STAGING_BYTES) + (2 << 20);
 
 pub const TIMEOUT: u64 = 1;
@@ -140,6 +141,7 @@ pub struct Place {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Launch {
     pub scratch: Symmetric,
+    pub state: u64,
     pub rank: u16,
     pub size: u16,
     pub flags: u32,
@@ -286,7 +288,8 @@ pub(crate) fn assertions() -> String {
         ("sizeof(Buffer)", size_of::<Buffer>()),
         ("sizeof(Launch)", size_of::<Launch>()),
     ];
-    format!("{}static_assert(sizeof(Scratch) <= {SCRATCH_BYTES});\n", assert_equal(&equal))
+    let fit = format!("sizeof(State) <= {STATE_BYTES} && sizeof(Scratch) <= {SCRATCH_BYTES}");
+    format!("{}static_assert({fit});\n", assert_equal(&equal))
 }
 
 /// C++ that fails to compile unless each expression has its value.

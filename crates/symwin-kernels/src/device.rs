@@ -79,7 +79,7 @@ pub struct Peer {
 pub struct OneSided {
     pub window: Handle,
     pub signal: Handle,
-    pub scratch: u64,
+    pub state: u64,
     pub status: u64,
     pub amount: u64,
     pub peer: u32,
@@ -99,7 +99,7 @@ pub enum Operation {
     Reset,
 }
 
-/// Where a rank's two fault words are in its scratch.
+/// Where a rank's two fault words are in its state.
 pub const ALARM_OFFSET: usize = 3 * crate::abi::MAX_BLOCKS * size_of::<u64>();
 
 /// It fails to compile unless the device's layout is this one.
@@ -128,7 +128,7 @@ pub(crate) fn source() -> String {
         ("sizeof(OneSided)", size_of::<OneSided>()),
     ];
     // NVRTC has no offsetof, so the other compilers check this one.
-    let alarm = crate::abi::assert_equal(&[("__builtin_offsetof(Scratch, fault)", ALARM_OFFSET)]);
+    let alarm = crate::abi::assert_equal(&[("__builtin_offsetof(State, fault)", ALARM_OFFSET)]);
     let checks = crate::abi::assert_equal(&equal);
     let program = "#define SYMWIN_ONE_HOST\n#include \"one_sided/access.cu\"\n";
     format!("{program}{checks}#ifndef __CUDACC_RTC__\n{alarm}#endif\n")

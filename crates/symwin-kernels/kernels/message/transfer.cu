@@ -192,7 +192,7 @@ class Transfer {
     return block_.all(is_out);
   }
 
-  SW_FN Pair* handed_over() const { return scratch_of(launch_, launch_.rank).handed_over[call_.index()]; }
+  SW_FN Pair* handed_over() const { return launch_.state->handed_over[call_.index()]; }
 
   SW_FN void hand_over() {
     for_own([&](u32 m) { arch::store_relaxed(handed_over() + m, Pair{progress_[m].chunk, kHasList ? progress_[m].index : m}); });

@@ -16,7 +16,7 @@ namespace {
 // The longest that a gate holds. Only a host that has stopped lets it come to that.
 constexpr u64 kHoldNs = 60'000'000'000;
 
-SW_FN Pair* fault_of(const Step& step) { return &scratch_of(step.launch, step.launch.rank).fault; }
+SW_FN Pair* fault_of(const Step& step) { return &step.launch.state->fault; }
 
 SW_FN bool has_failed(const Step& step) {
   Pair fault = arch::load_relaxed(fault_of(step));

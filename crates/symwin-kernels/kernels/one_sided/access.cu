@@ -12,7 +12,7 @@ using namespace sw::collective;
 struct OneSided {
   // The range that is put to or got from, and the signal, which a put may lack.
   symwin_handle window, signal;
-  Scratch* scratch;
+  State* state;
   Status* status;
   u64 amount;
   u32 peer, misfit;
@@ -29,13 +29,13 @@ struct Grid {
 
 SW_FN bool begin(const OneSided& call, const symwin_handle& handle) {
   arch::await_earlier_kernels();
-  Pair alarm = arch::load_relaxed(&call.scratch->fault);
+  Pair alarm = arch::load_relaxed(&call.state->fault);
   return Block().all(!(alarm.first | alarm.second)) || detail::give_up(handle, detail::kStopped);
 }
 
 // The host is told once and for all, so only the first block ever to fail has to hold.
 SW_FN void hold(const OneSided& call) {
-  if (Block().index() == 0 && !arch::exchange(&call.scratch->holder, 1)) hold_until_told(*call.status);
+  if (Block().index() == 0 && !arch::exchange(&call.state->holder, 1)) hold_until_told(*call.status);
 }
 
 // The caller's buffer and the peer's range, for when the first is strided.

@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use symwin_hal::gpu::{AddressRange, Current, Physical};
+use symwin_kernels::abi::STATE_BYTES;
 
 use super::context::{Deferred, GpuContext};
 use crate::base::{Error, Result, invalid};
@@ -109,6 +110,23 @@ impl Allocator<'_> {
             Err(error) => return Ok(Err(error.into())),
         };
         Ok(self.fill(&mut range, prefix, peers)?.map(|()| Parts::OnGpus(range)))
+    }
+
+    /// Collective. Where the scratch is in host memory, GPU memory for the kernels' state, which begins
+    /// with `prefix`.
+    pub fn state_apart(
+        &self,
+        prefix: &[u8],
+        peers: &mut Peers<'_>,
+    ) -> Result<Result<Option<Symmetric>>> {
+        if self.link != Interconnect::HostMemory {
+            return Ok(Ok(None));
+        }
+        peers.confirm(self.context.allocate(STATE_BYTES).and_then(|state| {
+            // SAFETY: the memory is new, and longer than the prefix.
+            unsafe { self.context.initialize(state.base as u64, prefix.len(), prefix) }?;
+            Ok(Some(state))
+        }))
     }
 
     /// Collective. Undoes [`Parts::clear`]. Memory that is new begins with `prefix`.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use symwin_hal::gpu::{Current, Gpu, Kernel};
 use symwin_kernels::abi::{self, Launch, MAX_BLOCKS, SCRATCH_BYTES};
+use symwin_kernels::device::ALARM_OFFSET;
 use symwin_kernels::{KernelName, Program};
 
 use super::allocator::{Allocator, MappingError};
@@ -85,9 +86,10 @@ impl GpuRank {
             abi::Symmetric { base: scratch.part(0), stride: scratch.part_bytes() as u64 };
 
         let atomics = has_atomics(group, gpus, link);
-        let memory = (scratch, channels, Watch::new(&allocator, atomics, peers)?);
+        let state = allocator.state_apart(&counts(calls), peers)??;
+        let memory = (scratch, state, channels, Watch::new(&allocator, atomics, peers)?);
         let status = Arc::new(KernelStatus::new(gpu, current, group, memory, queue.timeline())?);
-        base.status = status.address;
+        (base.status, base.state) = (status.address, status.alarm - ALARM_OFFSET as u64);
         context.watcher.watch(&status)?;
         Ok(Self {
             gpu,
@@ -284,10 +286,8 @@ impl GpuRank {
         if scratch.is_empty() {
             return Ok(None);
         }
-        // SAFETY: the scratch is mapped, and begins with the count.
-        unsafe {
-            self.copy(scratch.part(self.group().rank), (&raw mut count) as u64, size_of::<u64>())
-        }?;
+        // SAFETY: the state is mapped, and begins with the count.
+        unsafe { self.copy(self.base.state, (&raw mut count) as u64, size_of::<u64>()) }?;
         Ok(Some(count))
     }
 
@@ -322,7 +322,7 @@ impl Drop for GpuRank {
     }
 }
 
-/// The start of a scratch in which `calls` collectives have finished.
+/// The start of a state in which `calls` collectives have finished.
 fn counts(calls: u64) -> Vec<u8> {
     calls.to_ne_bytes().repeat(MAX_BLOCKS)
 }

@@ -37,6 +37,8 @@ pub(crate) struct KernelStatus {
     /// Before the scratch, so that no kernel is led to its alarm once that is dropped.
     pub watch: Watch,
     pub scratch: Deferred<Mutex<Parts>>,
+    /// The kernels' state, unless that is the start of the scratch.
+    _state: Option<Symmetric>,
     pub channels: Symmetric,
     pub more_marks: MoreMarks,
     _pinned: Deferred<Pinned>,
@@ -53,12 +55,13 @@ impl KernelStatus {
         gpu: &'static Gpu,
         current: &Current,
         group: &Arc<LocalGroup>,
-        (scratch, channels, watch): (Parts, Symmetric, Watch),
+        (scratch, state, channels, watch): (Parts, Option<Symmetric>, Symmetric, Watch),
         timeline: Arc<Timeline>,
     ) -> Result<Self> {
         let pinned = Pinned::new(current, size_of::<Status>())?;
         let (page, address) = (pinned.host().expose_provenance(), pinned.address(current)?);
-        let alarm = scratch.part(group.rank) + ALARM_OFFSET as u64;
+        let start = state.as_ref().map_or(scratch.part(group.rank), |state| state.base as u64);
+        let alarm = start + ALARM_OFFSET as u64;
         watch.set_alarm(alarm);
         let (scratch, _pinned) =
             (Deferred::new(gpu, Mutex::new(scratch)), Deferred::new(gpu, pinned));
@@ -69,6 +72,7 @@ impl KernelStatus {
             alarm,
             watch,
             scratch,
+            _state: state,
             channels,
             more_marks: MoreMarks::default(),
             _pinned,

@@ -2,7 +2,7 @@
 
 use symwin_hal::gpu::Current;
 use symwin_kernels::abi::{BULK_THREADS, PACK_BYTES};
-use symwin_kernels::device::{ALARM_OFFSET, OneSided, Operation, SIGNAL_BYTES};
+use symwin_kernels::device::{OneSided, Operation, SIGNAL_BYTES};
 use symwin_kernels::proxy::SLOT_BYTES;
 use symwin_kernels::{KernelName, Program};
 
@@ -24,7 +24,7 @@ impl GpuBackend {
         let signal = access.signal.map(|at| at.window.range(at.offset_bytes, SIGNAL_BYTES));
         let mut call = OneSided {
             signal: signal.unwrap_or_default(),
-            scratch: self.rank.status.alarm - ALARM_OFFSET as u64,
+            state: self.rank.base.state,
             status: self.rank.status.address,
             amount: access.amount,
             peer: access.peer as u32,
