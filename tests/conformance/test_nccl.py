@@ -1,5 +1,6 @@
 """GPUs that NCCL joins: on several hosts, or on a switch."""
 
+import ctypes
 import os
 import signal
 import time
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import symwin
+from harness import cuda
 from harness.collectives import COLLECTIVES, check
 from harness.rank import await_fault, die_among, meet_on_host
 from harness.reference import assert_same_bits, bits, reduce, sample
@@ -49,6 +51,59 @@ def test_equal_hosts_send_at_most_twice_what_a_hierarchical_all_reduce_does(worl
             # It reduces half of the buffer with one partner: a quarter there, and a quarter back.
             hierarchical = data[0].nbytes / 2
             assert 1 <= (r.comm.network_stats()["sent_bytes"] - before) / hierarchical <= 2
+
+
+@across_hosts
+@pytest.mark.parametrize("layout", [[0, 0, 1, 1], [0, 1, 1]], ids=["even", "uneven"])
+def test_large_calls_have_the_same_bits(world, layout):
+    # A round has up to 16 MiB, so a third takes over the scratch of the first.
+    count = (33 << 18) + 5
+
+    @world.ranks(len(layout), layout=layout, timeout=120.0)
+    def _(r):
+        memory = [r.memory(4 * count + 1024) for _ in range(2)]
+        check(r, memory, "all_reduce", count, in_place=True)
+        check(r, memory, "reduce", count // 2, root=1)
+        check(r, memory, "reduce_scatter", count // 2 // r.size)
+        for name in ["all_to_all", "gather", "scatter"]:
+            check(r, memory, name, 100_001, root=1)
+        before = r.comm.network_stats()["sent_bytes"]
+        check(r, memory, "all_gather", 70_001, steps=(1, 1 + r.rank % 2))
+        check(r, memory, "broadcast", 300_001, root=1, steps=(1 + r.rank % 2,) * 2)
+        # NCCL's own algorithms are not counted.
+        assert r.comm.network_stats()["sent_bytes"] - before < 1000
+
+
+@across_hosts
+def test_a_round_is_prepared_while_the_network_carries_the_one_before(world):
+    is_real = world.real_gpu
+
+    def with_stalled_network(call):
+        if is_real:
+            return call()
+        stall = ctypes.CDLL(os.environ["SYMWIN_NCCL_LIBRARY"]).mock_stall_messages
+        packed = cuda.make("mock_runs", b"nccl_pack")
+        stall(True)
+        call()
+        while cuda.make("mock_runs", b"nccl_pack") < packed + 2:
+            time.sleep(0.01)
+        stall(False)
+
+    @world.ranks(2, timeout=120.0)
+    def _(r):
+        x = r.array(numbers(17 << 18, r.rank))
+        r.comm.all_reduce(x[:9000], op="max")
+        r.sync()
+        with r.stream.capture() as replay:
+            r.comm.all_reduce(x, op="max")
+        for call in (lambda: r.comm.all_reduce(x, op="max"), replay):
+            x.write(numbers(17 << 18, r.rank))
+            with_stalled_network(call)
+            assert_same_bits(x.read(), numbers(17 << 18, 1))
+        with pytest.raises(symwin.Mismatch):
+            r.comm.all_reduce(x[r.rank :], op="max")
+            r.sync()
+        assert is_poisoned(x[1:])
 
 
 @across_hosts

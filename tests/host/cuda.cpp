@@ -153,7 +153,7 @@ struct Event {
   Time renew() { return Lock(mutex), time = std::make_shared<std::atomic<u64>>(0); }
 };
 
-struct Function { int gpu; HostKernel kernel; unsigned parameter_bytes; };
+struct Function { int gpu; HostKernel kernel; unsigned parameter_bytes; std::string name; };
 struct Physical { int fd, gpu; bool rdma; };
 struct Attribute { int id; alignas(8) unsigned value[16]; };
 struct Config {
@@ -175,6 +175,7 @@ static struct State {
   std::vector<Stream*> streams;
   std::map<u64, Range> ranges;
   std::set<std::pair<int, int>> enabled;
+  std::map<std::string, u64> runs;
   u64 allocations = 0;
   std::atomic<u64> captures;
   // The SMs of each GPU that this process leaves free, if kernels wait for them.
@@ -241,6 +242,9 @@ extern "C" {
 int mock_launch(Stream* stream, Work work) { return Lock(state.driver), resolve(stream)->push(work); }
 
 int mock_limit_sms(bool limit) { return state.limits_sms = limit, kOk; }
+
+// How often a kernel has run to its end.
+int mock_runs(u64* count, const char* kernel) { return Lock(state.tables), *count = state.runs[kernel], kOk; }
 
 // The blocks of this thread's last launch, and its memory-sync domain.
 static thread_local int last_blocks, last_domain;
@@ -427,7 +431,7 @@ int cuModuleLoadData(void** module, const size_t* image) {
 int cuModuleGetFunction(Function** function, void* module, const char* name) {
   auto bytes = (unsigned*)dlsym(module, (std::string(name) + "_parameter_bytes").c_str());
   if (!bytes) return kNotFound;
-  return *function = new Function{current, (HostKernel)dlsym(module, name), *bytes}, kOk;
+  return *function = new Function{current, (HostKernel)dlsym(module, name), *bytes, name}, kOk;
 }
 int cuFuncGetAttribute(int* value, int id, Function*) { return *value = id == 0 ? kThreads : 0, kOk; }
 int cuFuncSetAttribute(Function*, int, int) { return kOk; }
@@ -451,6 +455,7 @@ int cuLaunchKernelEx(Config* launch, Function* function, char** parameters, void
     Fibers::free_sms = waits ? &state.free_sms[function->gpu] : nullptr;
     COUNT(running = function->gpu);
     run_kernel(function->kernel, config.grid[0], config.block[0], parameter.data(), cluster);
+    Lock(state.tables), ++state.runs[function->name];
   });
 }
 

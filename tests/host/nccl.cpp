@@ -130,6 +130,9 @@ static F* driver(const char* name) {
   return (F*)dlsym(library, name);
 }
 
+// Whether sends and receives stand still.
+static std::atomic<bool> is_stalled;
+
 static bool is_capturing(void* stream) {
   u64 status = 0, id;
   driver<int(void*, void*, u64*, void*, void*, void*)>("cuStreamGetCaptureInfo_v2")(stream, &status, &id, 0, 0, 0);
@@ -144,6 +147,7 @@ static void post_to_proxy(State* state) {
 static void run(State& state, const Group& work) {
   if (getenv("MOCK_NCCL_FAILS")) state.error = kSystemError;
   if (work.collective) return work.collective(state);
+  state.poll([] { return is_stalled ? -1 : 1; });
   std::map<std::pair<int, bool>, size_t> seen;
   std::map<size_t, std::vector<Leg>> rounds;
   for (const Leg& leg : work.legs) rounds[seen[{leg.peer, leg.sends}]++].push_back(leg);
@@ -194,6 +198,8 @@ static int reduce(char* from, char* to, size_t count, int type, int op, bool sca
 }
 
 extern "C" {
+
+void mock_stall_messages(bool stall) { is_stalled = stall; }
 
 int ncclGetVersion(int* version) { return *version = 22800, kOk; }
 const char* ncclGetErrorString(int) { return "refused by the mock"; }

@@ -6,6 +6,7 @@ use symwin_kernels::abi::PACK_BYTES;
 
 use super::select::Algorithm;
 use super::signature::Signature;
+use super::tiling::NETWORK_ROUND_BYTES;
 use super::topology::{Interconnect, Topology};
 
 impl Topology {
@@ -37,6 +38,7 @@ impl Topology {
 
     /// After a trip that compares the calls, data goes in phases of one step within each host and
     /// one between the ranks in the same place of each. Each phase also copies it in GPU memory.
+    /// With several rounds, the slower kind of step hides the other in all but one.
     fn estimate_by_rails(self, each: usize, call: Signature) -> Duration {
         const COPY_BYTES_PER_S: f64 = 1.3e12;
         let (part, hosts) = (call.bytes(), self.ranks.div_ceil(each));
@@ -54,7 +56,9 @@ impl Topology {
         let within_host =
             Self { link: Interconnect::GpuFabric, ..self }.time(1, whole / each * (each - 1));
         let copies = Duration::from_secs_f64(2e-6 + whole as f64 / COPY_BYTES_PER_S);
-        self.time(1, 0) + phases * (within_host + self.time(1, own - own / hosts) + copies)
+        let (local, network) = (within_host + copies, self.time(1, own - own / hosts));
+        let rounds = whole.div_ceil(NETWORK_ROUND_BYTES).max(1) as u32;
+        self.time(1, 0) + phases * (local.max(network) + local.min(network) / rounds)
     }
 
     /// A model: a launch, the trips, and a rank's share of the bandwidth. The figures for the host

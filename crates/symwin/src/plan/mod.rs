@@ -20,7 +20,7 @@ pub(crate) use self::norm::NormTiling;
 pub(crate) use self::select::{Algorithm, InWindow, Selection};
 pub(crate) use self::signature::{MAX_COUNT, Signature};
 pub(crate) use self::spans::Spans;
-pub(crate) use self::tiling::{HOST_STEP_BYTES, Tiling};
+pub(crate) use self::tiling::{HOST_STEP_BYTES, NETWORK_ROUND_BYTES, Tiling};
 pub(crate) use self::topology::{Cores, Interconnect, Topology};
 pub(crate) use self::tuning::TunedSizes;
 pub use self::tuning::{SwitchOvers, Tuning};

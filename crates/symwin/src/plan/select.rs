@@ -89,15 +89,20 @@ impl Topology {
         SwitchOvers { one_shot, two_shot }
     }
 
-    /// The least bytes for NCCL's own algorithms, where they are allowed. Their bits differ, so this
-    /// is never tuned.
+    /// The least bytes for NCCL's own algorithms. The bits of its reductions differ, so this is never
+    /// tuned.
+    #[inline]
     fn least_for_nccl(self, kind: Kind) -> usize {
         use Interconnect::*;
         use Kind::*;
-        match (self.link, kind) {
-            (GpuNetwork(_), _) => 0,
+        match (self.link, kind, self.allows_nccl) {
+            (GpuNetwork(_), _, true) => 0,
+            // NCCL's rings copy nothing, but take a trip for each rank. That pays once a trip is
+            // as long as the network's latency.
+            (GpuNetwork(_), AllGather, _) => 256 * KIB,
+            (GpuNetwork(_), Broadcast, _) => 256 * KIB * self.ranks,
             // On one host NCCL is only ahead where the switch sums, and bandwidth is what counts.
-            (GpuFabric, AllReduce) => 4096 * KIB,
+            (GpuFabric, AllReduce, true) => 4096 * KIB,
             _ => NEVER,
         }
     }
@@ -111,10 +116,7 @@ impl Topology {
             _ if call.kind.is_uneven() => self.for_large(call, memory()),
             0 => Algorithm::Barrier,
             _ if matches!(call.kind, no_data!()) => Algorithm::Barrier,
-            _ if self.allows_nccl
-                && bytes >= self.least_for_nccl(call.kind)
-                && self.suits_nccl(call) =>
-            {
+            _ if bytes >= self.least_for_nccl(call.kind) && self.suits_nccl(call) => {
                 Algorithm::Nccl
             }
             _ if bytes <= sizes.one_shot => Algorithm::OneShot,

@@ -15,6 +15,9 @@ use crate::base::MAX_RANKS;
 /// The bytes that a CPU rank can publish in one step.
 pub(crate) const HOST_STEP_BYTES: usize = 256 << 10;
 
+/// The most bytes of all ranks' rows in a round between the GPUs of several hosts.
+pub(crate) const NETWORK_ROUND_BYTES: usize = 16 << 20;
+
 /// A gate adds about 3.5 µs. Without one, a late peer leaves a call's work to a single block, which
 /// up to this size takes less time than the wait did.
 const GATED_BYTES: usize = 8 << 20;

@@ -62,7 +62,7 @@ pub(crate) struct Topology {
     pub threads: usize,
     pub lanes: usize,
     pub cores: Cores,
-    /// Whether NCCL is loaded and may use its own algorithms, as `reproducible=False` allows.
+    /// Whether NCCL is loaded and may reduce in its own order, as `reproducible=False` allows.
     pub allows_nccl: bool,
     /// The sizes that `symwin tune` has measured.
     pub tuned: Option<&'static TunedSizes>,

@@ -11,6 +11,7 @@ use symwin_kernels::abi::{self, PACK_BYTES};
 use symwin_kernels::network::{Fold, Note, RECORD_BYTES, Rows, Step};
 
 use super::NcclTransport;
+use super::pipeline::Piece;
 use super::pool::PoolBlock;
 use super::state::{CALLS, Cut, with_output};
 use super::watchdog::NOTED;
@@ -24,14 +25,14 @@ use crate::plan::{Kind, Signature};
 const RING_RANKS: usize = 8;
 
 pub(crate) struct NcclCall<'a> {
-    transport: &'a mut NcclTransport,
-    gpu_rank: &'a mut GpuRank,
+    pub(super) transport: &'a mut NcclTransport,
+    pub(super) gpu_rank: &'a mut GpuRank,
     number: u64,
     pub request: &'a Collective<'a>,
-    current: &'a Current,
+    pub(super) current: &'a Current,
     step: Step,
     /// The stream of the last kernel.
-    stream: Stream,
+    pub(super) stream: Stream,
     /// Whether something may have failed since the last gate.
     needs_gate: bool,
     /// The copies of strided buffers, and that of the output, to unpack at the end.
@@ -84,7 +85,10 @@ impl NcclTransport {
 }
 
 impl NcclCall<'_> {
-    fn enqueue(&mut self, launch: impl FnOnce(&NcclTransport, Stream) -> Result<()>) -> Result<()> {
+    pub(super) fn enqueue(
+        &mut self,
+        launch: impl FnOnce(&NcclTransport, Stream) -> Result<()>,
+    ) -> Result<()> {
         let (transport, last) = (&*self.transport, &mut self.stream);
         self.gpu_rank.queue.enqueue(self.current, Traffic::Calls, |stream| {
             *last = stream;
@@ -152,38 +156,43 @@ impl NcclCall<'_> {
     }
 
     fn submit(&mut self, operations: &[Operation]) -> Result<()> {
-        let state = &self.transport.state;
-        let subject = Subject::Call(self.number, self.step.label);
-        // SAFETY: the communicator is ready between calls, a per-thread stream has been left, and
-        // the buffers are the request's, the state's memory or blocks of the pool.
-        unsafe { state.submit(self.current, (CALLS, subject), operations, self.stream) }?;
-        state.await_ready(CALLS, subject)?;
+        self.submit_on(self.stream, operations)?;
         self.enqueue(|_, _| Ok(()))
     }
 
-    /// Queues `operations` as one group of NCCL's, without the empty sends and receives.
-    pub fn between_hosts(&mut self, mut operations: Vec<Operation>) -> Result<()> {
-        use Operation::{Recv, Send};
-        operations.retain(|one| !matches!(one, Send { bytes: 0, .. } | Recv { bytes: 0, .. }));
-        if operations.is_empty() {
-            return Ok(());
-        }
-        self.transport.count(&operations);
-        if self.needs_gate {
-            self.gate(self.step)?;
-        }
-        self.submit(&operations)
+    pub(super) fn submit_on(&self, stream: Stream, operations: &[Operation]) -> Result<()> {
+        let (state, subject) = (&self.transport.state, Subject::Call(self.number, self.step.label));
+        // SAFETY: the communicator is ready between calls, a per-thread stream has been left, and
+        // the buffers are the request's, the state's memory or blocks of the pool.
+        unsafe { state.submit(self.current, (CALLS, subject), operations, stream) }?;
+        state.await_ready(CALLS, subject)
     }
 
-    /// Queues a collective of the group, on bytes at `from` and `to`: addresses and lengths.
+    /// Drops the empty sends and receives, and tells whether anything is left. That follows a gate.
+    pub(super) fn admit(&mut self, operations: &mut Vec<Operation>) -> Result<bool> {
+        use Operation::{Recv, Send};
+        operations.retain(|one| !matches!(one, Send { bytes: 0, .. } | Recv { bytes: 0, .. }));
+        self.transport.count(operations);
+        if self.needs_gate && !operations.is_empty() {
+            self.gate(self.step)?;
+        }
+        Ok(!operations.is_empty())
+    }
+
+    /// Queues `operations` as one group of NCCL's.
+    pub(super) fn between_hosts(&mut self, mut operations: Vec<Operation>) -> Result<()> {
+        if self.admit(&mut operations)? { self.submit(&operations) } else { Ok(()) }
+    }
+
+    /// Queues a collective of the group, from the first piece to the second.
     pub fn within_host(
         &mut self,
         signature: Signature,
-        [from, to]: [(u64, usize); 2],
+        [from, to]: [Piece; 2],
         counts: Option<&[Vec<usize>; 2]>,
     ) -> Result<()> {
         let device = self.request.input.device();
-        let view = |(address, bytes): (u64, usize)| {
+        let view = |(address, bytes): Piece| {
             let data = std::ptr::with_exposed_provenance(address as usize);
             // SAFETY: they are parts of the request's buffers, or of blocks of the pool.
             unsafe {
@@ -301,7 +310,11 @@ impl NcclCall<'_> {
     }
 
     /// Packs one of the request's views into rows of the scratch, or unpacks it from them.
-    pub fn shuffle(&mut self, kernel: KernelName, what: (&View<'_>, Cut, Rows)) -> Result<()> {
+    pub(super) fn shuffle(
+        &mut self,
+        kernel: KernelName,
+        what: (&View<'_>, Cut, Rows),
+    ) -> Result<()> {
         let current = self.current;
         // SAFETY: the view vouches for its memory, and blocks are freed after queued work has run.
         self.enqueue(|transport, stream| unsafe {
@@ -309,18 +322,20 @@ impl NcclCall<'_> {
         })
     }
 
-    /// Reduces `rows` of the scratch, each with `bytes` of elements, into `to`, which is apart from
-    /// them. The first is that of rank `first`, and `group` ranks form a subtree.
-    pub fn fold(
+    pub(super) fn fold_program(&self, group: usize) -> Program {
+        let (call, ranks) = (self.request.signature, self.transport.state.group.world_size());
+        let (element, op) = call.op.device_names(call.dtype);
+        Program::Fold { element, op, ranks, group }
+    }
+
+    pub(super) fn fold(
         &mut self,
         (part, group): (KernelName, usize),
         (rows, first, bytes): (Rows, usize, usize),
         to: u64,
     ) -> Result<()> {
-        let (state, current, call) =
-            (self.transport.state.clone(), self.current, self.request.signature);
-        let ((element, op), ranks) = (call.op.device_names(call.dtype), state.group.world_size());
-        let program = Program::Fold { element, op, ranks, group };
+        let (state, current) = (self.transport.state.clone(), self.current);
+        let program = self.fold_program(group);
         let kernel = self.gpu_rank.kernel(current, (program, part), None)?;
         let (packs, (most, threads)) = (bytes.div_ceil(PACK_BYTES), state.shape);
         let fold = Fold { rows, to, records: state.record(first, true), packs: packs as u32 };
@@ -329,8 +344,7 @@ impl NcclCall<'_> {
         self.enqueue(|_, stream| unsafe { current.launch(kernel, shape, &fold, stream) })
     }
 
-    /// Copies between parts of the scratch that are apart.
-    pub fn copy(&mut self, from: u64, to: u64, bytes: usize) -> Result<()> {
+    pub(super) fn copy(&mut self, (from, bytes): Piece, to: u64) -> Result<()> {
         let current = self.current;
         // SAFETY: blocks are freed after queued work has run.
         self.enqueue(|_, stream| unsafe { current.copy(from, to, bytes, stream) })

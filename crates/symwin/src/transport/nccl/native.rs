@@ -1,4 +1,4 @@
-//! NCCL's own algorithms, which `reproducible=False` allows.
+//! NCCL's own algorithms: for large moves between hosts, and where `reproducible=False` allows them.
 
 use symwin_hal::Operator;
 use symwin_hal::gpu::nccl::{Buffers, Operation};

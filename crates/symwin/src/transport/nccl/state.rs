@@ -15,6 +15,7 @@ use symwin_kernels::network::{
 };
 use symwin_kernels::{KernelName, Program};
 
+use super::pipeline::NetworkStream;
 use crate::base::{Error, Result, Stream, View};
 use crate::control::{Deadline, LocalGroup, Subject};
 use crate::gpu::{Deferred, GpuRank, Module, Timeline, misfit, strided_layout};
@@ -58,6 +59,7 @@ pub(super) struct NcclState {
     progress_address: u64,
     /// For the watchdog's looks at the notes.
     pub side: OwnedStream,
+    pub network: NetworkStream,
     /// That of the caller's calls. After the memory, as in `KernelStatus`.
     pub timeline: Arc<Timeline>,
 }
@@ -91,6 +93,7 @@ impl NcclState {
             progress_address: pinned.address(current)?,
             pinned,
             side,
+            network: NetworkStream::new(current)?,
             timeline: gpu_rank.queue.timeline(),
         })
     }

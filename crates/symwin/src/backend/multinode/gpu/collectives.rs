@@ -2,24 +2,24 @@
 //! own kernels move them within it.
 //!
 //! Those in which each byte has one destination go straight from buffer to buffer. The others go in
-//! rounds through two areas of scratch, which have a row for each rank. Where the groups are equal,
-//! a rank only exchanges with its *rail*, the ranks in its place in the other groups, so each byte
-//! crosses to a host once. Where they are also subtrees of the fixed tree, they reduce first.
+//! [rounds](super::round) through scratch, unless the selector leaves them to NCCL.
 
 use std::ops::Range;
 
 use symwin_hal::gpu::nccl::Operation;
-use symwin_kernels::KernelName::{FoldAcross, FoldGroup, FoldWhole, NcclPack, NcclUnpack};
-use symwin_kernels::network::{Rows, subtree, widening};
+use symwin_kernels::KernelName::FoldWhole;
+use symwin_kernels::network::{subtree, widening};
 
+use super::round::{Round, one_row};
 use crate::base::{DType, Result};
 use crate::memory::Windows;
-use crate::plan::{Algorithm, Kind, Signature, Topology, no_data};
-use crate::transport::nccl::{Cut, NcclCall};
+use crate::plan::{Algorithm, Kind, NETWORK_ROUND_BYTES, Signature, Topology, no_data};
+use crate::transport::nccl::{Cut, NcclCall, Piece, SLOTS, Task};
 
-const AREA_BYTES: usize = 32 << 20;
 /// Rows are a multiple of this.
 const ALIGNMENT: usize = 128;
+/// From this many bytes in all, a second stream for the network saves more than its events cost.
+const OVERLAP_BYTES: usize = 1 << 20;
 
 /// Where a rank stands.
 pub(super) struct Position<'a> {
@@ -31,7 +31,7 @@ pub(super) struct Position<'a> {
 }
 
 impl Position<'_> {
-    fn remote(&self) -> impl Iterator<Item = usize> + Clone + use<> {
+    pub fn remote(&self) -> impl Iterator<Item = usize> + Clone + use<> {
         (0..self.local_ranks.start).chain(self.local_ranks.end..self.size)
     }
 
@@ -48,18 +48,31 @@ impl Position<'_> {
             Algorithm::Barrier => Ok(()),
             Algorithm::Nccl => call.native(self.rank),
             Algorithm::Direct if signature.kind.has_root() => {
-                let [from, to] = call.contiguous(false, false)?;
-                self.with_root(call, signature.kind, [from, to], signature.bytes())
+                let at = call.contiguous(false, false)?;
+                self.side_by_side(call, || {
+                    self.with_root(signature.kind, signature.root, at, signature.bytes())
+                })
             }
             Algorithm::Direct => self.all_to_all(call),
-            algorithm => self.in_rounds(call, algorithm == Algorithm::OneShot),
+            Algorithm::OneShot => self.in_one_shot(call),
+            _ => self.in_rounds(call),
         }
     }
 
     /// A collective of the group on `bytes` for each pair of ranks.
-    fn within(&self, kind: Kind, bytes: usize, root: usize) -> Signature {
+    pub fn within(&self, kind: Kind, bytes: usize, root: usize, pieces: [Piece; 2]) -> Task {
         let root = root.saturating_sub(self.local_ranks.start);
-        Signature { count: bytes, dtype: DType::U8, root, ..Signature::of(kind) }
+        let signature = Signature { count: bytes, dtype: DType::U8, root, ..Signature::of(kind) };
+        Task::WithinHost(signature, pieces)
+    }
+
+    /// Queues `tasks` that touch different bytes: any within the host, and then one between hosts.
+    fn side_by_side(&self, call: &mut NcclCall<'_>, tasks: impl Fn() -> Vec<Task>) -> Result<()> {
+        if self.local_ranks.len() == 1 || call.request.signature.bytes() * self.size < OVERLAP_BYTES
+        {
+            return call.run(tasks());
+        }
+        call.overlap(2, |round| tasks().into_iter().rev().skip(round).take(1).collect())
     }
 
     fn all_to_all(&self, call: &mut NcclCall<'_>) -> Result<()> {
@@ -81,84 +94,97 @@ impl Position<'_> {
                 .each_ref()
                 .map(|at| (at[ranks.start], (at[ranks.end] - at[ranks.start]) as usize))
         };
-        let local_ranks = counts
-            .map(|counts| counts.each_ref().map(|all| all[self.local_ranks.clone()].to_vec()));
-        call.within_host(signature, pieces(self.local_ranks.clone()), local_ranks.as_ref())?;
-        call.between_hosts(
-            self.remote().flat_map(|peer| send_and_receive(peer, pieces(peer..peer + 1))).collect(),
-        )
+        let local = pieces(self.local_ranks.clone());
+        let remote = || exchange(self.remote(), |peer| pieces(peer..peer + 1));
+        let Some(counts) = counts else {
+            return self.side_by_side(call, || vec![Task::WithinHost(signature, local), remote()]);
+        };
+        // The group's kernel compares the counts within the host, before any data leaves that.
+        let local_counts = counts.each_ref().map(|all| all[self.local_ranks.clone()].to_vec());
+        call.within_host(signature, local, Some(&local_counts))?;
+        call.run(vec![remote()])
     }
 
     /// A gather or scatter of parts of `bytes`, from the first address to the second.
-    fn with_root(
-        &self,
-        call: &mut NcclCall<'_>,
-        kind: Kind,
-        at: [u64; 2],
-        bytes: usize,
-    ) -> Result<()> {
-        let (root, whole) = (call.request.signature.root, usize::from(kind.is_to_root()));
+    fn with_root(&self, kind: Kind, root: usize, at: [u64; 2], bytes: usize) -> Vec<Task> {
+        let whole = usize::from(kind.is_to_root());
         let pieces = |part: usize, of_whole: Range<usize>| {
             let mut pieces = [(at[1 - whole], part); 2];
             pieces[whole] = (at[whole] + (of_whole.start * bytes) as u64, of_whole.len() * bytes);
             pieces
         };
         if !self.local_ranks.contains(&root) {
-            return call.between_hosts(send_and_receive(root, pieces(bytes, 0..0)).into());
+            return vec![exchange([root], |_| pieces(bytes, 0..0))];
         }
         let local_ranks = if self.rank == root { self.local_ranks.clone() } else { 0..0 };
-        call.within_host(self.within(kind, bytes, root), pieces(bytes, local_ranks), None)?;
         let remote = self.remote().filter(|_| self.rank == root);
-        call.between_hosts(
-            remote.flat_map(|peer| send_and_receive(peer, pieces(0, peer..peer + 1))).collect(),
-        )
+        vec![
+            self.within(kind, bytes, root, pieces(bytes, local_ranks)),
+            exchange(remote, |peer| pieces(0, peer..peer + 1)),
+        ]
     }
 
-    fn in_rounds(&self, call: &mut NcclCall<'_>, is_one_shot: bool) -> Result<()> {
-        let (request, size, rails) = (call.request, self.size, self.rails());
-        let Signature { kind, dtype, op, root, .. } = request.signature;
-        let (element, op) = op.device_names(dtype);
-        let (bytes, wider) = (request.signature.bytes(), widening(element, op));
-        let subtree = subtree(element, op, rails);
-        let areas = call.scratch(2 * AREA_BYTES).map(|at| [at, at + AREA_BYTES as u64])?;
-        let round = |width: usize, ways| Round {
+    /// Gives the round with a number, a width of its rows, and ways.
+    fn rounds<'a>(
+        &'a self,
+        call: &mut NcclCall<'_>,
+    ) -> Result<impl Fn(usize, usize, usize) -> Round<'a> + use<'a>> {
+        let scratch = call.scratch(SLOTS * 2 * NETWORK_ROUND_BYTES)?;
+        Ok(move |number: usize, width: usize, ways| Round {
             position: self,
-            areas,
+            areas: [0, 1]
+                .map(|area| scratch + ((number % SLOTS * 2 + area) * NETWORK_ROUND_BYTES) as u64),
             pitch: width.next_multiple_of(ALIGNMENT),
             ways,
-        };
-        let own = |start, width| Cut { start, stride: 0, width };
-        if is_one_shot {
-            let (round, cut) = (round(bytes, rails), own(0, bytes));
-            call.shuffle(NcclPack, (request.input, cut, round.own_row()))?;
-            round.all_gather(call)?;
-            call.fold((FoldWhole, subtree), (round.rows(0), 0, bytes), areas[1])?;
-            return call.shuffle(NcclUnpack, (request.output, cut, one_row(areas[1])));
-        }
+        })
+    }
+
+    /// An all-gather, after which each rank reduces.
+    fn in_one_shot(&self, call: &mut NcclCall<'_>) -> Result<()> {
+        let (signature, rails) = (call.request.signature, self.rails());
+        let ((element, op), bytes) =
+            (signature.op.device_names(signature.dtype), signature.bytes());
+        let round = self.rounds(call)?(0, bytes, rails);
+        let (cut, rows, to) =
+            (Cut { start: 0, stride: 0, width: bytes }, round.rows(0), round.areas[1]);
+        let subtree = subtree(element, op, rails);
+        let mut tasks = vec![Task::Pack(cut, round.own_row())];
+        tasks.extend(round.all_gather());
+        tasks.push(Task::Fold { kernel: FoldWhole, subtree, rows, first: 0, bytes, to });
+        tasks.push(Task::Unpack(cut, one_row(to)));
+        call.run(tasks)
+    }
+
+    fn in_rounds(&self, call: &mut NcclCall<'_>) -> Result<()> {
+        let (signature, size, rails) = (call.request.signature, self.size, self.rails());
+        let Signature { kind, dtype, op, root, .. } = signature;
+        let ((element, op), bytes) = (op.device_names(dtype), signature.bytes());
+        let (wider, subtree) = (widening(element, op), subtree(element, op, rails));
+        let round = self.rounds(call)?;
         // Each rank has a part of these buffers. Of the others it takes a share in each round.
         let has_parts = kind.splits_input() || kind.splits_output();
-        let widest = AREA_BYTES / size / ALIGNMENT * ALIGNMENT;
-        let step = if has_parts { widest } else { widest * size };
-        for start in (0..bytes).step_by(step) {
+        let unit = if has_parts { ALIGNMENT } else { ALIGNMENT * size };
+        let count = bytes.div_ceil(NETWORK_ROUND_BYTES / (ALIGNMENT * size) * unit);
+        let step = bytes.div_ceil(count).next_multiple_of(unit);
+        call.overlap(bytes.div_ceil(step), |number| {
+            let start = number * step;
             let left = (bytes - start).min(step);
             let share = left.div_ceil(size).next_multiple_of(ALIGNMENT);
             let (stride, width) = if has_parts { (bytes, left) } else { (share, share) };
-            let (all, moving) = (Cut { start, stride, width }, round(width, rails));
+            let (all, own) = (Cut { start, stride, width }, Cut { start, stride: 0, width });
+            let [moving, reducing, gathering] =
+                [rails, subtree, 1].map(|ways| round(number, width, ways));
+            let mut tasks = Vec::new();
             match kind {
-                Kind::AllGather => {
-                    call.shuffle(NcclPack, (request.input, own(start, width), moving.own_row()))?
-                }
+                Kind::AllGather => tasks.push(Task::Pack(own, moving.own_row())),
                 Kind::Broadcast => {
-                    if self.rank == root {
-                        call.shuffle(NcclPack, (request.input, all, moving.rows(0)))?;
-                    }
-                    moving.scatter(call, root)?
+                    tasks.extend((self.rank == root).then(|| Task::Pack(all, moving.rows(0))));
+                    tasks.extend(moving.scatter(root));
                 }
                 Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter => {
-                    let reducing = round(width, subtree);
-                    call.shuffle(NcclPack, (request.input, all, reducing.rows(0)))?;
-                    let to = if kind.is_to_root() { round(width, 1) } else { moving };
-                    reducing.reduce(call, wider, to.own_row().base)?
+                    let to = if kind.is_to_root() { gathering } else { moving };
+                    tasks.push(Task::Pack(all, reducing.rows(0)));
+                    tasks.extend(reducing.reduce(wider, to.own_row().base));
                 }
                 Kind::Gather
                 | Kind::Scatter
@@ -167,142 +193,29 @@ impl Position<'_> {
                 | no_data!() => unreachable!("the selector stages no {}", kind.name()),
             }
             if kind.splits_input() {
-                call.shuffle(NcclUnpack, (request.output, own(start, width), moving.own_row()))?
+                tasks.push(Task::Unpack(own, moving.own_row()));
             } else if kind.is_to_root() {
-                let round = round(width, 1);
-                self.with_root(call, Kind::Gather, [round.own_row().base, areas[0]], width)?;
-                if self.rank == root {
-                    call.shuffle(NcclUnpack, (request.output, all, round.rows(0)))?;
-                }
+                let at = [gathering.own_row().base, gathering.areas[0]];
+                tasks.extend(self.with_root(Kind::Gather, root, at, width));
+                tasks.extend((self.rank == root).then(|| Task::Unpack(all, gathering.rows(0))));
             } else {
-                moving.all_gather(call)?;
-                if !(kind.is_from_root() && self.rank == root) {
-                    call.shuffle(NcclUnpack, (request.output, all, moving.rows(0)))?;
-                }
+                tasks.extend(moving.all_gather());
+                let keeps = kind.is_from_root() && self.rank == root;
+                tasks.extend((!keeps).then(|| Task::Unpack(all, moving.rows(0))));
             }
-        }
-        Ok(())
+            tasks
+        })
     }
 }
 
-/// Sends the first piece to `peer`, and receives the second from it.
-fn send_and_receive(
-    peer: usize,
-    [(from, sent), (to, received)]: [(u64, usize); 2],
-) -> [Operation; 2] {
-    [Operation::Send { from, bytes: sent, peer }, Operation::Recv { to, bytes: received, peer }]
-}
-
-fn one_row(base: u64) -> Rows {
-    Rows { base, pitch: 0, count: 1, ways: 1 }
-}
-
-/// One use of the areas. With several `ways`, the rows of each rail are neighbours.
-#[derive(Clone, Copy)]
-struct Round<'a> {
-    position: &'a Position<'a>,
-    areas: [u64; 2],
-    pitch: usize,
-    ways: usize,
-}
-
-impl Round<'_> {
-    fn rows(&self, area: usize) -> Rows {
-        let (count, ways) = (self.position.size as u32, self.ways as u32);
-        Rows { base: self.areas[area], pitch: self.pitch as u64, count, ways }
-    }
-
-    fn row(&self, area: usize, rank: usize) -> (u64, usize) {
-        (self.rows(area).at(rank), self.pitch)
-    }
-
-    fn own_row(&self) -> Rows {
-        one_row(self.row(0, self.position.rank).0)
-    }
-
-    /// The ranks of other groups that this one exchanges with.
-    fn partners(&self) -> impl Iterator<Item = usize> {
-        self.position.remote().filter(|peer| peer % self.ways == self.position.rank % self.ways)
-    }
-
-    /// The rows that the group's ranks look after between them, and those of this one.
-    fn shares(&self, area: usize) -> [(u64, usize); 2] {
-        let Position { local_ranks, rank, size, .. } = self.position;
-        let (first, each) =
-            if self.ways > 1 { (0, size / self.ways) } else { (local_ranks.start, 1) };
-        let (start, bytes) = (self.row(area, first).0, each * self.pitch);
-        [
-            (start, local_ranks.len() * bytes),
-            (start + ((rank - local_ranks.start) * bytes) as u64, bytes),
-        ]
-    }
-
-    /// Each rank has its own row of the first area, and gets the others.
-    fn all_gather(&self, call: &mut NcclCall<'_>) -> Result<()> {
-        let (own, [all, share]) = (self.row(0, self.position.rank), self.shares(0));
-        call.between_hosts(
-            self.partners()
-                .flat_map(|peer| send_and_receive(peer, [own, self.row(0, peer)]))
-                .collect(),
-        )?;
-        if self.position.local_ranks.len() == 1 {
-            return Ok(());
-        }
-        call.within_host(self.position.within(Kind::AllGather, share.1, 0), [share, all], None)
-    }
-
-    /// `root` has every row of the first area, and each rank gets its own.
-    fn scatter(&self, call: &mut NcclCall<'_>, root: usize) -> Result<()> {
-        let (position, [all, share]) = (self.position, self.shares(0));
-        let source =
-            if self.ways > 1 { root - root % self.ways + position.rank % self.ways } else { root };
-        if !position.local_ranks.contains(&root) {
-            return call.between_hosts(
-                send_and_receive(source, [(0, 0), self.row(0, position.rank)]).into(),
-            );
-        }
-        let from = (all.0, if position.rank == root { all.1 } else { 0 });
-        call.within_host(position.within(Kind::Scatter, share.1, root), [from, share], None)?;
-        let partners = self.partners().filter(|_| position.rank == source);
-        call.between_hosts(
-            partners.flat_map(|peer| send_and_receive(peer, [self.row(0, peer), (0, 0)])).collect(),
-        )
-    }
-
-    /// Reduces this rank's row of every rank's first area into `to`, which is in the first area.
-    /// Accumulators are `wider` times as large as elements.
-    fn reduce(&self, call: &mut NcclCall<'_>, wider: usize, to: u64) -> Result<()> {
-        let (position, ways, [first, second]) = (self.position, self.ways, self.areas);
-        let ([from, share], [landed, _]) = (self.shares(0), self.shares(1));
-        match position.local_ranks.len() {
-            1 => call.copy(from.0, landed.0, from.1)?,
-            _ => {
-                call.within_host(position.within(Kind::AllToAll, share.1, 0), [from, landed], None)?
-            }
-        }
-        if ways == 1 {
-            let rows = |peer| send_and_receive(peer, [self.row(0, peer), self.row(1, peer)]);
-            call.between_hosts(self.partners().flat_map(rows).collect())?;
-            return call.fold((FoldWhole, 1), (self.rows(1), 0, self.pitch), to);
-        }
-        let rows = |base, pitch: usize, count: usize| Rows {
-            base,
-            pitch: pitch as u64,
-            count: count as u32,
-            ways: 1,
-        };
-        call.fold(
-            (FoldGroup, ways),
-            (rows(second, share.1, ways), position.local_ranks.start, share.1),
-            first,
-        )?;
-        let bytes = self.pitch * wider;
-        let [made, got] = [first, second].map(|base| rows(base, bytes, position.size / ways));
-        let partials = |rank: usize| [(made.at(rank / ways), bytes), (got.at(rank / ways), bytes)];
-        call.copy(partials(position.rank)[0].0, partials(position.rank)[1].0, bytes)?;
-        call.between_hosts(
-            self.partners().flat_map(|peer| send_and_receive(peer, partials(peer))).collect(),
-        )?;
-        call.fold((FoldAcross, ways), (got, 0, self.pitch), to)
-    }
+/// Sends each of `peers` the first of its `pieces`, and receives the second from it.
+pub(super) fn exchange(
+    peers: impl IntoIterator<Item = usize>,
+    pieces: impl Fn(usize) -> [Piece; 2],
+) -> Task {
+    let both_ways = |peer| {
+        let [(from, sent), (to, received)] = pieces(peer);
+        [Operation::Send { from, bytes: sent, peer }, Operation::Recv { to, bytes: received, peer }]
+    };
+    Task::BetweenHosts(peers.into_iter().flat_map(both_ways).collect())
 }
