@@ -64,7 +64,7 @@ class Switch:
         self.ranks = list(pool.map(join, range(SIZE)))
 
     def count(self, body):
-        """The bytes that `body(rank)` moves from each GPU to each other, and those that it reads."""
+        """The bytes that `body(rank)` moves between each two GPUs, and those that it reads."""
 
         def play(r):
             r.use_gpu()

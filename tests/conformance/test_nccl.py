@@ -174,7 +174,7 @@ def test_graphs_replay_and_a_mismatch_poisons_all_that_is_queued(world):
 
 @across_hosts
 def test_replays_after_a_fault_all_end(world):
-    # The real NCCL has room for 2,048 operations after an abort, and a batch has two for each message.
+    # After an abort the real NCCL has room for 2,048 operations. A message has two.
     messages, replays = (128, 10) if world.real_gpu else (1, 20)
 
     @world.ranks(2)

@@ -94,7 +94,7 @@ class Bulk {
   }
 
   SW_FN bool is_done_after(u32 rounds) const {
-    if constexpr (!kUneven) return u64(rounds) * arch::block_count() * launch_.slice * sizeof(Pack) >= launch_.input.part;
+    if (!kUneven) return u64(rounds) * arch::block_count() * launch_.slice * sizeof(Pack) >= launch_.input.part;
     bool is_done = true;
     SW_NO_UNROLL for (u32 peer = 0; peer < launch_.size; ++peer) is_done &= rounds >= peers_.staging[peer].rounds;
     return is_done;
@@ -156,9 +156,12 @@ class Bulk {
   // Calls `visit(row, column)`, one pack at a time, for rows of `width_of(row)`.
   template <class Width, class Visit>
   SW_FN void visit(u32 rows, Width width_of, Visit visit) const {
-    if constexpr (!kUneven) return visit_rows(block_, rows, launch_.slice, visit);
-    SW_NO_UNROLL for (u32 row = 0; row < rows; ++row) {
-      SW_NO_UNROLL for (u32 i = block_.index(); i < width_of(row); i += block_.size()) visit(row, i);
+    if constexpr (kUneven) {
+      SW_NO_UNROLL for (u32 row = 0; row < rows; ++row) {
+        SW_NO_UNROLL for (u32 i = block_.index(); i < width_of(row); i += block_.size()) visit(row, i);
+      }
+    } else {
+      visit_rows(block_, rows, launch_.slice, visit);
     }
   }
 
