@@ -90,10 +90,12 @@ def test_stats_and_the_timeline_show_the_rank_that_comes_last(world, tmp_path):
             r.comm.all_reduce(x)
             r.sync()
             meet_on_host(tmp_path, r, f"step {step}")
+        # A busy GPU may not give its times at the first asking.
+        while (after := r.comm.stats())["calls"] < 3:
+            pass
         if r.rank == 0:
             command = [sys.executable, "-m", "symwin", "trace", "-o", tmp_path / "trace.json"]
             subprocess.run([*command, str(os.getpid())], check=True)
-        after = r.comm.stats()
         meet_on_host(tmp_path, r, "asked")
         return after["calls"], after["seconds"], after["late_seconds"][1] - (before[1] or 0)
 
@@ -138,7 +140,6 @@ def test_kernels_time_each_replay_and_their_wait_for_a_peer(world, tmp_path, cou
         r.comm.all_reduce(x)
         r.sync()
         meet_on_host(tmp_path, r, "done")
-        # A busy GPU may not give its times at the first asking.
         while (stats := r.comm.stats())["calls"] != 4:
             pass
         if r.rank == 0:
@@ -162,6 +163,7 @@ def test_kernels_time_each_replay_and_their_wait_for_a_peer(world, tmp_path, cou
 
 
 @pytest.mark.only("mock", "cuda")
+@pytest.mark.also_on("hosts", count=4)
 @pytest.mark.parametrize("count", [4, 100_000])
 def test_kernels_time_messages_and_show_the_call_that_they_are_in(world, tmp_path, count):
     file = tmp_path / "trace.json"
@@ -193,3 +195,66 @@ def test_kernels_time_messages_and_show_the_call_that_they_are_in(world, tmp_pat
     assert received["call"] == f"recv(count={count}, dtype=float32, peer=0)"
     assert received["waiting_us"] > 150_000
     assert (last["number"], last["unfinished"]) == (2, True)
+
+
+@pytest.mark.only("mock", "cuda")
+@pytest.mark.also_on("hosts")
+@pytest.mark.parametrize("error", [symwin.Timeout, symwin.Mismatch])
+def test_status_and_errors_count_the_calls_of_replays(world, tmp_path, error):
+    @world.ranks(2, name=str(tmp_path))
+    def told(r):
+        x, y = (r.array(np.zeros(count, np.int32)) for count in (1, 2))
+        r.comm.all_reduce(x)
+        with r.stream.capture() as replay:
+            r.comm.all_reduce(y)
+        for _ in range(3):
+            replay()
+        r.sync()
+        seen = None
+        while seen != ("all_reduce #4", True):
+            (group,) = (it for it in status(os.getpid()) if it["name"] == str(tmp_path))
+            seen = group["ranks"][r.rank]["call"], group["ranks"][r.rank]["finished"]
+        meet_on_host(tmp_path, r)
+        with pytest.raises(error):
+            if error is symwin.Timeout and r.rank == 0:
+                r.comm.timeout = 0.3
+            elif error is symwin.Timeout:
+                await_fault(r)
+            replay() if r.rank == 0 else r.comm.all_reduce(x)
+            r.sync()
+        meet_on_host(tmp_path, r, "failed")
+        return r.comm.poll()
+
+    one, two = (f"all_reduce(count={count},dtype=int32,op=sum)" for count in (1, 2))
+    last = "-" if error is symwin.Timeout else one
+    assert table(told[0])[-2:] == [["#4", two, two], ["#5", two, last]]
+    assert error is symwin.Mismatch or "its last call was all_reduce #4" in str(told[0])
+
+
+TRACED = """
+import sys, numpy, symwin
+sys.path.insert(0, sys.argv[1])
+from harness.rank import Rank
+r = Rank(symwin.init(device=sys.argv[2]))
+r.use_gpu()
+r.comm.name, x = "traced", r.array(numpy.zeros(4, "float32"))
+r.comm.all_reduce(x)
+with r.stream.capture() as replay:
+    r.comm.all_reduce(x)
+for _ in range(20):
+    replay()
+r.sync()
+"""
+
+
+@pytest.mark.only("mock", "cuda")
+@pytest.mark.only("threads")
+def test_a_traced_run_has_its_kernels_times(world, tmp_path):
+    tests, file = os.path.dirname(os.path.dirname(__file__)), tmp_path / "trace.json"
+    command = [sys.executable, "-m", "symwin", "run", "-n", "2", "--trace", file, "--"]
+    program = [sys.executable, "-c", TRACED, tests, world.device]
+    world.start([lambda: subprocess.run([*command, *program], check=True).returncode])
+    for own in tracks(file, "traced"):
+        calls = [it for it in own if it["name"] == "all_reduce" and it["dur"] > 0]
+        assert [it["number"] for it in calls] == list(range(1, 22))
+    assert len(tracks(file, "traced")) == 2

@@ -68,6 +68,10 @@ def test_it_finds_the_rank_that_has_skipped_a_collective(ranks, forked, device, 
         ("nccl:all_reduce", [[5]], {2})
     ]
     assert [it.expected_ranks for it in found if "pair" in it.pg_desc][-1] == {1, 2}
+    sent = [it for it in found if it.pg_desc.endswith("messages from 1 to 2")][-1]
+    assert sent.collective_name in ("nccl:send 0->1", "nccl:recv 1<-0") and sent.input_sizes == [
+        [6]
+    ]
     names = "broadcast reduce all_gather reduce_scatter all_to_all gather scatter all_reduce"
     assert {it.collective_name for it in found} >= {f"nccl:{name}" for name in names.split()}
 
@@ -111,5 +115,30 @@ def test_records_that_reach_back_unequally_far_are_no_fault(forked, tmp_path):
     subprocess.run(command, check=True)
     found, faults = analysed(forked, tmp_path)
     assert len(found) > 2000 and {it.collective_seq_id for it in faults} <= {3000, 3001}
-    first = (pickle.loads(file.read_bytes())["entries"][0] for file in tmp_path.iterdir())
+    dumps = (pickle.loads(file.read_bytes())["entries"] for file in tmp_path.iterdir())
+    first = (next(it for it in entries if not it["is_p2p"]) for entries in dumps)
     assert len({entry["collective_seq_id"] for entry in first}) == 1
+    assert sum("messages from 1 to 2" in it.pg_desc for it in found) > 2000
+
+
+MESSAGES = """
+import array, symwin
+world, x = symwin.init(device="cpu"), array.array("f", [0, 0])
+comm = world.split(0, -world.rank)
+for _ in range(3):
+    comm.send(x, 1) if comm.rank == 0 else comm.rank == 1 and comm.recv(x, 0)
+comm.barrier()
+if comm.rank == 1:
+    comm.recv(x, 2)
+"""
+
+
+def test_it_pairs_messages_and_finds_the_send_that_never_came(forked, tmp_path):
+    command = [*SYMWIN, "run", "-n", "3", "--flight-recorder", tmp_path, "--"]
+    assert subprocess.run([*command, sys.executable, "-c", MESSAGES]).returncode == 1
+    found, (fault,) = analysed(forked, tmp_path)
+    paired = [it for it in found if it.pg_desc.endswith("messages from 2 to 1")]
+    assert [(it.collective_seq_id, it.expected_ranks) for it in paired] == [
+        (number, {1, 2}) for number in (1, 2, 3)
+    ]
+    assert (fault.collective_name, fault.missing_ranks) == ("nccl:recv 1<-0", {0})

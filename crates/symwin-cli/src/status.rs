@@ -84,11 +84,14 @@ fn job(groups: &[GroupStatus]) -> String {
 
 fn table(group: &GroupStatus) -> String {
     let row = |rank: &RankStatus| {
-        let call = match (&rank.call, rank.seconds, rank.state) {
-            (Some(call), Some(seconds), "waiting") => format!("in {call} for {seconds:.1} s"),
+        let call = match (&rank.call, rank.seconds, rank.finished) {
+            (Some(call), Some(seconds), Some(false)) => format!("in {call} for {seconds:.1} s"),
+            (Some(call), Some(seconds), Some(true)) => {
+                format!("finished {call}, {seconds:.1} s ago")
+            }
             (Some(call), Some(seconds), _) => format!("last began {call}, {seconds:.1} s ago"),
             (Some(call), None, _) => format!("last began {call}"),
-            (None, Some(_), _) => "no collective yet".into(),
+            (None, Some(_), _) => "no call yet".into(),
             (None, None, _) => String::new(),
         };
         let RankStatus { global_rank, host, pid, state, .. } = rank;

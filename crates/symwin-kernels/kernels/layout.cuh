@@ -13,7 +13,7 @@ constexpr u32 kMaxMessages = 128;
 constexpr u32 kPacketThreads = 1024;
 constexpr u32 kBulkThreads = 512;
 constexpr u32 kMaxDims = 8;
-// The length of each of a rank's three rings of stamps.
+// The length of each of a rank's rings of stamps.
 constexpr u32 kStamps = 4096;
 constexpr u64 kPacketBytes = 4 << 20;
 constexpr u64 kStagingBytes = 13 << 20;

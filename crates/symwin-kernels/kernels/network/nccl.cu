@@ -129,6 +129,7 @@ SW_KERNEL(nccl_note, kBulkThreads, NoteStep, noted) {
   if (step.track && block.index() == 0) {
     arch::store_relaxed(&track.count, noted.total);
     arch::store_relaxed(&track.notes, u64(step.notes));
+    stamp_begin(step.launch, step.counts[step.track] + 1, step.launch.signature);
     announce(step, step.counts[step.track] + 1);
   }
   hold_after_fault(block, step);
@@ -145,6 +146,8 @@ SW_KERNEL(nccl_end, kBulkThreads, Step, step) {
   if (!ok) output_in(step.launch, {0, step.launch.output.bytes}).poison(block);
   if (block.index() != 0) return;
   u64 number = step.counts[step.track];
+  // NCCL does not tell when a message's peer came, so all of its time counts as waiting.
+  if (step.is_last && step.track) stamp_arrival(step.launch, number);
   if (step.is_last) stamp_end(step.launch, number);
   if (!ok) arch::store_relaxed(&progress.spoiled, 1);
   if (step.is_last && step.track == 0 && (ok || !arch::load_relaxed(&progress.first_spoiled))) {

@@ -232,7 +232,7 @@ impl LocalGroup {
         let Err(error) = unanimous(format!("call #{number}"), calls) else {
             return self.fail(Error::Aborted(format!("call #{number} lost its way")));
         };
-        let history = history::of_mismatch(self.record.last_calls(ALL_CALLS), number, &signatures);
+        let history = history::of_mismatch(self.record.history(ALL_CALLS), number, &signatures);
         let error = self.identify(error);
         self.fail(error.clone().caused_by(error.causes().into(), &history))
     }

@@ -73,14 +73,7 @@ impl Collector {
     pub fn finish(mut self) -> Result<Timeline> {
         self.poll()?;
         let copy = |(log, record): (Log, Record)| {
-            let mut log = Log {
-                name: record.name(),
-                calls: record.last_calls(usize::MAX),
-                waits: record.last_waits(usize::MAX),
-                runs: record.last_runs(usize::MAX),
-                copied: Log::clocks(),
-                ..log
-            };
+            let mut log = record.copy(usize::MAX, Log { name: record.name(), ..log });
             log.join_runs();
             log
         };

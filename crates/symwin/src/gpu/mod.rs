@@ -36,5 +36,6 @@ pub use self::peer_access::{disable_access, enable_access, link};
 pub(crate) use self::profile::{GpuProfile, sharing};
 pub(crate) use self::rank::GpuRank;
 pub(crate) use self::rows::{Norm, normalize_rows};
+pub(crate) use self::stamps::Stamps;
 pub(crate) use self::status::{KernelStatus, relayed_fault};
 pub(crate) use self::watch::ProxyWaits;

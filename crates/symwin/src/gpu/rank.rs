@@ -36,7 +36,7 @@ pub(crate) struct GpuRank {
     /// The blocks of its last kernel, if the next may start beside them.
     last_blocks: usize,
     /// None if calls are not recorded.
-    stamps: Option<Arc<Stamps>>,
+    pub stamps: Option<Arc<Stamps>>,
     pub queue: Queue,
     pub status: Arc<KernelStatus>,
     /// What every launch begins with. Only its [label](Self::label) changes.

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use symwin_hal::gpu::{Current, Event, Kernel, Pinned};
 use symwin_kernels::abi::{STAMP_RINGS, STAMPS, Stamp};
+use symwin_kernels::network::TRACKS;
 use symwin_kernels::{KernelName, Program};
 
 use super::context::{Deferred, GpuContext};
@@ -21,12 +22,13 @@ use crate::control::LocalGroup;
 use crate::memory::Symmetric;
 use crate::trace::{FETCH_TIME, GpuClock, Label, Reading, Run, RunSource, now};
 
-const RINGS_BYTES: usize = STAMP_RINGS * STAMPS * size_of::<Stamp>();
+const RING_BYTES: usize = STAMPS * size_of::<Stamp>();
 /// How long the host watches for the GPU's clock.
 const CLOCK_TIME: Duration = Duration::from_millis(20);
 const TRACING_PERIOD: Duration = Duration::from_millis(10);
 
 pub(crate) struct Stamps {
+    /// One for each series, and on several hosts one for each track of messages through NCCL.
     rings: Symmetric,
     context: &'static GpuContext,
     group: Weak<LocalGroup>,
@@ -43,21 +45,22 @@ struct Reader {
     asked: Option<u64>,
     clock: GpuClock,
     /// For each ring, the beginning of the last run that the record has, and whether it had ended.
-    taken: [(u64, bool); STAMP_RINGS],
+    taken: Vec<(u64, bool)>,
 }
 
 impl Stamps {
     pub fn new(context: &'static GpuContext, group: &Arc<LocalGroup>) -> Result<Arc<Self>> {
         let current = &context.gpu.enter_beside_captures()?;
+        let count = STAMP_RINGS + if group.membership.is_some() { TRACKS - 1 } else { 0 };
         let mut reader = Reader {
-            pinned: Deferred::new(context.gpu, Pinned::new(current, RINGS_BYTES + 8)?),
+            pinned: Deferred::new(context.gpu, Pinned::new(current, count * RING_BYTES + 8)?),
             copied: Event::new(current)?,
             read_clock: context.modules.load(Program::Barrier)?.kernel(KernelName::ReadClock),
             asked: None,
             clock: GpuClock::default(),
-            taken: Default::default(),
+            taken: vec![(0, false); count],
         };
-        let rings = context.allocate(RINGS_BYTES)?;
+        let rings = context.allocate(count * RING_BYTES)?;
         reader.read_clock(context, current)?;
         let (reader, tracer) = (Mutex::new(reader), Mutex::default());
         let stamps =
@@ -77,7 +80,12 @@ impl Stamps {
     /// The address of the ring for launches with this label.
     #[inline]
     pub fn ring(&self, label: Label) -> u64 {
-        (self.rings.base + label.series() as usize * STAMPS * size_of::<Stamp>()) as u64
+        (self.rings.base + label.series() as usize * RING_BYTES) as u64
+    }
+
+    /// The same for the steps of a track of messages, of which the first is number 1.
+    pub fn ring_of_track(&self, track: usize) -> u64 {
+        (self.rings.base + (STAMP_RINGS + track - 1) * RING_BYTES) as u64
     }
 
     /// Whether the copy has come.
@@ -89,7 +97,7 @@ impl Stamps {
         let stream = self.context.stream(current)?;
         let (from, to) = (self.rings.base as u64, reader.pinned.host() as u64);
         // SAFETY: both have that size, and are only freed after queued work has run.
-        unsafe { current.copy(from, to, RINGS_BYTES, stream) }?;
+        unsafe { current.copy(from, to, reader.bytes(), stream) }?;
         reader.copied.record(current, stream)?;
         while !reader.copied.is_reached(current)? {
             if since.elapsed() >= FETCH_TIME {
@@ -113,14 +121,18 @@ impl RunSource for Stamps {
 }
 
 impl Reader {
+    fn bytes(&self) -> usize {
+        self.taken.len() * RING_BYTES
+    }
+
     fn clock_word(&self) -> &AtomicU64 {
         // SAFETY: it follows the rings in the pinned memory, and is aligned.
-        unsafe { &*self.pinned.host().add(RINGS_BYTES).cast() }
+        unsafe { &*self.pinned.host().add(self.bytes()).cast() }
     }
 
     fn read_clock(&mut self, context: &GpuContext, current: &Current) -> Result<()> {
         self.clock_word().store(0, Release);
-        let (to, asked) = (self.pinned.address(current)? + RINGS_BYTES as u64, now());
+        let (to, asked) = (self.pinned.address(current)? + self.bytes() as u64, now());
         let (shape, stream) = (Geometry::new(1, 1), (context.stream(current)?, false));
         // SAFETY: the kernel's parameter is that address, which is only freed after it has run.
         unsafe {
@@ -150,8 +162,9 @@ impl Reader {
     /// Those of the last copy that are new, in the order in which they began.
     fn take_runs(&mut self) -> Vec<Run> {
         // SAFETY: the copy has ended, the next is queued under the same lock, and any bits are a stamp.
-        let all: &[Stamp] =
-            unsafe { std::slice::from_raw_parts(self.pinned.host().cast(), STAMP_RINGS * STAMPS) };
+        let all: &[Stamp] = unsafe {
+            std::slice::from_raw_parts(self.pinned.host().cast(), self.taken.len() * STAMPS)
+        };
         let mut runs = Vec::new();
         for (ring, taken) in all.chunks(STAMPS).zip(&mut self.taken) {
             let progress = |stamp: &Stamp| (stamp.begun, stamp.ended >= stamp.begun);
@@ -170,7 +183,8 @@ impl Reader {
                     label: Label(stamp.label),
                     signature: stamp.signature,
                     begun,
-                    lengths: length.map(|length| [waited.min(length) as f32, length as f32]),
+                    ended: length.map_or(0, |length| begun + length),
+                    waited: length.map_or(0, |length| waited.min(length)),
                 });
                 *taken = progress(stamp);
             }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::plan::{Algorithm, Selection, Signature};
 
-pub(super) const WORDS: usize = 5;
+pub(super) const WORDS: usize = 6;
 /// The words that change after an entry has been written.
 pub(super) const HEAD: usize = 0;
 pub(super) const MADE: usize = 3;
@@ -47,6 +47,8 @@ pub(crate) struct Entry {
     pub peer: Option<usize>,
     /// The low bits of a message's. In a copy of the record, other calls have their place in it here.
     pub ticket: u32,
+    /// A message's place among those with the same peer and direction, counting from 1.
+    pub sequence: u64,
     /// Whether it went into a graph, or is a replay of such a call.
     pub is_captured: bool,
     /// That of the last collective, which may be this one.
@@ -65,7 +67,7 @@ pub(crate) struct Entry {
 impl Entry {
     #[inline]
     pub fn new(role: Role, number: u64, signature: u64) -> Self {
-        Self { role, peer: None, ..[0, number, signature, 0, 0].into() }
+        Self { role, peer: None, ..[0, number, signature, 0, 0, 0].into() }
     }
 
     /// The bits of the head that stand for an algorithm.
@@ -76,6 +78,13 @@ impl Entry {
 
     pub(super) fn is_message(&self) -> bool {
         matches!(self.role, Role::Send | Role::Receive)
+    }
+
+    /// For a message: twice its peer, and one more if it is sent.
+    #[inline]
+    pub(super) fn line(&self) -> Option<usize> {
+        let peer = self.peer.filter(|_| self.is_message())?;
+        Some(2 * peer + usize::from(self.role == Role::Send))
     }
 
     pub(super) fn call(&self) -> Option<Signature> {
@@ -116,13 +125,13 @@ impl From<Entry> for [u64; WORDS] {
             | entry.algorithm.map_or(0, Entry::bits_of)
             | u64::from(entry.peer.map_or(NO_PEER, |peer| peer as u16)) << 16
             | u64::from(entry.ticket) << 32;
-        [head, entry.number, entry.signature, entry.made, entry.ended]
+        [head, entry.number, entry.signature, entry.made, entry.ended, entry.sequence]
     }
 }
 
 impl From<[u64; WORDS]> for Entry {
     #[inline]
-    fn from([head, number, signature, made, ended]: [u64; WORDS]) -> Self {
+    fn from([head, number, signature, made, ended, sequence]: [u64; WORDS]) -> Self {
         let roles = [Role::Collective, Role::Send, Role::Receive, Role::Apart];
         Self {
             role: roles.get((head % CAPTURED) as usize).copied().unwrap_or(Role::Wait),
@@ -134,6 +143,7 @@ impl From<[u64; WORDS]> for Entry {
             signature,
             made,
             ended,
+            sequence,
             begun: 0,
             waited: 0,
         }

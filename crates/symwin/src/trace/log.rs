@@ -1,7 +1,7 @@
 //! A copy of a rank's record, and how the logs of several hosts come to one clock.
 
 use std::collections::BTreeMap;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
@@ -28,11 +28,22 @@ pub(crate) struct Log {
     pub calls: Vec<Entry>,
     pub waits: Vec<Entry>,
     pub runs: Vec<Run>,
+    /// Each [line](Entry::line) that has had messages, and how many.
+    pub messages: Vec<(usize, u64)>,
+    pub has_graphs: bool,
     /// When it was copied, by the entries' clock and by the time of day.
     pub copied: (u64, i64),
     /// The asker's times of day between which that was.
     #[serde(skip)]
     pub asked: Option<(i64, i64)>,
+}
+
+/// What [`Log::activity`] gives.
+pub(crate) struct Activity {
+    pub call: String,
+    pub has_ended: Option<bool>,
+    /// Since it ended, or else since it began.
+    pub time: Duration,
 }
 
 impl Log {
@@ -48,13 +59,37 @@ impl Log {
     /// Gives the calls their kernels' numbers and times.
     pub fn join_runs(&mut self) {
         if self.is_on_gpu {
-            self.calls = join(&self.calls, &std::mem::take(&mut self.runs));
+            self.calls = join(&self.calls, &std::mem::take(&mut self.runs), self.has_graphs);
         }
     }
 
     /// On a GPU, only a kernel can tell.
     pub(super) fn has_ended(&self, call: &Entry) -> bool {
         call.ended != 0 && (call.begun != 0 || !self.is_on_gpu)
+    }
+
+    /// The number and signature of the last collective.
+    pub fn last_collective(&self) -> Option<(u64, u64)> {
+        self.collectives().last().map(|call| (call.number, call.signature))
+    }
+
+    /// The call that the rank is in, or has finished last. On a GPU, that is its last kernel's.
+    pub fn activity(&self) -> Option<Activity> {
+        let on_gpu = self.calls.iter().filter(|call| call.begun != 0).max_by_key(|call| call.begun);
+        let call = on_gpu.or(self.calls.last())?;
+        // The host only learns of a message's end if somebody waits for it.
+        let is_known = call.begun != 0 || !(self.is_on_gpu || call.is_message());
+        let since = call.made.max(call.begun).max(call.ended);
+        Some(Activity {
+            call: match (call.role, call.peer) {
+                (Role::Collective, _) => format!("{} #{}", call.name(), call.number),
+                (Role::Send, Some(peer)) => format!("send to rank {peer}"),
+                (Role::Receive, Some(peer)) => format!("recv from rank {peer}"),
+                _ => call.name().into(),
+            },
+            has_ended: is_known.then_some(call.ended != 0),
+            time: Duration::from_nanos(self.copied.0.saturating_sub(since)),
+        })
     }
 
     pub(super) fn collectives(&self) -> impl Iterator<Item = &Entry> {
@@ -98,6 +133,8 @@ pub(super) mod tests {
             calls: times.iter().zip(1..).map(call).collect(),
             waits: Vec::new(),
             runs: Vec::new(),
+            messages: Vec::new(),
+            has_graphs: false,
             copied: (0, 0),
             asked: None,
         }

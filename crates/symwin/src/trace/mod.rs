@@ -18,7 +18,7 @@ mod timeline;
 pub(crate) use self::entry::{Entry, Role};
 pub(crate) use self::gpu_clock::{GpuClock, Reading};
 pub use self::lateness::Lateness;
-pub(crate) use self::log::{Log, wall_clock};
+pub(crate) use self::log::{Activity, Log, wall_clock};
 pub(crate) use self::record::{FETCH_TIME, Record, RunSource, Timing, now};
 pub(crate) use self::run::{Label, Run};
 pub use self::timeline::Timeline;

@@ -8,7 +8,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, fence};
 use std::sync::{OnceLock, Weak, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
@@ -16,8 +16,9 @@ use symwin_hal::host::memory::{self, Mapping};
 
 use super::clock::Clock;
 use super::entry::{CAPTURED, ENDED, Entry, HEAD, MADE, Role, WORDS};
-use super::run::{Label, Run};
-use crate::base::{Result, spawn};
+use super::log::Log;
+use super::run::{Label, Run, join};
+use crate::base::{MAX_RANKS_ACROSS_HOSTS, Result, spawn};
 use crate::plan::{Algorithm, Signature};
 
 /// The entries of the ring of calls, and those while `symwin run` traces the job. Memory is only taken
@@ -29,8 +30,8 @@ const SMALL_BYTES: usize = 4096;
 /// How far back a message is looked for when it completes.
 const MOST_OPEN: u64 = 256;
 
-/// How long anybody waits for a GPU's runs.
-pub(crate) const FETCH_TIME: Duration = Duration::from_millis(400);
+/// The longest that anybody waits for a GPU's runs.
+pub(crate) const FETCH_TIME: Duration = Duration::from_secs(2);
 
 /// A rank's GPU, as far as its record knows it.
 pub(crate) trait RunSource: Send + Sync {
@@ -65,7 +66,10 @@ struct Header {
     /// The entries ever written: calls, waits and runs.
     counts: [AtomicU64; 3],
     /// The communicator's, then zeros.
-    name: [AtomicU8; 232],
+    name: [AtomicU8; 231],
+    has_graphs: AtomicBool,
+    /// The messages ever made on each [line](Entry::line).
+    messages: [AtomicU64; 2 * MAX_RANKS_ACROSS_HOSTS],
 }
 
 pub(crate) struct Record {
@@ -80,6 +84,8 @@ pub(crate) struct Record {
     /// Calls come from the communicator's one thread, and waits from any.
     writes_wait: Mutex<()>,
     source: OnceLock<Weak<dyn RunSource>>,
+    /// The time of the last question for which the source was asked.
+    fetched: Mutex<Option<Instant>>,
 }
 
 struct Ring<'a> {
@@ -130,8 +136,8 @@ impl Record {
 
     fn in_memory(memory: Mapping, calls: usize, timing: Timing) -> Self {
         let open = AtomicPtr::new(memory.base().wrapping_add(size_of::<Header>()).cast());
-        let (clock, is_brief, writes_wait, source) = Default::default();
-        Self { memory, calls, timing, clock, open, is_brief, writes_wait, source }
+        let (clock, is_brief, writes_wait, source, fetched) = Default::default();
+        Self { memory, calls, timing, clock, open, is_brief, writes_wait, source, fetched }
     }
 
     pub fn new(timing: Timing) -> Result<Self> {
@@ -198,6 +204,10 @@ impl Record {
         if !is_brief || entry.role == Role::Receive {
             entry.made = self.clock.read();
         }
+        if let Some(count) = entry.line().and_then(|line| self.header().messages.get(line)) {
+            entry.sequence = count.load(Relaxed) + 1;
+            count.store(entry.sequence, Relaxed);
+        }
         self.open.store(std::ptr::from_ref(self.calls().push(entry)).cast_mut(), Relaxed);
     }
 
@@ -234,8 +244,19 @@ impl Record {
         Some(Label::of_call(index, &self.calls().load(index).into()))
     }
 
+    /// The open entry's call has gone into a graph.
     pub fn note_capture(&self) {
         self.open_slot()[HEAD].fetch_or(CAPTURED, Relaxed);
+        self.note_graph();
+    }
+
+    /// From now on, only the GPU knows which calls run.
+    pub fn note_graph(&self) {
+        self.header().has_graphs.store(true, Relaxed);
+    }
+
+    pub fn has_graphs(&self) -> bool {
+        self.header().has_graphs.load(Relaxed)
     }
 
     /// The call has waited for longer than a spin, so its end is worth a look at the clock.
@@ -254,7 +275,9 @@ impl Record {
     /// Takes back the open entry, for a call that was refused.
     #[cold]
     pub fn discard(&self) {
-        self.calls().count.fetch_sub(1, Release);
+        let last = self.calls().count.fetch_sub(1, Release) - 1;
+        let line = Entry::from(self.calls().load(last)).line();
+        line.and_then(|line| self.header().messages.get(line)).map(|it| it.fetch_sub(1, Relaxed));
     }
 
     /// Moves the end of a message to now, when its caller has waited for it.
@@ -283,7 +306,7 @@ impl Record {
         self.waits().push(entry);
     }
 
-    pub fn last_calls(&self, most: usize) -> Vec<Entry> {
+    fn last_calls(&self, most: usize) -> Vec<Entry> {
         let placed = |(index, entry): (u64, Entry)| match entry.is_message() {
             true => entry,
             false => Entry { ticket: index as u32, ..entry },
@@ -291,7 +314,7 @@ impl Record {
         self.calls().tail(most).map(placed).collect()
     }
 
-    pub fn last_waits(&self, most: usize) -> Vec<Entry> {
+    fn last_waits(&self, most: usize) -> Vec<Entry> {
         self.waits().tail(most).map(|(_, wait)| wait).collect()
     }
 
@@ -304,26 +327,56 @@ impl Record {
         runs.into_iter().for_each(|run| _ = self.runs().push(run));
     }
 
-    pub fn last_runs(&self, most: usize) -> Vec<Run> {
+    fn last_runs(&self, most: usize) -> Vec<Run> {
         self.runs().tail(most).map(|(_, run)| run).collect()
     }
 
-    /// Brings in the latest runs of each of `records`, as far as their GPUs give them in time.
-    pub fn fetch_runs<'a>(records: impl IntoIterator<Item = &'a Self>) {
+    /// Fills an `empty` log with up to `most` entries of each ring.
+    pub fn copy(&self, most: usize, empty: Log) -> Log {
+        let (calls, waits, runs) =
+            (self.last_calls(most), self.last_waits(most), self.last_runs(most));
+        let counts = self.header().messages.iter().take(2 * empty.size).map(|it| it.load(Relaxed));
+        let messages = counts.enumerate().filter(|&(_, count)| count > 0).collect();
+        let (has_graphs, copied) = (self.has_graphs(), Log::clocks());
+        Log { calls, waits, runs, messages, has_graphs, copied, ..empty }
+    }
+
+    /// The last calls, under the numbers that errors give. With graphs, it asks the GPU for those.
+    pub fn history(&self, most: usize) -> Vec<Entry> {
+        if !self.has_graphs() {
+            return self.last_calls(most);
+        }
+        Self::fetch_runs([self], None, FETCH_TIME);
+        join(&self.last_calls(most), &self.last_runs(most), true)
+    }
+
+    /// Brings in the latest runs of each of `records`, as far as their GPUs give them within `patience`.
+    /// Questions that were `asked` at the same time share one copy, and that patience.
+    pub fn fetch_runs<'a>(
+        records: impl IntoIterator<Item = &'a Self>,
+        asked: Option<Instant>,
+        patience: Duration,
+    ) {
         let (busy, all_done) = mpsc::channel::<()>();
-        for source in records.into_iter().filter_map(|record| record.source.get()?.upgrade()) {
+        let is_stale = |record: &&Self| {
+            asked.is_none_or(|asked| record.fetched.lock().replace(asked) != Some(asked))
+        };
+        for source in
+            records.into_iter().filter(is_stale).filter_map(|it| it.source.get()?.upgrade())
+        {
             let busy = busy.clone();
             // With no thread to be had, the record stays as it is.
             let _ = spawn("stamps", move || (source.fetch(), drop(source), drop(busy)));
         }
         drop(busy);
-        let _ = all_done.recv_timeout(FETCH_TIME);
+        let _ = all_done
+            .recv_timeout(patience.saturating_sub(asked.map_or(Duration::ZERO, |it| it.elapsed())));
     }
 
     /// Keeps a trace whole if the program ends now.
     pub fn update_trace(&self) {
         if self.is_traced() {
-            Self::fetch_runs([self]);
+            Self::fetch_runs([self], None, FETCH_TIME);
         }
     }
 

@@ -218,6 +218,9 @@ impl GpuBackend {
             },
         );
         self.rank.queue.set_stream(chosen);
+        if self.rank.queue.is_capturing && self.rank.base.stamps != 0 {
+            self.rank.group().record.note_graph();
+        }
         queued.map_err(|error| self.rank.group().fail(error))
     }
 

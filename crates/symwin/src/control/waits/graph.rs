@@ -53,7 +53,6 @@ impl Snapshot {
             }
         }
         Log::align(&mut logs);
-        logs.iter_mut().for_each(Log::join_runs);
         logs
     }
 
@@ -155,10 +154,10 @@ impl<'a> Verdict<'a> {
             .map_or(&[], |it| it)
     }
 
-    /// Whether an end with no excuse has met a fault in `group`, or has left it, as after one.
-    pub fn may_have_failed(&self, group: CommId) -> bool {
-        let mut ends = self.ends.iter().filter(|end| end.wait.group == group);
-        ends.any(|&end| {
+    /// The ends with no excuse that have met a fault in `group`, or have left it, as after one.
+    pub fn may_have_failed(&self, group: CommId) -> Vec<usize> {
+        let ends = self.ends.iter().filter(|end| end.wait.group == group);
+        let failed = ends.filter(|&&end| {
             let has_failed = match self.snapshot.answers.get(&end.to.key.process) {
                 Some(Answer::Report(_)) => {
                     self.snapshot.place(end.to, group).is_none_or(|place| place.fault.is_some())
@@ -166,7 +165,8 @@ impl<'a> Verdict<'a> {
                 answer => matches!(answer, Some(Answer::Gone)),
             };
             has_failed && self.excuse(end).is_empty()
-        })
+        });
+        failed.map(|end| end.awaited.rank).collect()
     }
 
     fn behind(&self, end: Edge<'a>) -> &'a [GlobalRank] {

@@ -89,11 +89,11 @@ pub(super) fn investigate(
     }
     let verdict = Verdict::of(&snapshot, &[&own]);
     // A rank whose own wait has just failed here looks like a cause. From another host its verdict is
-    // still on the way.
-    if group.as_ref().is_some_and(|it| it.membership.is_some()) && verdict.may_have_failed(seat.id)
-    {
-        let since = Instant::now();
-        while !is_moot() && since.elapsed() < PATIENCE {
+    // still on the way, and comes no later than the news that it has gone.
+    if let Some(membership) = group.as_ref().and_then(|it| it.membership.as_ref()) {
+        let (since, failed) = (Instant::now(), verdict.may_have_failed(seat.id));
+        let is_coming = || failed.iter().any(|rank| !membership.absent().contains(rank));
+        while is_coming() && !is_moot() && since.elapsed() < PATIENCE {
             std::thread::sleep(Duration::from_millis(5));
         }
     }
@@ -121,7 +121,7 @@ fn last_calls(group: &LocalGroup, verdict: &Verdict<'_>, kind: WaitKind) -> Stri
         calls.retain(|call| call.number <= end);
         (seat.words().ranks([who]), calls)
     };
-    let all = [(&seat.own, group.record.last_calls(ALL_CALLS))].into_iter().chain(others);
+    let all = [(&seat.own, group.record.history(ALL_CALLS))].into_iter().chain(others);
     history::side_by_side(&Vec::from_iter(all.take(history::MOST_COLUMNS).map(column)))
 }
 

@@ -12,7 +12,7 @@ use super::words::{Words, capitalized};
 use crate::base::{GlobalRank, listed};
 use crate::control::blame::Subject;
 use crate::control::heartbeat::LastCall;
-use crate::trace::{Lateness, Log, Timeline};
+use crate::trace::{Activity, Lateness, Log, Timeline};
 
 /// Short enough for an answer within a second.
 const PATIENCE: Duration = Duration::from_millis(700);
@@ -56,6 +56,7 @@ pub struct RankStatus {
     pub pid: u32,
     pub state: &'static str,
     pub call: Option<String>,
+    pub finished: Option<bool>,
     pub seconds: Option<f64>,
     pub waits_for: Vec<usize>,
     pub lateness: Option<f64>,
@@ -134,11 +135,12 @@ struct Group<'a> {
     places: Vec<&'a Place>,
     /// By rank. While a communicator is being made, some are not known.
     members: BTreeMap<usize, (&'a GlobalRank, LastCall)>,
+    logs: Vec<&'a Log>,
     lateness: Lateness,
 }
 
 impl<'a> Group<'a> {
-    fn new(snapshot: &'a Snapshot, places: Vec<&'a Place>, logs: &[Log]) -> Self {
+    fn new(snapshot: &'a Snapshot, places: Vec<&'a Place>, logs: &'a [Log]) -> Self {
         let mut members = BTreeMap::new();
         for (rank, (who, call)) in places.iter().flat_map(|place| place.roster.iter().enumerate()) {
             let (_, latest) = members.entry(rank).or_insert((who, None));
@@ -146,7 +148,7 @@ impl<'a> Group<'a> {
         }
         members.extend(places.iter().map(|place| (place.rank, (&place.who, place.last_call))));
         let logs = Vec::from_iter(logs.iter().filter(|log| log.group == places[0].group));
-        Self { snapshot, lateness: Lateness::of(places[0].size, &logs), places, members }
+        Self { snapshot, lateness: Lateness::of(places[0].size, &logs), logs, places, members }
     }
 
     fn processes(&self) -> impl Iterator<Item = u64> {
@@ -220,7 +222,12 @@ impl<'a> Group<'a> {
         let (place, wait) = (self.snapshot.place(who, self.places[0].group), self.wait_of(who));
         let last_call =
             last_call.map(|(number, signature)| Subject::Call(number, signature).to_string());
-        let time = wait.map(|wait| wait.waited).or(place.map(|place| place.idle));
+        let recorded = self.logs.iter().find(|log| log.rank == rank).and_then(|log| log.activity());
+        let (call, finished, time) = match (wait, recorded) {
+            (Some(wait), _) => (Some(wait.subject.clone()), Some(false), Some(wait.waited)),
+            (None, Some(Activity { call, has_ended, time })) => (Some(call), has_ended, Some(time)),
+            (None, None) => (last_call, None, place.map(|place| place.idle)),
+        };
         let awaited =
             wait.into_iter().filter(|wait| !wait.needs_any).flat_map(|wait| &wait.awaited);
         RankStatus {
@@ -236,7 +243,8 @@ impl<'a> Group<'a> {
                 (Some(Answer::Silent) | None, _) => "silent",
                 (Some(Answer::Gone | Answer::Report(_)), _) => "gone",
             },
-            call: wait.map(|wait| wait.subject.clone()).or(last_call),
+            call,
+            finished,
             seconds: time.map(|time| (time.as_secs_f64() * 10.0).round() / 10.0),
             waits_for: awaited.map(|awaited| awaited.rank).collect(),
             lateness: self.lateness.share(rank).map(|share| (share * 1e4).round() / 1e4),

@@ -221,7 +221,9 @@ pub(super) fn gather(
             && let Some(route) = routes.pop_front()
         {
             match registry.filter(|own| own.address.process == route[route.len() - 1].process) {
-                Some(own) => answers.push((route, Answer::Report(own.report(None, logs)))),
+                Some(own) => {
+                    answers.push((route, Answer::Report(own.report(None, logs, Instant::now()))))
+                }
                 None => {
                     let knows =
                         matches!(scope, Scope::Members).then(|| knows.iter().copied().collect());
@@ -250,6 +252,7 @@ pub(super) fn gather(
         }
         for (route, mut answer) in answers {
             if let Answer::Report(report) = &mut answer {
+                report.join_runs();
                 knows.extend(report.places.iter().map(|place| place.group));
                 for next in scope.next(report).into_iter().filter(|next| seen.insert(next.process))
                 {

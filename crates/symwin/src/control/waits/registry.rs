@@ -17,7 +17,10 @@ use crate::control::group::{CommId, LocalGroup};
 use crate::control::heartbeat::LastCall;
 use crate::control::launcher::LauncherRank;
 use crate::control::tcp::Connection;
-use crate::trace::{self, Log, Record, Role, history};
+use crate::trace::{self, Record, Role, history};
+
+/// How long an answer waits for a GPU's times. Two in a row are within the patience of `symwin status`.
+const GPU_PATIENCE: Duration = Duration::from_millis(300);
 
 /// A process has one, with its thread and its socket, for as long as it has a communicator.
 pub(crate) struct Registry {
@@ -168,7 +171,17 @@ impl Registry {
     }
 
     /// If the asker gives the communicators that it `knows`, it gets the rosters of the others.
-    pub(super) fn report(&self, knows: Option<&[CommId]>, wanted: Wanted) -> Report {
+    pub(super) fn report(
+        &self,
+        knows: Option<&[CommId]>,
+        wanted: Wanted,
+        asked: Instant,
+    ) -> Report {
+        let is_wanted = |group: &&Arc<LocalGroup>| wanted.group.is_none_or(|id| id == group.id);
+        let groups = self.groups();
+        let records = groups.iter().filter(is_wanted).map(|group| &group.record);
+        let records = records.filter(|record| wanted.calls > 0 || record.has_graphs());
+        Record::fetch_runs(records, Some(asked), GPU_PATIENCE);
         // A wait that fails leaves its excuse before it ends, so read them in the other order.
         let entries: Vec<_> = self.state.lock().waits.values().cloned().collect();
         self.note_calls();
@@ -211,16 +224,13 @@ impl Registry {
             let (empty, most) =
                 (seat.empty_log(is_new(seat)), (wanted.calls / seat.size).max(history::DEPTH));
             let ongoing = entries.iter().filter(|entry| Arc::ptr_eq(&entry.seat, seat));
-            let mut waits = record.last_waits(most);
-            waits.extend(
+            let mut log = record.copy(most, empty);
+            log.waits.extend(
                 ongoing.map(|it| it.for_record(group, it.renewed.unwrap_or(Instant::now()))),
             );
-            Log { calls: record.last_calls(most), waits, runs: record.last_runs(most), ..empty }
+            log
         };
-        let logs = groups.iter().filter(|group| wanted.group.is_none_or(|id| id == group.id));
-        if wanted.calls > 0 {
-            Record::fetch_runs(logs.clone().map(|group| &group.record));
-        }
+        let logs = groups.iter().filter(is_wanted);
         Report { places: places.into_values().collect(), waits, logs: logs.map(log).collect() }
     }
 
@@ -240,10 +250,11 @@ impl Registry {
             }
             _ => {}
         }
+        let has_graphs = group.is_some_and(|group| group.record.has_graphs());
         let awaited = |rank: usize| Awaited {
             rank,
             who: seat.roster.get(rank).cloned(),
-            last_call: group.and_then(|group| group.last_call_of(rank)),
+            last_call: group.filter(|_| !has_graphs).and_then(|group| group.last_call_of(rank)),
             excuse: group.map(|group| group.excuse_of(rank, waited)).unwrap_or_default(),
         };
         let own_number = group.and_then(LocalGroup::own_last_call).map(|(number, _)| number);
@@ -252,9 +263,9 @@ impl Registry {
             group: seat.id,
             group_name: seat.name.lock().clone(),
             kind: match subject {
-                Subject::Call(number, _) => {
-                    WaitKind::Collective((own_number >= Some(number)).then_some(number))
-                }
+                Subject::Call(number, _) => WaitKind::Collective(
+                    (has_graphs || own_number >= Some(number)).then_some(number),
+                ),
                 Subject::Transfer if title.is_none() => WaitKind::Messages,
                 Subject::Signal(wanted, seen) => WaitKind::Signal(wanted, seen),
                 _ => WaitKind::Other,

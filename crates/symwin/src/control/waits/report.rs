@@ -28,6 +28,20 @@ pub(super) struct Report {
     pub logs: Vec<Log>,
 }
 
+impl Report {
+    /// Gives the logs their kernels' numbers and times. Only those tell the last call of a rank that
+    /// replays graphs.
+    pub fn join_runs(&mut self) {
+        for log in &mut self.logs {
+            log.join_runs();
+            let is_its = |place: &&mut Place| (place.group, place.rank) == (log.group, log.rank);
+            if let Some(place) = self.places.iter_mut().find(is_its).filter(|_| log.has_graphs) {
+                place.last_call = log.last_collective().or(place.last_call);
+            }
+        }
+    }
+}
+
 /// One of the process's ranks, in one communicator.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Place {
@@ -48,7 +62,7 @@ pub(super) struct Place {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum WaitKind {
-    /// With its number, unless graphs have been replayed, which only a GPU counts.
+    /// With its number, unless that cannot be compared with other ranks' last calls.
     Collective(Option<u64>),
     Messages,
     /// The count wanted, and the count seen.

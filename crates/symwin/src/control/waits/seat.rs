@@ -66,6 +66,8 @@ impl Seat {
             calls: Vec::new(),
             waits: Vec::new(),
             runs: Vec::new(),
+            messages: Vec::new(),
+            has_graphs: false,
             copied: Log::clocks(),
             asked: None,
         }

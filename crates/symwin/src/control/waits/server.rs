@@ -109,7 +109,8 @@ impl Shared {
             }
             if let Some(registry) = self.registry.get().and_then(Weak::upgrade) {
                 registry.note_calls();
-                callers.extend(queries.into_iter().map(|query| Caller::new(&registry, query)));
+                let now = Instant::now();
+                callers.extend(queries.into_iter().map(|query| Caller::new(&registry, query, now)));
             }
             callers.retain_mut(Caller::advance);
         }
@@ -117,14 +118,18 @@ impl Shared {
 }
 
 impl Caller {
-    fn new(registry: &Registry, (mut connection, query): Call) -> Self {
+    fn new(registry: &Registry, (mut connection, query): Call, since: Instant) -> Self {
         let forwarded = if query.route.is_empty() {
-            connection.send(&Answer::Report(registry.report(query.knows.as_deref(), query.logs)));
+            connection.send(&Answer::Report(registry.report(
+                query.knows.as_deref(),
+                query.logs,
+                since,
+            )));
             None
         } else {
             Some(Inquiry::begin(Some(registry), query))
         };
-        Self { connection, since: Instant::now(), forwarded }
+        Self { connection, since, forwarded }
     }
 
     /// Tells whether it is still there. It hangs up once it has its answer.

@@ -149,7 +149,7 @@ impl NcclCall<'_> {
         let step = if writes { with_output(self.step, request.output) } else { self.step };
         let mut steps = self.second_output.into_iter().chain([step]);
         let ended = steps.try_for_each(|step| self.launch(KernelName::NcclEnd, step));
-        if self.gpu_rank.queue.is_capturing {
+        if self.gpu_rank.queue.is_capturing && self.step.launch.stamps != 0 {
             state.group.record.note_capture();
         }
         moved.and(ended.map_err(|error| state.group.fail(error)))

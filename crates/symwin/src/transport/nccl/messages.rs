@@ -28,6 +28,7 @@ use crate::base::{Result, ServiceThread, invalid};
 use crate::control::{Deadline, Subject};
 use crate::engine::Message;
 use crate::gpu::{GpuContext, GpuRank, Timeline, Traffic};
+use crate::trace::Label;
 
 /// A message, with the contiguous copy of a strided buffer.
 struct Prepared(Message, Option<Arc<PoolBlock>>);
@@ -57,8 +58,8 @@ pub(super) struct NcclMessages {
     threads: [Option<ServiceThread<Arc<StartedMessage>>>; LANES],
     /// For each lane, the last ticket that its thread was given.
     handed: [u64; LANES],
-    /// Those that wait to be launched together.
-    posted: Vec<Message>,
+    /// Those that wait to be launched together, with their tickets.
+    posted: Vec<(u64, Message)>,
     /// Started ones, until they are waited for or seen to be done.
     open: Vec<Arc<StartedMessage>>,
 }
@@ -68,6 +69,8 @@ pub(crate) struct Launching {
     by_lane: [Vec<Prepared>; LANES],
     /// For a lane with more notes than its track has room for.
     notes: [Option<Arc<PoolBlock>>; LANES],
+    /// The first and the last of each lane.
+    tickets: [Option<(u64, u64)>; LANES],
     in_graph: bool,
 }
 
@@ -127,6 +130,8 @@ impl Lane {
     /// The step of a group that is not started.
     fn posted_step(&self, launching: &Launching) -> Step {
         let step = self.state.step(1 + self.index + LANES * usize::from(launching.in_graph), 0);
+        let (first, last) = launching.tickets[self.index].unwrap_or_default();
+        let step = self.state.labelled(step, Label::of_messages(first, last));
         Step {
             notes: launching.notes[self.index].as_ref().map_or(step.notes, |it| it.address()),
             ..step
@@ -139,6 +144,7 @@ impl Lane {
             self.state.step(1 + self.index, started.ticket),
             std::slice::from_ref(&started.message),
         );
+        let step = self.state.labelled(step, Label::of_messages(started.ticket, started.ticket));
         started.fork.precede(current, stream)?;
         let launched =
             self.begin(current, step, message).and_then(|()| self.end(current, step, message));
@@ -256,8 +262,8 @@ impl NcclTransport {
         Ok((lane, prepared))
     }
 
-    pub fn post(&mut self, message: Message) {
-        self.messages.posted.push(message);
+    pub fn post(&mut self, ticket: u64, message: Message) {
+        self.messages.posted.push((ticket, message));
     }
 
     pub fn has_posted(&self) -> bool {
@@ -289,11 +295,15 @@ impl NcclTransport {
     /// The lanes leave the rank's stream, with the posted messages.
     pub fn begin_posted(&mut self, gpu_rank: &mut GpuRank, current: &Current) -> Result<Launching> {
         let in_graph = current.capture_id(gpu_rank.queue.stream())?.is_some();
-        let mut launching =
-            Launching { by_lane: Default::default(), notes: Default::default(), in_graph };
-        for message in std::mem::take(&mut self.messages.posted) {
+        if in_graph && self.state.group.record.is_on() {
+            self.state.group.record.note_graph();
+        }
+        let (by_lane, notes, tickets) = Default::default();
+        let mut launching = Launching { by_lane, notes, tickets, in_graph };
+        for (ticket, message) in std::mem::take(&mut self.messages.posted) {
             let (lane, message) = self.prepare(message, in_graph)?;
             launching.by_lane[lane].push(message);
+            launching.tickets[lane].get_or_insert((ticket, ticket)).1 = ticket;
         }
         for (notes, messages) in launching.notes.iter_mut().zip(&launching.by_lane) {
             if messages.len() > MAX_MESSAGES {

@@ -18,7 +18,9 @@ use symwin_kernels::{KernelName, Program};
 use super::pipeline::NetworkStream;
 use crate::base::{Error, Result, Stream, View};
 use crate::control::{Deadline, LocalGroup, Subject};
-use crate::gpu::{Deferred, GpuRank, Module, Timeline, misfit, strided_layout};
+use crate::gpu::{Deferred, GpuRank, Module, Stamps, Timeline, misfit, strided_layout};
+use crate::plan::{Kind, Signature};
+use crate::trace::Label;
 
 /// The track of the collectives, which is also the index of their communicator.
 pub(super) const CALLS: usize = 0;
@@ -50,6 +52,7 @@ pub(super) struct NcclState {
     pub was_captured: AtomicBool,
     module: Module,
     base: Launch,
+    stamps: Option<Arc<Stamps>>,
     /// The most blocks and threads of a kernel that waits for nobody.
     pub shape: (usize, usize),
     warp: usize,
@@ -87,6 +90,7 @@ impl NcclState {
             was_captured,
             module,
             base: gpu_rank.base,
+            stamps: gpu_rank.stamps.clone(),
             shape: (gpu_rank.copy_blocks.min(4 * gpu.properties.sms), threads),
             warp: gpu_rank.topology.lanes,
             memory,
@@ -116,6 +120,16 @@ impl NcclState {
     pub fn record(&self, rank: usize, received: bool) -> u64 {
         let size = self.group.world_size();
         self.note(CALLS, size) + ((usize::from(received) * size + rank) * RECORD_BYTES) as u64
+    }
+
+    /// Makes a step of a track of messages leave its times under `label`.
+    pub fn labelled(&self, mut step: Step, label: Label) -> Step {
+        if let Some(stamps) = &self.stamps {
+            step.launch.stamps = stamps.ring_of_track(step.track as usize);
+            (step.launch.label, step.launch.signature) =
+                (label.0, Signature::of(Kind::Message).pack());
+        }
+        step
     }
 
     /// A step with no records, no notes and no output.

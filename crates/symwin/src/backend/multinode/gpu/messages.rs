@@ -25,7 +25,7 @@ impl MultinodeGpu {
             self.local.note_captured(ticket);
         }
         if !starts {
-            self.nccl.post(message);
+            self.nccl.post(ticket, message);
         } else if let Err(error) = self.nccl.start(&mut self.local.rank, ticket, message) {
             // A kernel may have the buffer by now, so it is the wait that gives the error.
             self.group.fail(error);
