@@ -34,6 +34,8 @@ impl GpuClock {
         let since = |reading: Reading| last.gpu.wrapping_sub(reading.gpu) as i64 as f64;
         let part = (since(Reading { gpu, ..last }) / since(before).max(1.0)).clamp(0.0, 1.0);
         let drift = offset(before).wrapping_sub(offset(last)) as i64 as f64;
+        // As far as the earlier reading may have been late, it shows no drift.
+        let drift = drift - drift.clamp(0.0, before.doubt as f64);
         Some(gpu.wrapping_add(offset(last)).wrapping_add_signed((part * drift) as i64))
     }
 }
@@ -53,5 +55,11 @@ mod tests {
         }
         let times = [0, 500_000, 2_000_000].map(|gpu| clock.to_host(epoch + gpu).unwrap());
         assert_eq!(times, [500, 500_520, 2_000_540]);
+
+        let mut clock = GpuClock::default();
+        for (gpu, host, doubt) in [(0, 9000, 9000), (1_000_000, 1_000_500, 5)] {
+            clock.add(Reading { gpu, host, doubt });
+        }
+        assert_eq!(clock.to_host(0), Some(500));
     }
 }

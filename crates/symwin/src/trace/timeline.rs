@@ -143,7 +143,8 @@ impl Track<'_> {
             }
             // Slices must not overlap, and a GPU's clock is set anew for each copy of its times.
             if entry.begun != 0 {
-                (from, to) = (from.max(reached), to.max(reached));
+                let shift = reached.saturating_sub(from).max(0);
+                (from, to) = (from.saturating_add(shift), to.saturating_add(shift));
                 reached = to;
             }
             let mut slice = self.slice(entry.name(), from, to);
