@@ -258,3 +258,29 @@ def test_a_traced_run_has_its_kernels_times(world, tmp_path):
         calls = [it for it in own if it["name"] == "all_reduce" and it["dur"] > 0]
         assert [it["number"] for it in calls] == list(range(1, 22))
     assert len(tracks(file, "traced")) == 2
+
+
+@pytest.mark.only("mock", "cuda")
+@pytest.mark.also_on("hosts")
+def test_the_kernels_of_experts_and_of_the_fused_norm_are_timed(world, tmp_path):
+    file = tmp_path / "trace.json"
+
+    def timed():
+        own = (it for it in tracks(file, tmp_path)[0] if "moving_us" in it)
+        return {(it["name"], "replay" in it) for it in own}
+
+    @world.ranks(2, name=str(tmp_path))
+    def _(r):
+        moe = r.comm.experts(num_experts=2, hidden=8, top_k=1, max_tokens=1, dtype="float32")
+        x, residual, weights = (r.array(np.ones((1, n), np.float32)) for n in (8, 8, 1))
+        batch = moe.dispatch(x, r.array(np.zeros((1, 1), np.int32)), weights)
+        moe.combine(batch, batch.tokens, out=x)
+        r.comm.all_reduce_rms_norm(x, residual, r.array(np.ones(8, np.float32)))
+        r.sync()
+        while r.rank == 0 and not (file.exists() and ("all_reduce_rms_norm", False) in timed()):
+            command = [sys.executable, "-m", "symwin", "trace", "-o", file, str(os.getpid())]
+            subprocess.run(command, check=True)
+        meet_on_host(tmp_path, r)
+
+    assert timed() >= {(name, False) for name in ("dispatch", "combine", "all_reduce_rms_norm")}
+    assert not any(is_replay for _, is_replay in timed())
