@@ -58,7 +58,8 @@ def examine_fully(page, **environment):
 def test_a_full_examination_of_two_gpus_beside_nccl(mock, tmp_path):
     without_ucx = {"SYMWIN_UCX_LIBRARY": "/<b>/192.0.2.7/no.so", "MOCK_GPUS": "2"}
     status, sections = examine_fully(tmp_path / "page.html", **mock | without_ucx)
-    assert list(sections["Conformance"]) == ["CPU ranks", "processes on one GPU", "between GPUs"]
+    routes = ["CPU ranks", "processes on one GPU", "between GPUs", "through host memory"]
+    assert list(sections["Conformance"]) == routes
     assert all(re.match(r"ok: 7[24] calls", text) for text in sections["Conformance"].values())
     assert re.match(r"ok: no stale .* 1 pair", sections["Litmus tests"]["memory ordering"])
     sweep = sections["Sweep"]["between GPUs"]

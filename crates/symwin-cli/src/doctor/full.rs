@@ -19,6 +19,10 @@ pub fn examine(doctor: &mut Doctor<'_>) -> Result<()> {
     }
     let on_gpus =
         |(_, ranks): &&(_, Ranks)| matches!(ranks, Ranks::Processes(_, on) if on != "cpu");
+    if let Some((_, Ranks::Processes(count, device))) = routes.iter().rfind(on_gpus) {
+        let ranks = Ranks::WithoutPeerAccess(*count, device.clone());
+        doctor.report("through host memory", doctor.attempt(Trial::Conformance, &ranks, REMEDY))?;
+    }
     if let Some((_, Ranks::Processes(_, device))) = routes.iter().find(on_gpus) {
         let remedy = "If reads were stale, a flag can overtake its data here, and results may be \
                       wrong. Check the board's PCIe settings, such as ACS, and report this. \

@@ -21,6 +21,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use symwin::{Comm, Error, Result, UniqueId};
+use symwin_hal::settings::Setting;
 
 use self::trial::{ABSENT, Trial};
 use crate::bench::Survey;
@@ -72,6 +73,8 @@ struct Entry {
 /// Who runs a trial, and on which device.
 enum Ranks {
     Processes(usize, String),
+    /// The same, with peer access turned off.
+    WithoutPeerAccess(usize, String),
     /// Two, which meet on the loopback.
     PosingAsHosts(String),
     /// A child of each doctor of the launcher's job, on the CPU or else on the job's device.
@@ -200,6 +203,10 @@ impl Doctor<'_> {
         };
         match ranks {
             Ranks::Processes(count, device) => launch(*count, device),
+            Ranks::WithoutPeerAccess(count, device) => {
+                launch(*count, device);
+                job.env(Setting::P2p.name(), "0");
+            }
             Ranks::PosingAsHosts(device) => {
                 launch(2, device);
                 job.env(trial::ID, hex::encode(UniqueId::on_interface("lo")?.as_bytes()));
