@@ -14,6 +14,7 @@ import pytest
 import symwin
 from harness import cuda
 from harness.collectives import COLLECTIVES, perform, uneven_counts
+from harness.experts import Round, small
 from harness.mock import build_mock
 from harness.rank import Rank
 from harness.workers import Workers
@@ -157,7 +158,17 @@ def norms(r):
         r.comm.all_reduce_rms_norm(x, residual, weight, out=x)
 
 
-@pytest.mark.parametrize("body", [short_calls, norms])
+def experts(r):
+    for layout, options in [
+        ("expert_major", {"fp8": True, "masking": True, "results": True}),
+        ("grouped", {"hidden": 1024, "max_tokens": 16}),
+        ("rank_major", {}),
+    ]:
+        moe = small(r, layout, **options)
+        Round(moe.settings, SIZE, 1).play(r, moe, in_place=r.rank % 2)
+
+
+@pytest.mark.parametrize("body", [short_calls, norms, experts])
 def test_other_calls_read_nothing_over_pcie(counting, body):
     crossed, loaded = counting(8, lambda switch: switch.count(body))
     assert sum(crossed.values()) and not loaded

@@ -10,7 +10,7 @@ import pytest
 
 import symwin
 from harness.collectives import COLLECTIVES, check
-from harness.experts import Round, small
+from harness.experts import LAYOUTS, Round, small
 from harness.reference import assert_same_bits, reduce, sample
 from harness.workers import Workers
 from harness.world import World, as_process, with_variables
@@ -116,6 +116,26 @@ def test_the_algorithms_that_only_write_have_the_same_bits(world, size):
             r.comm.all_to_all(x, out, send_counts=sends, recv_counts=receives)
             r.sync()
         assert untouched()
+
+
+@pytest.mark.only("threads")
+@pytest.mark.needs_p2p
+def test_experts_that_only_write_have_the_same_bits(world):
+    @world.setting(SYMWIN_PCIE="1").ranks(3)
+    def _(r):
+        for seed, layout in enumerate(2 * LAYOUTS):
+            large = {"hidden": 512, "max_tokens": 40} if seed % 4 == 1 else {}
+            moe = small(r, layout, fp8=seed > 3, **large)
+            case = Round(moe.settings, 3, seed, "skewed")
+            case.play(r, moe, in_place=(seed + r.rank) % 2, send_only=seed % 3 == 0)
+            if seed < 4:
+                routing, y = moe.route(r.array(case.ids[r.rank])), r.array(case.results(r.rank))
+                batch = moe.dispatch(r.array(case.x[r.rank]), routing)
+                ones = r.array(np.ones(batch.weights.shape, np.float32))
+                moe.release(batch)
+                x, weights = (r.part(a).read() for a in moe.dispatch_backward(routing, y, ones))
+                assert_same_bits(x, case.sums(r.rank, weighted=False))
+                assert (weights == (case.ids[r.rank] >= 0)).all()
 
 
 @pytest.mark.only("mock")

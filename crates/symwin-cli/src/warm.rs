@@ -94,6 +94,10 @@ fn programs(arguments: &Arguments) -> BTreeSet<Program> {
         if arguments.experts && [DType::F64, DType::F32, DType::BF16, DType::F16].contains(dtype) {
             let multinode = Program::MultinodeExperts { element };
             programs.insert(if is_multinode { multinode } else { Program::Experts { element } });
+            // The links of the machine that will run the job are not known here.
+            programs.extend(
+                (each > 1).then_some(Program::InboxExperts { element, multinode: is_multinode }),
+            );
         }
     }
     programs

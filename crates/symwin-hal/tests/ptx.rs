@@ -115,6 +115,7 @@ fn a_barrier_releases_its_headers() {
 fn experts() {
     check(Program::Experts { element: "bf16" }, "sm_90a");
     check(Program::MultinodeExperts { element: "bf16" }, "sm_90a");
+    check(Program::InboxExperts { element: "bf16", multinode: false }, "sm_89");
 }
 
 #[test]

@@ -87,6 +87,14 @@ pub struct Map {
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
+pub struct Inboxes {
+    pub outboxes: usize,
+    pub results: usize,
+    pub gradients: usize,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct ExpertsLaunch {
     pub launch: Launch,
     pub slot: Symmetric,
@@ -121,6 +129,7 @@ pub struct ExpertsLaunch {
     pub ids: Matrix,
     pub weights: Matrix,
     pub scales: Matrix,
+    pub inboxes: Inboxes,
 }
 
 #[repr(C)]

@@ -47,6 +47,13 @@ pub enum Program {
         /// A type of `symwin/types.cuh`.
         element: &'static str,
     },
+    /// Either of those, for GPUs that write to each other's inboxes and read no peer's memory.
+    InboxExperts {
+        /// A type of `symwin/types.cuh`.
+        element: &'static str,
+        /// Whether it is for several hosts.
+        multinode: bool,
+    },
     /// Softmax and RMSNorm.
     Rows {
         /// A type of `symwin/types.cuh`.
@@ -100,7 +107,10 @@ impl Program {
             Self::ReduceNorm { .. } => &[NormOneShot, NormTwoShot, NormStaged, NormAny],
             Self::Rows { .. } => &[SoftmaxAligned, SoftmaxAny, RmsNormAligned, RmsNormAny],
             Self::Experts { .. } => &[Route, Dispatch, Combine, DispatchLean, CombineLean],
-            Self::MultinodeExperts { .. } => &[Route, Dispatch, Combine, SendRemote],
+            Self::MultinodeExperts { .. } | Self::InboxExperts { multinode: true, .. } => {
+                &[Route, Dispatch, Combine, SendRemote]
+            }
+            Self::InboxExperts { .. } => &[Route, Dispatch, Combine],
             Self::OneSided => &[Put, Get, SignalAdd, SignalWait, SignalWaitUntil, SignalReset],
             Self::Proxy => &[
                 Put,
@@ -135,6 +145,10 @@ impl Program {
             Self::Experts { element } => experts::source(element),
             Self::MultinodeExperts { element } => {
                 format!("#define SW_MULTINODE\n{}", experts::source(element))
+            }
+            Self::InboxExperts { element, multinode } => {
+                let hosts = if multinode { "#define SW_MULTINODE\n" } else { "" };
+                format!("#define SW_INBOXES\n{hosts}{}", experts::source(element))
             }
             Self::Rows { element } => rows::source(element),
             Self::OneSided => device::source(),

@@ -148,8 +148,8 @@ class Arrivals {
     u32 token = item / job_.ranks, source = (item + token * slot_.ranks / job_.blocks) % job_.ranks;
     u32 k = index % job_.top_k, row = kNoRow, expert = ~0u;
     if (token < lengths_[source]) {
-      Entry entry = slot_.at<Entry>(source, job_.map.entries)[token * job_.top_k + k];
-      Weight weight = slot_.at<Weight>(source, job_.map.weights)[token * job_.top_k + k];
+      Entry entry = slot_.sent<Entry>(source, slot_.me, job_.map.entries)[token * job_.top_k + k];
+      Weight weight = slot_.sent<Weight>(source, slot_.me, job_.map.weights)[token * job_.top_k + k];
       expert = entry.id - slot_.me * job_.share;
       if (expert < job_.local) {
         row = base(source, slot_.by_expert() ? expert : job_.share.value) + (entry.position & ~kRepeat);

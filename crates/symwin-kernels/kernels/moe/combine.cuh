@@ -1,6 +1,8 @@
 // The two halves of a combine. The experts' rows go into the slot's results, unless they were
 // written there. Then each token's own rank reads its rows, and adds them up in the order of its
 // choices, so the sum does not depend on where the experts are.
+//
+// With kInboxes, the rows go to the inbox of each token's own rank instead.
 #pragma once
 
 #include "moe/arrivals.cuh"
@@ -21,32 +23,43 @@ class Combine {
   SW_FN void send(const Arrivals& arrivals, ArrivalsMemory<Weight>& memory) const {
     auto move = [&](const Arrival<Weight>& token, u32 leaders, u32 segment) {
       if (token.source == slot_.me && slot_.has(kOwnInPlace)) return;
+      bool returns = slot_.writes_to(token.source);
+      // In an inbox, a choice that repeats an expert has a row of its own.
+      SW_NO_UNROLL for (u32 k = 0; returns && slot_.by_expert() && k < token.choices; ++k) {
+        leaders |= u32(token.rows[k] != kNoRow) << k;
+      }
       for_each_bit(leaders, [&](u32 k) {
-        Line from = Line::of(job_.input, token.rows[k], job_.hidden, bytes_),
-            to{result(slot_.me, token.rows[k]), bytes_};
+        u32 row = token.rows[k] & ~kRepeat;
+        Line from = Line::of(job_.input, row, job_.hidden, bytes_),
+            to{returns ? returned(slot_.me, token.source, token.token, k) : result(slot_.me, row), bytes_};
         copy_segment<Keep::target>(slot_, segment, from, 1, [&](u32) { return to; });
       });
     };
     auto note = [&](const Arrival<Weight>& token, u32 k) {
       if (!slot_.has(kWeightGradients) || token.rows[k] == kNoRow) return;
-      if (slot_.by_expert() && token.rows[k] & kRepeat) return;
+      bool returns = slot_.writes_to(token.source);
+      if (!returns && slot_.by_expert() && token.rows[k] & kRepeat) return;
       u32 row = token.rows[k] & ~kRepeat, each = slot_.by_expert() ? 1 : job_.top_k.value;
-      *row_weight(slot_.me, row, k) = read<Weight>(slot_, job_.weights, row, slot_.by_expert() ? 0 : k, each);
+      *(returns ? returned_weight(slot_.me, token.source, token.token, k) : row_weight(slot_.me, row, k)) =
+          read<Weight>(slot_, job_.weights, row, slot_.by_expert() ? 0 : k, each);
     };
     arrivals.sweep(memory, true, move, note);
   }
 
   SW_FN void receive(const Steps& steps, DeparturesMemory<Weight>& memory) const {
     auto locate = [&](Departure choice) -> char* {
+      bool is_returned = slot_.writes_to(choice.rank);
       if (choice.leads && slot_.has(kWeightGradients)) {
-        Weight gradient = choice.row == kNoRow ? 0 : *row_weight(choice.rank, choice.row, choice.k);
+        Weight gradient = choice.row == kNoRow ? 0
+                          : is_returned        ? *returned_weight(choice.rank, slot_.me, choice.token, choice.k)
+                                               : *row_weight(choice.rank, choice.row, choice.k);
         write(job_.ids, choice.token, choice.k, job_.top_k, gradient);
       }
       if (choice.row == kNoRow || (choice.repeats && !weighs_)) return nullptr;
       if (choice.rank == slot_.me && slot_.has(kOwnInPlace)) {
         return job_.input.data + choice.row * job_.input.pitch;
       }
-      return result(choice.rank, choice.row);
+      return is_returned ? returned(choice.rank, slot_.me, choice.token, choice.k) : result(choice.rank, choice.row);
     };
     auto move = [&](u32 token, u32 segment, char* const* terms, const Weight* weights) {
       if (slot_.lean) return add_up<8, 1, true>(token, segment, terms, weights);
@@ -85,6 +98,16 @@ class Combine {
   SW_FN Weight* row_weight(u32 rank, u32 row, u32 k) const {
     char* all = slot_.is_remote(rank) ? slot_.remote().returned_weights : slot_.at<char>(rank, map_.row_weights);
     return (Weight*)all + (slot_.by_expert() ? row : u64(row) * job_.top_k + k);
+  }
+
+  // The same two in the inbox of `reader`, for a choice of one of its tokens.
+  SW_FN char* returned(u32 writer, u32 reader, u32 token, u32 k) const {
+    u64 place = slot_.place_of(writer, token);
+    return slot_.at<char>(reader, job_.inboxes.results) + (slot_.by_expert() ? place * job_.top_k + k : place) * bytes_;
+  }
+
+  SW_FN Weight* returned_weight(u32 writer, u32 reader, u32 token, u32 k) const {
+    return slot_.at<Weight>(reader, job_.inboxes.gradients) + (slot_.place_of(writer, token) * job_.top_k + k);
   }
 
   // A lane has Packs of each of Terms terms in flight.

@@ -4,6 +4,8 @@
 // For a batch that is larger than the cache, the outbox is a copy too many. So a large dispatch sends
 // its routing first, hears where the rows are, and pushes each token to its first row on each rank.
 // The receiver copies it from there to its other rows.
+//
+// With kInboxes, a sender fills a copy of its outbox in each receiver's slot instead.
 #pragma once
 
 #include "moe/arrivals.cuh"
@@ -28,10 +30,11 @@ class Dispatch {
     // Routers come first, since block 0 waits for them. Alone, its first warp routes meanwhile.
     SW_NO_UNROLL for (u32 turn = 0; turn < 2; ++turn) {
       if (turn == first && stages && slot_.has(kQuantizes))
-        quantize(arch::block_index() - first, job_.stagers - first);
-      else if (turn == first && stages) stage(arch::block_index() - first, job_.stagers - first);
+        quantize(steps, arch::block_index() - first, job_.stagers - first);
+      else if (turn == first && stages) stage(steps, arch::block_index() - first, job_.stagers - first);
       else if (turn != first && routes) route(call, steps, memory);
     }
+    if (kInboxes && arch::block_index() == 0 && call.settle(Block())) send_routing(steps);
   }
 
   SW_FN void receive(Call& call, Steps& steps, const Arrivals& arrivals, ArrivalsMemory<Weight>& incoming,
@@ -76,26 +79,66 @@ class Dispatch {
   template <class Element>
   SW_FN Element* own(u64 offset) const { return slot_.at<Element>(me_, offset); }
   SW_FN Line input(u32 token) const { return Line::of(job_.input, token, job_.hidden, job_.wire_bytes); }
-  SW_FN Line outbox(u32 rank, u32 token) const { return {(char*)slot_.outbox(rank, token), job_.wire_bytes}; }
+  SW_FN Line outbox(u32 writer, u32 reader, u32 token) const {
+    return {(char*)slot_.row_of(slot_.sent<Pack>(writer, reader, map_.outbox), token), job_.wire_bytes};
+  }
+  SW_FN f32* scales(u32 writer, u32 reader) const { return slot_.sent<f32>(writer, reader, map_.outbox_scales); }
   SW_FN Line output(u32 row) const { return Line::of(job_.output, row, job_.hidden, job_.wire_bytes); }
 
-  SW_FN void stage(u32 index, u32 blocks) const {
+  // The rank whose copy of the outbox a choice needs. The routing is not ready yet, so it looks at the id.
+  SW_FN u32 reader_of(const Steps& steps, u32 token, u32 k) const {
+    u64 id = !kInboxes ? ~0ull : job_.routing ? job_.routing[token * job_.top_k + k].id : id_of(slot_, token, k);
+    u32 rank = kInboxes && id < job_.experts ? u32(id) / job_.share : me_;
+    return slot_.writes_to(rank) && !steps.is_masked(rank) ? rank : me_;
+  }
+
+  // A bit for each choice of a token that is the first with its reader.
+  SW_FN u32 leaders_of(const Steps& steps, u32 token) const {
+    u32 leaders = 1;
+    u64 readers = 0;
+    SW_NO_UNROLL for (u32 k = 0; kInboxes && k < job_.top_k; ++k) {
+      u64 reader = 1ull << reader_of(steps, token, k);
+      leaders |= u32(!(readers & reader)) << k, readers |= reader;
+    }
+    return leaders;
+  }
+
+  template <class Visit>
+  SW_FN void for_each_reader(const Steps& steps, u32 token, Visit visit) const {
+    if constexpr (kInboxes) for_each_bit(leaders_of(steps, token), [&](u32 k) { visit(reader_of(steps, token, k)); });
+    else visit(me_);
+  }
+
+  SW_FN void stage(const Steps& steps, u32 index, u32 blocks) const {
     SW_NO_UNROLL for (u32 unit = index * warps() + warp_from_last();
                       unit < job_.tokens * job_.segments; unit += blocks * warps()) {
       u32 token = unit / job_.segments;
-      copy_segment<Keep::target>(slot_, unit % job_.segments, input(token), 1,
-          [&](u32) { return outbox(me_, token); });
+      copy_segment<Keep::target>(slot_, unit % job_.segments, input(token), leaders_of(steps, token),
+          [&](u32 k) { return outbox(me_, reader_of(steps, token, k), token); });
     }
-    u32 scales = job_.tokens * job_.groups;
-    SW_NO_UNROLL for (u32 i = index * arch::thread_count() + arch::thread_index(); i < scales;
+    SW_NO_UNROLL for (u32 i = index * arch::thread_count() + arch::thread_index(); i < job_.tokens * job_.groups;
                       i += blocks * arch::thread_count()) {
-      own<f32>(map_.outbox_scales)[i] = read<f32>(slot_, job_.scales, i / job_.groups, i % job_.groups,
-          job_.groups);
+      f32 scale = read<f32>(slot_, job_.scales, i / job_.groups, i % job_.groups, job_.groups);
+      for_each_reader(steps, i / job_.groups, [&](u32 reader) { scales(me_, reader)[i] = scale; });
+    }
+  }
+
+  // Block 0 copies the entries and the weights to the inboxes.
+  SW_FN void send_routing(const Steps& steps) const {
+    auto copy = [&](u32 rank, u64 offset, u32 bytes) {
+      Pack *from = own<Pack>(offset), *to = slot_.sent<Pack>(me_, rank, offset);
+      collective::sweep<4, u32>(arch::thread_index(), arch::thread_count(), ceil_div(bytes, sizeof(Pack)),
+                                [&](u32 i) { return arch::load(from + i); }, [&](u32 i, Pack pack) { arch::store(to + i, pack); });
+    };
+    SW_NO_UNROLL for (u32 rank = 0; rank < slot_.ranks; ++rank) {
+      if (!slot_.writes_to(rank) || steps.is_masked(rank)) continue;
+      copy(rank, map_.entries, job_.tokens * job_.top_k * sizeof(Entry));
+      copy(rank, map_.weights, job_.tokens * job_.top_k * sizeof(Weight));
     }
   }
 
   // A squad of lanes takes the values of one scale. Every thread makes every shuffle.
-  SW_FN void quantize(u32 index, u32 blocks) const {
+  SW_FN void quantize(const Steps& steps, u32 index, u32 blocks) const {
     if constexpr (sizeof(T) <= sizeof(f32)) {
       constexpr u32 kSquad = arch::kLanes < 8 ? 1 : 8, kEach = kScaleGroup / kSquad,
           kWidth = sizeof(Pack) / sizeof(T);
@@ -125,13 +168,17 @@ class Dispatch {
         f32 scale = greatest / 448;
         if (slot_.has(kRoundsScales)) scale = bit_cast<f32>((bit_cast<u32>(scale) + 0x7fffff) & 0x7f800000);
         f32 factor = 1 / scale;
-        if (group < end && lane() % kSquad == 0) own<f32>(map_.outbox_scales)[group] = scale;
+        if (group < end && lane() % kSquad == 0) {
+          for_each_reader(steps, token, [&](u32 reader) { scales(me_, reader)[group] = scale; });
+        }
         SW_UNROLL for (u32 i = 0; i < kEach; i += sizeof(Pack)) {
           rows::Piece<f32, sizeof(Pack)> wide;
           SW_UNROLL for (u32 k = 0; k < sizeof(Pack); ++k) wide.at[k] = value(i + k) * factor;
           if (group >= end || start + i >= job_.hidden) continue;
-          arch::store(slot_.outbox(me_, token) + (start + i) / sizeof(Pack),
-              bit_cast<Pack>(rows::narrow<f8e4m3>(wide)));
+          Pack pack = bit_cast<Pack>(rows::narrow<f8e4m3>(wide));
+          for_each_reader(steps, token, [&](u32 reader) {
+            arch::store(outbox(me_, reader, token).packs() + (start + i) / sizeof(Pack), pack);
+          });
         }
       }
     }
@@ -148,7 +195,10 @@ class Dispatch {
       }
     };
     if (slot_.lean || !job_.routing) return Router<Weight>(slot_, memory, entries, weights).run(call, tell);
-    u32 step = job_.routers * block.size(), first = arch::block_index() * block.size() + block.index();
+    // Block 0 cannot send on what the others have yet to write.
+    u32 routers = kInboxes ? 1 : job_.routers;
+    if (arch::block_index() >= routers) return;
+    u32 step = routers * block.size(), first = arch::block_index() * block.size() + block.index();
     SW_NO_UNROLL for (u32 choice = first; choice < job_.tokens * job_.top_k; choice += step) {
       Entry entry = job_.routing[choice];
       weights[choice] = weight_of<Weight>(slot_, choice), entries[choice] = entry;
@@ -165,14 +215,14 @@ class Dispatch {
       SW_NO_UNROLL for (u32 k = 0; k < choice.k && slot_.by_expert(); ++k) {
         if (entries[k].id - choice.rank * job_.share < job_.share) return nullptr;
       }
-      if (!choice.pushed) return outbox(me_, choice.token).data;
+      if (!choice.pushed) return outbox(me_, choice.rank, choice.token).data;
       return slot_.at<char>(choice.rank, map_.results) + u64(choice.row) * job_.wire_bytes;
     };
     auto move = [&](u32 token, u32 segment, char* const* rows, const Weight*) {
       u32 targets = 0;
       bool staged = false;
       SW_NO_UNROLL for (u32 k = 0; k < job_.top_k; ++k) {
-        bool stages = rows[k] == outbox(me_, token).data;
+        bool stages = rows[k] == outbox(me_, me_, token).data;
         targets |= u32(rows[k] && !(stages && staged)) << k, staged |= stages;
       }
       copy_segment<Keep::neither>(slot_, segment, input(token), targets,
@@ -183,7 +233,7 @@ class Dispatch {
 
   SW_FN void deliver(const Arrivals& arrivals, ArrivalsMemory<Weight>& memory) const {
     auto move = [&](const Arrival<Weight>& token, u32 leaders, u32 segment) {
-      Line from = outbox(token.source, token.token);
+      Line from = outbox(token.source, me_, token.token);
       if (slot_.has(kTakesPushes)) {
         from = output(token.rows[arch::log2(leaders & -leaders)]);
         if (!(leaders &= leaders - 1)) return;
@@ -191,7 +241,7 @@ class Dispatch {
       copy_segment<Keep::source>(slot_, segment, from, leaders, [&](u32 k) { return output(token.rows[k]); });
       SW_NO_UNROLL for (u32 group = segment * arch::kLanes + lane(); group < job_.groups;
                         group += job_.segments * arch::kLanes) {
-        f32 scale = slot_.at<f32>(token.source, map_.outbox_scales)[token.token * job_.groups + group];
+        f32 scale = scales(token.source, me_)[token.token * job_.groups + group];
         for_each_bit(leaders, [&](u32 k) {
           own<f32>(map_.row_scales)[u64(token.rows[k]) * job_.groups + group] = scale;
         });

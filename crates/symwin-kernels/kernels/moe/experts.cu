@@ -107,7 +107,7 @@ SW_KERNEL(experts_send_remote, kThreads, Parameter, job) {
   if (call.settle(Block())) steps.send_remote<T>();
   call.finish(Block());
 }
-#else
+#elif !defined(SW_INBOXES)
 SW_KERNEL(experts_dispatch_lean, kThreads, Parameter, job) { dispatch(Slot(job, true)); }
 SW_KERNEL(experts_combine_lean, kThreads, Parameter, job) { combine(Slot(job, true)); }
 #endif

@@ -26,6 +26,11 @@ SW_FN Weight weight_of(const Slot& slot, u32 choice) {
       job.top_k) : 1;
 }
 
+SW_FN i64 id_of(const Slot& slot, u32 token, u32 k) {
+  const ExpertsLaunch& job = slot.job;
+  return slot.has(kWideIds) ? read<i64>(slot, job.ids, token, k, job.top_k) : read<i32>(slot, job.ids, token, k, job.top_k);
+}
+
 template <class Weight>
 class Router {
  public:
@@ -73,11 +78,7 @@ class Router {
  private:
   SW_FN bool is_alone() const { return slot_.lean || job_.routers == 1; }
 
-  SW_FN i64 id_of(u32 choice) const {
-    u32 token = choice / job_.top_k, k = choice % job_.top_k;
-    if (slot_.has(kWideIds)) return read<i64>(slot_, job_.ids, token, k, job_.top_k);
-    return read<i32>(slot_, job_.ids, token, k, job_.top_k);
-  }
+  SW_FN i64 id_of(u32 choice) const { return experts::id_of(slot_, choice / job_.top_k, choice % job_.top_k); }
 
   SW_FN bool is_valid(i64 id) const { return id >= -1 && id < i64(job_.experts); }
 

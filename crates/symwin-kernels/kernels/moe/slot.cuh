@@ -121,6 +121,14 @@ struct Map {
   u64 counts, offsets, expert_counts, row_ids, row_weights, row_scales, results;
 };
 
+// With kInboxes a slot has more arrays, in which the host's other ranks leave what would be read in theirs.
+struct Inboxes {
+  // For each of them, a copy of its slot from `entries` up to `tallies`, with the tokens for this rank.
+  u64 outboxes;
+  // The results for this rank's tokens, and the gradients of their weights.
+  u64 results, gradients;
+};
+
 struct ExpertsLaunch {
   collective::Launch launch;
   // The batch's slot, and the first slot.
@@ -146,6 +154,7 @@ struct ExpertsLaunch {
   // In the backward pass `weights` are the rows' gradients, and `ids` gets the tokens'. With kAgain,
   // `scales` is the output with all its columns, which a fault poisons.
   rows::Matrix input, output, ids, weights, scales;
+  Inboxes inboxes;
 };
 
 // What stands in for the ranks on other hosts. It is all in the host's memory, where a thread sends
@@ -180,6 +189,13 @@ using Parameter = MultinodeLaunch;
 #else
 constexpr bool kMultinode = false;
 using Parameter = ExpertsLaunch;
+#endif
+
+// So have GPUs that must not read each other's memory.
+#ifdef SW_INBOXES
+constexpr bool kInboxes = true;
+#else
+constexpr bool kInboxes = false;
 #endif
 
 // A short call spends most of its time fetching instructions. So dispatch and combine each have a
@@ -218,7 +234,7 @@ class Slot {
   SW_FN Control& control(u32 rank) const { return *at<Control>(rank, 0); }
   SW_FN Control& masks(u32 rank) const {
     if (is_remote(rank)) return *(Control*)(u64(remote().parts[rank]) + remote().to_masks);
-    return *(Control*)(job.masks.base + (rank - (kMultinode ? remote().first : 0)) * job.masks.stride);
+    return *(Control*)(job.masks.base + on_host(rank) * job.masks.stride);
   }
 
   template <class T>
@@ -226,9 +242,26 @@ class Slot {
 
   // Rows of the outbox are whole packs.
   SW_FN u32 wire_packs() const { return (job.wire_bytes + sizeof(Pack) - 1) / sizeof(Pack); }
-  SW_FN Pack* outbox(u32 rank, u32 token) const {
-    return at<Pack>(rank, job.map.outbox) + u64(token) * wire_packs();
+  SW_FN Pack* row_of(Pack* outbox, u32 token) const { return outbox + u64(token) * wire_packs(); }
+  SW_FN Pack* outbox(u32 rank, u32 token) const { return row_of(at<Pack>(rank, job.map.outbox), token); }
+
+  // Whether this rank and `rank` write to each other's inboxes.
+  SW_FN bool writes_to(u32 rank) const { return kInboxes && rank != me && !is_remote(rank); }
+
+  // Where `reader` finds the array at `offset` in the outbox of `writer`. One of them is this rank.
+  template <class T>
+  SW_FN T* sent(u32 writer, u32 reader, u64 offset) const {
+    if (!writes_to(writer == me ? reader : writer)) return at<T>(writer, offset);
+    u64 start = job.inboxes.outboxes + on_host(writer) * (job.map.tallies - job.map.entries);
+    return at<T>(reader, start + (offset - job.map.entries));
   }
+
+  // The number of a token's place in an inbox for results. It is the same for all writers only if each
+  // has its own choices there, and none can be masked and then write late.
+  SW_FN u64 place_of(u32 writer, u32 token) const {
+    return (by_expert() && !has(kMasks) ? 0 : on_host(writer) * job.max_tokens) + token;
+  }
+  SW_FN u32 on_host(u32 rank) const { return rank - (kMultinode ? remote().first : 0); }
 
   // Where `rank` keeps what `source` has for its expert number `local`, or at `share`, for itself.
   SW_FN u32& tally(u32 rank, u32 source, u32 local) const {

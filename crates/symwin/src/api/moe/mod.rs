@@ -80,7 +80,9 @@ pub struct Experts {
 impl Comm {
     /// Collective. Makes what dispatch and combine need, and takes its memory.
     pub fn experts(&mut self, settings: Settings) -> Result<Experts> {
-        let plan = Arc::new(MoePlan::new(settings, self.rank(), self.size(), self.mapped_ranks())?);
+        let plan = MoePlan::new(settings, self.rank(), self.size(), self.mapped_ranks())?;
+        let only_writes = self.backend.local_topology().only_writes();
+        let plan = Arc::new(MoePlan { only_writes, ..plan });
         let signature = Signature::of(Kind::Experts);
         self.meet(signature)?;
         let (names, values): (Vec<_>, Vec<_>) = plan.settings.describe().into_iter().unzip();

@@ -22,9 +22,10 @@ const PUSH_BYTES: usize = 256;
 
 pub(super) fn program(plan: &MoePlan) -> Program {
     let element = plan.settings.dtype.device_name();
-    match plan.local_ranks.len() == plan.size {
-        true => Program::Experts { element },
-        false => Program::MultinodeExperts { element },
+    match (plan.only_writes, plan.local_ranks.len() < plan.size) {
+        (true, multinode) => Program::InboxExperts { element, multinode },
+        (false, true) => Program::MultinodeExperts { element },
+        (false, false) => Program::Experts { element },
     }
 }
 
@@ -106,6 +107,7 @@ impl GpuBackend {
             room: call.layout.room as u32,
             serial: call.serial,
             map: call.layout.map,
+            inboxes: call.layout.inboxes,
             routing: call.routing.unwrap_or(0) as u64,
             partials: (call.slot.part(plan.local_rank()) + call.layout.map.partials) as u64,
             hidden: hidden as u32,
@@ -136,7 +138,7 @@ impl GpuBackend {
             && parameter.input.access != Access::Bytes;
         let routers = parameter.routers as usize;
         parameter.stagers = if combines {
-            let idle = call.is_slot(input) || (reads_own && plan.size == 1);
+            let idle = call.is_slot(input) && !plan.only_writes || (reads_own && plan.size == 1);
             if idle && !tag.weight_gradients { 0 } else { blocks }
         } else {
             let bytes = input.filter(|_| !pushes).map_or(0, View::bytes);
@@ -162,7 +164,7 @@ impl GpuBackend {
             | when(pushes && call.is_slot(arrays.output.as_ref()), kernels::TAKES_PUSHES);
         let lean = aligned
             && tag.is_in_step()
-            && !(tag.backward || settings.layout.is_compact())
+            && !(tag.backward || settings.layout.is_compact() || plan.only_writes)
             && [&parameter.ids, &parameter.weights, &parameter.scales]
                 .iter()
                 .all(|rows| rows.access != Access::Bytes)

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use symwin_kernels::abi::{MAX_BLOCKS, PACK_BYTES};
-use symwin_kernels::experts::{Control, Entry, Map, SCALE_GROUP};
+use symwin_kernels::experts::{Control, Entry, Inboxes, Map, SCALE_GROUP};
 
 use super::settings::{Layout, Settings};
 use crate::base::{DType, MAX_RANKS, Result, invalid};
@@ -44,12 +44,15 @@ pub(crate) struct MoePlan {
     pub local_ranks: Range<usize>,
     /// The experts of each rank, until they run out.
     pub share: usize,
+    /// Whether those ranks write to each other's inboxes, and read no other slot.
+    pub only_writes: bool,
 }
 
 /// Where things are in a *slot*, the memory of one batch.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SlotLayout {
     pub map: Map,
+    pub inboxes: Inboxes,
     /// The received tokens have the memory of the results, unless they are fp8 beside them.
     pub tokens: usize,
     /// The rows that it has room for.
@@ -83,8 +86,8 @@ impl MoePlan {
                 return Err(invalid!("{name} is {value}, and must be from 1 to {most}"));
             }
         }
-        let plan =
-            Self { share: settings.num_experts.div_ceil(size), settings, rank, size, local_ranks };
+        let share = settings.num_experts.div_ceil(size);
+        let plan = Self { share, settings, rank, size, local_ranks, only_writes: false };
         let most_rows = plan.fixed_rows(0).unwrap_or(0).max(plan.worst_rows());
         Err(if ![DType::BF16, DType::F16, DType::F32, DType::F64].contains(&dtype) {
             invalid!(
@@ -259,7 +262,15 @@ impl MoePlan {
         };
         let apart = fp8 && self.has_results();
         let tokens = if apart { take(room, self.wire_bytes()) } else { map.results };
-        SlotLayout { map, tokens, room, bytes: slot.end.next_multiple_of(GRANULE) }
+        let writers = if self.only_writes { self.local_ranks.len() } else { 0 };
+        let is_shared = self.by_expert() && !self.settings.masking;
+        let places = max_tokens * if is_shared { writers.min(1) } else { writers };
+        let inboxes = Inboxes {
+            outboxes: take(writers, map.tallies - map.entries),
+            results: take(places * if self.by_expert() { top_k } else { 1 }, self.result_bytes()),
+            gradients: take(places * top_k, self.weight().size()),
+        };
+        SlotLayout { map, inboxes, tokens, room, bytes: slot.end.next_multiple_of(GRANULE) }
     }
 }
 
