@@ -99,6 +99,27 @@ def test_a_mismatch_names_the_real_dtypes_and_operators(world, words, dtypes, op
             r.sync()
 
 
+@pytest.mark.parametrize("call", ["broadcast", "send", "isend"])
+@pytest.mark.parametrize("other", [[("BB", "i4")], "int32"], ids=["record", "int32"])
+@pytest.mark.only("threads")
+@pytest.mark.also_on("hosts")
+def test_a_record_is_told_from_one_with_other_names(world, call, other):
+    """A checksum of one byte that multiplies by 31 takes "Aa" for "BB"."""
+
+    @world.ranks(2)
+    def _(r):
+        x = r.array(np.zeros(4, [[("Aa", "i4")], other][r.rank]))
+        with pytest.raises(symwin.Mismatch, match=r"dtype=opaque#[0-9a-f]{8}"):
+            if call == "broadcast":
+                r.comm.broadcast(x, 0)
+            elif call == "send":
+                r.comm.recv(x, 0) if r.rank else r.comm.send(x, 1)
+            else:
+                (r.comm.irecv(x, 0) if r.rank else r.comm.isend(x, 1)).wait()
+            r.comm.barrier()
+            r.sync()
+
+
 @pytest.mark.only("cpu")
 @pytest.mark.only("threads")
 def test_what_has_no_meaning_is_refused(world):

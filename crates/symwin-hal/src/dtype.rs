@@ -38,12 +38,12 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => Number::$number,)* Self::Opaque(_) => Number::Opaque }
             }
 
-            /// The byte that stands for it between ranks: its place in [`ALL`](Self::ALL), or a later one.
+            /// The byte that stands for it between ranks: its place in [`ALL`](Self::ALL), or the next.
             #[doc(hidden)]
             #[inline]
             pub const fn code(self) -> u8 {
                 enum Place { $($variant,)* }
-                match self { $(Self::$variant => Place::$variant as u8,)* Self::Opaque(Checksum(code)) => code }
+                match self { $(Self::$variant => Place::$variant as u8,)* Self::Opaque(_) => Self::ALL.len() as u8 }
             }
         }
     };
@@ -96,7 +96,7 @@ dtypes! {
 
 /// What ranks compare of an [opaque](DType::opaque) dtype.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Checksum(u8);
+pub struct Checksum(#[doc(hidden)] pub u32);
 
 /// The kind of number that a dtype holds. Other crates cannot match on every [`DType`], since that
 /// may gain values, so they match on this.
@@ -129,16 +129,16 @@ impl DType {
 
     /// The dtype of the bytes of any other type, which calls can move but not reduce.
     ///
-    /// Ranks compare a checksum of `description`, and so notice 99 in 100 differences between theirs.
+    /// Ranks compare a 32-bit checksum of `description`, in a short step before each call.
     pub fn opaque(description: &str) -> Self {
-        let (first, others) = (Self::ALL.len() as u64, 256 - Self::ALL.len() as u64);
-        let sum = description.bytes().fold(0, |sum, byte| (sum * 31 + u64::from(byte)) % others);
-        Self::from_code((first + sum) as u8)
+        let fnv_1a = |sum: u32, byte| (sum ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+        Self::Opaque(Checksum(description.bytes().fold(0x811c_9dc5, fnv_1a)))
     }
 
+    /// A code has no room for a checksum, so that of an opaque dtype is zero.
     #[doc(hidden)]
     pub fn from_code(code: u8) -> Self {
-        Self::ALL.get(usize::from(code)).copied().unwrap_or(Self::Opaque(Checksum(code)))
+        Self::ALL.get(usize::from(code)).copied().unwrap_or(Self::Opaque(Checksum(0)))
     }
 
     /// The dtype of each part of a complex number. Any other dtype is its own.
@@ -179,8 +179,8 @@ impl DType {
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Opaque(Checksum(code)) => f.pad(&format!("opaque#{code:02x}")),
-            named => f.pad(named.name()),
+            Self::Opaque(Checksum(sum @ 1..)) => f.pad(&format!("opaque#{sum:08x}")),
+            other => f.pad(other.name()),
         }
     }
 }

@@ -40,6 +40,7 @@ impl Comm {
     pub(super) fn submit<'a>(&mut self, request: impl Request<'a>) -> Result<u64> {
         let work = request.validate(self)?;
         self.check()?;
+        let has_begun = work.dtype_check().map(|check| self.compare_dtype(check)).transpose()?;
         self.group.carry_on(work.is_collective());
         let calls = self.calls.wrapping_add(work.is_collective().into());
         let number = match work {
@@ -59,9 +60,18 @@ impl Comm {
             Some(()) => record.discard(),
             None => {}
         }
-        outcome.map_err(|error| self.note(error))?;
+        outcome.map_err(|error| match has_begun {
+            Some(()) => self.fail(error),
+            None => self.note(error),
+        })?;
         self.calls = calls;
         Ok(number)
+    }
+
+    /// After this the call cannot be taken back.
+    #[cold]
+    fn compare_dtype(&mut self, check: Work<'_>) -> Result<()> {
+        self.submit(check).map(drop)
     }
 
     /// Checks that every rank has reached the same call, and waits for all earlier work.

@@ -243,10 +243,13 @@ fn is_exchange(call: Signature) -> bool {
 }
 
 /// The error for two ranks whose signals had these packed signatures, if they are of an exchange
-/// or of an option, and so count no elements.
+/// or of an option or an opaque dtype, and so count no elements.
 fn exchange_dispute(calls: [(usize, u64); 2]) -> Option<Error> {
-    let call = Signature::unpack(calls[0].1)
-        .filter(|&call| is_exchange(call) || call.kind == Kind::NormOption)?;
+    let [sent, expected] = calls.map(|(_, word)| Signature::unpack(word));
+    let is_dtype = |call: &Signature| call.kind == Kind::OpaqueDType;
+    let call = sent
+        .filter(|&call| is_exchange(call) || call.kind == Kind::NormOption || is_dtype(&call))
+        .or(expected.filter(is_dtype))?;
     let describe = |word: u64| match is_exchange(call) && word & EMPTY_STEP != 0 {
         false => Signature::describe(word),
         true => "a new dispatch, with no combine".into(),

@@ -29,6 +29,21 @@ impl Work<'_> {
         }
     }
 
+    /// For a call with an opaque dtype, the empty one that must go before it to compare that dtype.
+    #[inline(always)]
+    pub fn dtype_check(&self) -> Option<Work<'static>> {
+        match self {
+            Self::Collective(call) => {
+                Some(Work::Collective(Collective::bare(call.signature.of_opaque_dtype()?)))
+            }
+            Self::Message(message) => {
+                let signature = message.signature.of_opaque_dtype()?;
+                Some(Work::Message(Message { view: NO_BUFFER.clone(), signature, ..*message }))
+            }
+            Self::ReduceNorm(_) | Self::Access(_) | Self::Route(_) | Self::Exchange(_) => None,
+        }
+    }
+
     /// What the record keeps of it, with its bytes. `calls` is the number of the last collective,
     /// which may be this one, and `number` is what the back end gets. A put or get would take as
     /// long to record as to make.

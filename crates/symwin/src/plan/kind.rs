@@ -42,6 +42,7 @@ kinds! {
     Experts = "experts",
     Dispatch = "dispatch",
     Combine = "combine",
+    OpaqueDType = "opaque dtype",
 }
 
 /// A pattern for the kinds that ranks only compare. Their data, if they have any, goes another way.
@@ -63,6 +64,7 @@ macro_rules! no_data {
             | Kind::Experts
             | Kind::Dispatch
             | Kind::Combine
+            | Kind::OpaqueDType
     };
 }
 pub(crate) use no_data;

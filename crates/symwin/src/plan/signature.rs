@@ -7,7 +7,7 @@ use symwin_kernels::rows::MAX_HIDDEN;
 
 use super::kind::Kind;
 use super::moe::MoeTag;
-use crate::base::{DType, MAX_RANKS_ACROSS_HOSTS, Op};
+use crate::base::{Checksum, DType, MAX_RANKS_ACROSS_HOSTS, Op};
 
 /// The most elements of one call.
 pub(crate) const MAX_COUNT: usize = (1 << 40) - 1;
@@ -58,8 +58,17 @@ impl Signature {
         [0, 1].map(|root| Self { count: count(root), root, ..Self::of(Kind::NormOption) })
     }
 
+    /// Nor does the checksum of an opaque dtype. This word has it as its count, and the kind of the
+    /// call as its root.
+    #[inline]
+    pub fn of_opaque_dtype(self) -> Option<Self> {
+        let DType::Opaque(Checksum(sum)) = self.dtype else { return None };
+        Some(Self { count: sum as usize, root: self.kind as usize, ..Self::of(Kind::OpaqueDType) })
+    }
+
     pub fn name(self) -> &'static str {
-        self.kind.name()
+        let checked = Kind::ALL.get(self.root).filter(|_| self.kind == Kind::OpaqueDType);
+        checked.unwrap_or(&self.kind).name()
     }
 
     #[inline]
@@ -123,6 +132,7 @@ impl fmt::Display for Signature {
             NormOption => {
                 write!(f, "{}={:?}", NORM_OPTIONS[root % 2], f32::from_bits(count as u32))?
             }
+            OpaqueDType => write!(f, "dtype={}", DType::Opaque(Checksum(count as u32)))?,
             UnevenAllToAll => write!(f, "dtype={dtype}")?,
             Window | Register | Message | AllReduce | Reduce | ReduceScatter | Broadcast
             | AllGather | Gather | Scatter | AllToAll => write!(f, "count={count}, dtype={dtype}")?,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::plan::{Algorithm, Selection, Signature};
+use crate::plan::{Algorithm, Kind, Selection, Signature};
 
 pub(super) const WORDS: usize = 6;
 /// The words that change after an entry has been written.
@@ -108,6 +108,7 @@ impl Entry {
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.call(), self.peer.filter(|_| self.is_message())) {
+            (Some(call @ Signature { kind: Kind::OpaqueDType, .. }), _) => call.fmt(f),
             (Some(Signature { count, dtype, .. }), Some(peer)) => {
                 write!(f, "{}(count={count}, dtype={dtype}, peer={peer})", self.name())
             }
