@@ -47,7 +47,7 @@ async def pair(worker=None):
 class Process:
     def __init__(self, process):
         self._process = process
-        self.signal = process.send_signal
+        self.pid, self.signal = process.pid, process.send_signal
 
     async def line(self):
         line = await self._process.stdout.readline()

@@ -272,6 +272,39 @@ async def test_a_busy_peer_is_not_silent_but_a_stopped_one_is(ucx):
             await asyncio.wait_for(endpoint.recv(), 8)
 
 
+@pytest.mark.kills
+async def test_a_receive_from_a_stopped_peer_ends_though_its_queue_is_full():
+    async def stopped(port):
+        worker = msg.Worker(ucx={"TLS": "sm"}, peer_timeout=600)
+        endpoint = await worker.connect("127.0.0.1", port)
+        region = worker.expose(bytearray(b"x" * (1 << 20)))
+        await endpoint.send(region.key)
+        await asyncio.gather(endpoint.send(b"x" * (1 << 20), 1), return_exceptions=True)
+        again = await worker.connect("127.0.0.1", port)
+        await again.send(b"back")
+        await again.close()
+
+    async with (
+        msg.Worker(ucx={"TLS": "sm"}, peer_timeout=3) as worker,
+        serving(worker) as (port, accept),
+        process(stopped, port) as peer,
+    ):
+        endpoint, buffers = await accept(), [bytearray(MIB), bytearray(MIB)]
+        remote, offered = await endpoint.attach(await endpoint.recv()), await endpoint.claim(1)
+        peer.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, peer.pid, os.WSTOPPED | os.WNOWAIT)
+        receives = [offered.read_into(buffers[0]), remote.get(buffers[1])]
+        sends = [endpoint.send(bytes(100), 2) for _ in range(1000)]
+        calls = asyncio.gather(*receives, *sends, return_exceptions=True)
+        try:
+            errors = (await asyncio.wait_for(asyncio.shield(calls), 30))[:2]
+        finally:
+            peer.signal(signal.SIGCONT)
+        assert [type(error) for error in errors] == [symwin.PeerLost] * 2
+        assert await (await accept()).recv() == b"back"
+        assert buffers == [bytes(MIB)] * 2
+
+
 async def test_a_fork_cannot_use_messaging_and_its_exit_harms_nothing():
     def forks(port):
         endpoint = asyncio.run(msg.connect("127.0.0.1", port))

@@ -38,8 +38,10 @@ pub(super) struct Path {
 /// A path that has been dropped, for a short time and then while it has requests in flight.
 ///
 /// UCX ends them at once, except when the peer's shared-memory queue is full: then it waits for
-/// room, which a dead peer never makes.
+/// room, which a dead or stopped peer never makes.
 pub(super) struct DroppedPath {
+    /// If it used shared memory.
+    endpoint: Option<ucx::ClosedEndpoint>,
     label: u32,
     watch: Option<Arc<ProcessWatch>>,
     silenced: bool,
@@ -59,10 +61,18 @@ impl WorkerState {
                     ucx::release_buffers_of(pid);
                     (dropped.watch, dropped.silenced) = (None, false);
                 }
-                // A closed endpoint reads no buffer. But it still takes in what a peer sends, so a
-                // receive must wait until a peer that is only stopped has gone on or died.
+                // A closed endpoint reads no buffer. But it still takes in what a peer sends, so
+                // only UCX can end a receive from a peer that may go on.
                 let quiet = !dropped.silenced;
                 self.give_up(dropped.label, |purpose| quiet || !purpose.writes_here());
+                let receives =
+                    |it: &PendingRequest| it.path == dropped.label && it.purpose.writes_here();
+                if let (Some(endpoint), Some(ucx)) = (&dropped.endpoint, &mut self.ucx)
+                    && self.requests.values().any(receives)
+                {
+                    // SAFETY: a request is here until its event has been taken.
+                    unsafe { ucx.fail_requests(endpoint) };
+                }
             }
             let awaited = |f: &PendingRequest| {
                 f.path == dropped.label && !matches!(f.purpose, Purpose::Nothing)
@@ -172,8 +182,9 @@ impl WorkerState {
             return;
         };
         // Offers are declined after this, so that their senders cannot take that for success.
-        drop(endpoint);
-        self.dropped_paths.push(DroppedPath { label, watch, silenced, age: Duration::ZERO });
+        let endpoint = Some(endpoint).filter(ucx::Endpoint::uses_shared_memory);
+        let (endpoint, age) = (endpoint.map(ucx::Endpoint::close), Duration::ZERO);
+        self.dropped_paths.push(DroppedPath { endpoint, label, watch, silenced, age });
         for id in self.conns_where(|conn| conn.path == Some(worker)) {
             self.conns
                 .entry(id)

@@ -27,6 +27,12 @@ pub(crate) struct Endpoint {
 // SAFETY: it is used under its worker's lock.
 unsafe impl Send for Endpoint {}
 
+/// An endpoint that has been dropped. UCX keeps it for as long as it has requests.
+pub(crate) struct ClosedEndpoint(Handle);
+
+// SAFETY: it is used under its worker's lock.
+unsafe impl Send for ClosedEndpoint {}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Delivery {
     /// UCX chooses between sending the bytes and offering them.
@@ -65,9 +71,29 @@ impl Worker {
         }
         Ok(endpoint)
     }
+
+    /// Fails the requests that wait for the peer, which then touch no buffer. UCX does the same at
+    /// the end of a close, but never gets there while the peer's shared-memory queue is full.
+    ///
+    /// # Safety
+    /// The endpoint is this worker's, and has a request whose event has not been taken.
+    pub unsafe fn fail_requests(&mut self, endpoint: &ClosedEndpoint) {
+        if self.queue.events.borrow().is_empty() {
+            // SAFETY: that request has not completed, so UCX still has the endpoint.
+            unsafe { (self.api.ucp_ep_reqs_purge)(endpoint.0, UCS_ERR_CANCELED) }
+        }
+    }
 }
 
 impl Endpoint {
+    pub fn close(self) -> ClosedEndpoint {
+        ClosedEndpoint(self.handle)
+    }
+
+    pub fn uses_shared_memory(&self) -> bool {
+        self.most_eager == SHARED_MEMORY_SEGMENT
+    }
+
     fn request(&self, memory: Memory) -> ucp_request_param_t {
         self.argument.queue.request(on_sent as _, memory)
     }

@@ -7,12 +7,12 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use symwin_hal::fork::ProcessLocal;
-use symwin_hal::library::Search;
+use symwin_hal::library::{Library, Search};
 use symwin_hal::settings::Setting;
 use symwin_hal::{Error, Result};
 
 use super::second_copy;
-use super::sys::{Api, Status, UCS_OK};
+use super::sys::{Api, Handle, Status, UCS_OK, UNDECLARED};
 
 /// The oldest UCX that symwin works with.
 pub(super) const OLDEST: (u32, u32) = (1, 18);
@@ -34,13 +34,24 @@ pub(crate) struct Ucx {
 
 static LOADED: OnceLock<Ucx> = OnceLock::new();
 
+fn entry_points(library: &Library) -> Result<Api> {
+    extern "C" fn do_nothing(_: Handle, _: Status) {}
+    // SAFETY: the table states each function's type as UCX does, and the stand-in has that type too.
+    unsafe {
+        Api::resolve(|name| match library.function(name) {
+            Err(_) if name == UNDECLARED => Ok(do_nothing as _),
+            found => found,
+        })
+    }
+}
+
 /// Loads UCX once. A failure is not remembered, so installing UCX mends a running program.
 pub(crate) fn load() -> Result<&'static Ucx> {
     if let Some(ucx) = LOADED.get() {
         return Ok(ucx);
     }
     let library = keeping_sighup(|| SEARCH.load())?;
-    let (api, path) = (Api::load(&library)?, library.path_of("ucp_get_version"));
+    let (api, path) = (entry_points(&library)?, library.path_of("ucp_get_version"));
     let (mut major, mut minor, mut patch) = (0, 0, 0);
     // SAFETY: the call only writes the three numbers.
     unsafe { (api.ucp_get_version)(&mut major, &mut minor, &mut patch) };
@@ -63,7 +74,7 @@ pub(super) fn load_in_fork() -> Result<&'static Api> {
     if let Some(api) = *copy {
         return Ok(api);
     }
-    let api = Api::load(&keeping_sighup(|| second_copy::load(&SEARCH.load()?))?)?;
+    let api = entry_points(&keeping_sighup(|| second_copy::load(&SEARCH.load()?))?)?;
     Ok(copy.insert(Box::leak(Box::new(api))))
 }
 

@@ -14,7 +14,7 @@ mod sys;
 mod worker;
 
 pub(crate) use context::{Context, Registration};
-pub(crate) use endpoint::{Delivery, Endpoint, RemoteKey};
+pub(crate) use endpoint::{ClosedEndpoint, Delivery, Endpoint, RemoteKey};
 pub(crate) use event::{Event, Offer, Payload, Request, Started};
 pub(crate) use expected::Expected;
 pub(crate) use library::Failure;

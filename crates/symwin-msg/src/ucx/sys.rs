@@ -13,6 +13,7 @@ pub type StatusPtr = *mut c_void;
 symwin_hal::mirror! {
     const UCS_OK: Status = 0;
     const UCS_INPROGRESS: Status = 1;
+    const UCS_ERR_CANCELED: Status = -16;
     const UCS_ERR_LAST: Status = -100;
     const UCS_MEMORY_TYPE_HOST: c_uint = 0;
     const UCS_MEMORY_TYPE_CUDA: c_uint = 1;
@@ -84,6 +85,9 @@ symwin_hal::mirror! {
 
 type Param = *const ucp_request_param_t;
 
+/// The one function that UCX exports and its header does not declare, so it may be missing.
+pub const UNDECLARED: &str = "ucp_ep_reqs_purge";
+
 symwin_hal::entry_points! {
     pub struct Api {
         fn ucs_status_string(Status) -> *const c_char;
@@ -106,6 +110,7 @@ symwin_hal::entry_points! {
         fn ucp_ep_query(Handle, *mut ucp_ep_attr_t) -> Status;
         fn ucp_ep_flush_nbx(Handle, Param) -> StatusPtr;
         fn ucp_ep_close_nbx(Handle, Param) -> StatusPtr;
+        fn ucp_ep_reqs_purge(Handle, Status);
         fn ucp_am_send_nbx(Handle, c_uint, *const u8, usize, *const u8, usize, Param) -> StatusPtr;
         fn ucp_am_recv_data_nbx(Handle, Handle, *mut u8, usize, Param) -> StatusPtr;
         fn ucp_am_data_release(Handle, Handle);
@@ -133,9 +138,10 @@ mod tests {
         let include = library.ancestors().map(|folder| folder.join("include"));
         let include = include.into_iter().find(|folder| folder.join("ucp/api/ucp.h").exists());
         let include = include.expect("UCX's headers, which its wheel has beside the library");
-        let claims = (Api::FUNCTIONS.iter().map(Function::claim))
-            .chain(CONSTANTS.iter().flat_map(|constant| constant.claim(0)))
-            .chain(STRUCTS.iter().flat_map(|layout| layout.field_claims(0)));
+        let claims =
+            (Api::FUNCTIONS.iter().filter(|it| it.name != UNDECLARED).map(Function::claim))
+                .chain(CONSTANTS.iter().flat_map(|constant| constant.claim(0)))
+                .chain(STRUCTS.iter().flat_map(|layout| layout.field_claims(0)));
         check("ucp/api/ucp.h", &[format!("-I{}", include.display())], claims)
             .unwrap_or_else(|complaints| panic!("{complaints}"));
     }
