@@ -1,5 +1,6 @@
 """Split, shrink, grow, suspend and poll."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -104,6 +105,30 @@ def test_a_stopped_rank_is_named_excluded_and_told_so(world, tmp_path):
         with r.comm.shrink(exclude=caught.value.ranks) as comm:
             assert (comm.lost, comm.last_completed, members(r, comm)) == ([1], 1, [0, 2])
         os.kill(int((tmp_path / "1").read_text()), signal.SIGCONT)
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.also_on("hosts")
+def test_an_excluded_rank_cannot_write_to_the_old_windows(world, tmp_path):
+    @world.ranks(3)
+    def _(r):
+        window = r.comm.window(5000, "int32")
+        own = np.from_dlpack(window.local)
+        own[:] = r.rank
+        r.barrier()
+        if r.rank == 1:
+            meet_on_host(tmp_path, r, "shrunk")
+            with contextlib.suppress(symwin.PeerLost, symwin.Aborted):
+                for peer in (0, 2):
+                    window.put(peer, np.full(5000, -1, np.int32))
+                r.sync()
+            meet_on_host(tmp_path, r, "written")
+            return r.comm.__exit__(Exception, None, None)
+        with r.comm.shrink(exclude=[1]) as comm:
+            meet_on_host(tmp_path, r, "shrunk")
+            meet_on_host(tmp_path, r, "written")
+            assert (own == r.rank).all()
+            assert (comm.all_reduce(own) == 2).all()
 
 
 def test_shrink_after_a_mismatch_keeps_everyone(world):

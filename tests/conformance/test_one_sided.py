@@ -1,6 +1,7 @@
 """Put, get and signals from the host."""
 
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -125,17 +126,24 @@ def test_signals_count_as_memory_while_they_live(world):
 
 
 @pytest.mark.also_on("hosts")
-def test_a_put_to_a_rank_that_has_left_is_no_error(world, tmp_path):
+@pytest.mark.parametrize("is_late", [False, True], ids=["in time", "too late"])
+def test_a_put_to_a_rank_that_leaves_arrives_or_fails(world, tmp_path, is_late):
     @world.ranks(2)
     def _(r):
         window, ready = r.comm.window(8, "int32"), r.comm.signals(1)[0]
+        x = r.array(np.ones(8, np.int32))
         if r.rank == 0:
-            r.comm.__exit__(Exception, None, None)
-        meet_on_host(tmp_path, r)
-        if r.rank == 1:
-            window.put(0, r.array(np.ones(8, np.int32)), signal=ready)
+            ready.wait(stream=r.stream)
             r.sync()
             r.comm.__exit__(Exception, None, None)
+            return meet_on_host(tmp_path, r)
+        window.put(0, x, signal=ready, stream=r.stream)
+        meet_on_host(tmp_path, r)
+        is_lost = is_late and 0 not in r.comm.mapped_ranks
+        with pytest.raises(symwin.PeerLost, match="rank 0 dropped") if is_lost else nullcontext():
+            window.put(0, x, stream=r.stream) if is_late else ready.add(0, stream=r.stream)
+            r.sync()
+        r.comm.__exit__(Exception, None, None)
 
 
 def test_wait_consumes_and_wait_until_does_not(world):

@@ -4,7 +4,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 use crate::{Error, Result};
 
@@ -107,6 +107,23 @@ impl Drop for Mapping {
         // SAFETY: this is the range that was mapped, and its owner is going.
         let _ = unsafe { mm::munmap(self.base.cast(), self.bytes) };
     }
+}
+
+/// Replaces shared pages with a copy at the same address, which no other mapping reaches.
+///
+/// # Safety
+/// They are whole pages of a [`Mapping`]. What this process writes to them meanwhile may be lost.
+pub unsafe fn unshare(start: *mut u8, bytes: usize) -> Result<()> {
+    let copy = Mapping::private(bytes)?;
+    copy.populate(0, bytes)?;
+    // SAFETY: both are valid for `bytes`, and the pages stay those of the caller's mapping.
+    unsafe {
+        start.copy_to_nonoverlapping(copy.base, bytes);
+        mm::mremap_fixed(copy.base.cast(), bytes, bytes, MremapFlags::MAYMOVE, start.cast())
+            .map_err(|error| Error::os("mremap", error))?;
+    }
+    std::mem::forget(copy);
+    Ok(())
 }
 
 /// Copies `bytes` from an address in another process.

@@ -171,6 +171,9 @@ pub(crate) trait Backend: Send {
         Ok(calls)
     }
 
+    /// After a shrink, keeps the `lost` ranks that still live from writing to this rank's windows.
+    fn shut_out(&mut self, _lost: &[usize]) {}
+
     /// Ends this rank's kernels that wait for a peer, and waits for the others.
     fn abandon(&mut self) -> Result<()> {
         Ok(())

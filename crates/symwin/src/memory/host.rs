@@ -50,6 +50,17 @@ pub(crate) fn share(
     Ok(peers.confirm(mapping)?.map(|mapping| owned(mapping, stride)))
 }
 
+/// Takes the part of `rank` out of every other rank's reach, with its contents.
+///
+/// # Safety
+/// The memory is from [`symmetric`].
+pub(crate) unsafe fn unshare(parts: &Symmetric, rank: usize, ranks: usize) -> Result<()> {
+    check_fits(parts.stride, ranks)?;
+    let start = std::ptr::with_exposed_provenance_mut(parts.part(rank));
+    // SAFETY: a part is whole pages of one mapping.
+    unsafe { memory::unshare(start, parts.stride) }
+}
+
 pub(crate) fn private(bytes: usize) -> Result<Symmetric> {
     check_fits(bytes, 1)?;
     let mapping = Mapping::private(bytes.max(1))?;

@@ -113,6 +113,12 @@ impl Windows {
         (inside && known.alive.strong_count() > 0).then_some((known, offset))
     }
 
+    /// The memory of the live windows, without registered ones.
+    pub fn allocated(&self) -> impl Iterator<Item = Arc<Symmetric>> {
+        let allocated = self.by_address.values().filter(|known| known.stride != 0);
+        allocated.filter_map(|known| known.alive.upgrade())
+    }
+
     /// The bytes of this rank's parts, without registered ones.
     pub fn bytes(&self) -> usize {
         self.by_address

@@ -52,10 +52,15 @@ impl Comm {
         group.status.vote().answer(group.rank, 0, excluded, completed);
         // Peers that are still in a call of the old communicator now stop waiting for this rank.
         group.leave();
-        if let Some(membership) = &group.membership {
-            return self.shrink_across(membership, exclude, completed, aborts);
-        }
+        let shrunk = match &group.membership {
+            Some(membership) => self.shrink_across(membership, exclude, completed, aborts),
+            None => self.shrink_on_host(excluded, completed, aborts),
+        };
+        shrunk.inspect(|shrunk| self.backend.shut_out(&shrunk.lost))
+    }
 
+    fn shrink_on_host(&self, excluded: Ranks, completed: u64, aborts: u64) -> Result<Shrunk> {
+        let group = &self.group;
         let attempts = (0..ATTEMPTS).map(|number| {
             group.status.vote().answer(group.rank, number, excluded, completed);
             Arc::new(Attempt { group: group.clone(), number, aborts }).run(self)

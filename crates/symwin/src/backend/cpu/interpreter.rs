@@ -101,7 +101,8 @@ pub unsafe fn access(
     own: (usize, usize),
     amount: u64,
 ) -> bool {
-    let request = RmaRequest { window, offset, bytes: 0, signals, signal_offset, amount };
+    let request =
+        RmaRequest { window, offset, signals, signal_offset, amount, ..Default::default() };
     // SAFETY: the caller vouches for the watch and the bytes.
     unsafe {
         client(watch).is_some_and(|client| {

@@ -178,6 +178,20 @@ impl Backend for CpuBackend {
         }
     }
 
+    /// Their mappings cannot be taken away, so this rank's parts move to other pages.
+    fn shut_out(&mut self, lost: &[usize]) {
+        let (group, dead) = (&self.group, self.group.comm_ranks(self.group.dead()));
+        if !lost.iter().any(|rank| group.ranks().contains(rank) && !dead.contains(rank)) {
+            return;
+        }
+        for window in self.windows().allocated() {
+            // SAFETY: `allocate` has made it.
+            if let Err(error) = unsafe { host::unshare(&window, group.rank, group.size) } {
+                symwin_hal::log!(WARN, "a rank that was left out still reaches a window: {error}");
+            }
+        }
+    }
+
     fn suspend(&mut self) -> Result<()> {
         self.channel.release_slots();
         Ok(())

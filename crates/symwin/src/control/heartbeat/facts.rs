@@ -67,7 +67,13 @@ pub(super) struct Facts {
     pub departures: BTreeMap<usize, Departure>,
     pub decision: Option<Decision>,
     pub excuses: BTreeMap<usize, Excuse>,
+    /// For each rank that has dropped its communicator, the puts that it had taken. They travel
+    /// with its departure.
+    pub receipts: BTreeMap<usize, PutCounts>,
 }
+
+/// For each rank on another host, a number of puts.
+pub(super) type PutCounts = BTreeMap<usize, u64>;
 
 /// From the coordinator to a rank, likewise.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -107,7 +113,9 @@ impl Facts {
         let departures = self.departures.iter().map(|(&rank, &departure)| (rank, departure));
         let excuses =
             self.excuses.iter().filter(|(rank, it)| it.version > known.excuse_version(**rank));
+        let receipts = self.receipts.iter().filter(|(rank, _)| !known.has_gone(**rank));
         let news = Self {
+            receipts: receipts.map(|(&rank, counts)| (rank, counts.clone())).collect(),
             excuses: excuses.map(|(&rank, excuse)| (rank, excuse.clone())).collect(),
             fault: self.fault.as_ref().filter(|_| known.fault.is_none()).cloned(),
             departures: departures
@@ -138,6 +146,7 @@ impl Facts {
         let mut excuses = other.excuses;
         excuses.retain(|&rank, excuse| rank < size && excuse.version > self.excuse_version(rank));
         self.excuses.extend(excuses);
+        self.receipts.extend(other.receipts.into_iter().filter(|&(rank, _)| rank < size));
         let departures = other.departures.into_iter().filter(|&(rank, _)| rank < size);
         let news = departures.filter(|&(rank, departure)| self.record(rank, departure)).count();
         news > 0 || before != (self.fault.is_some(), self.attempt())

@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::HEARTBEAT_PERIOD;
-use super::facts::{Ballot, Decision, Departure, Facts, LastCall, Report, Stragglers};
+use super::facts::{Ballot, Decision, Departure, Facts, LastCall, PutCounts, Report, Stragglers};
 use crate::base::{Error, Result};
 use crate::control::blame::Subject;
 use crate::control::tcp::Secret;
@@ -56,6 +56,9 @@ pub(super) struct Knowledge {
     pub stragglers: Option<Stragglers>,
     /// The last coordinator that has answered, and when it last did.
     pub last_answer: Option<(usize, Instant)>,
+    /// The puts with data that this rank has sent, and those that it has taken.
+    puts_sent: PutCounts,
+    puts_taken: PutCounts,
 }
 
 impl Membership {
@@ -125,10 +128,34 @@ impl Membership {
     }
 
     pub(super) fn leave(&self, closed: bool) {
-        self.state()
-            .facts
-            .record(self.rank, if closed { Departure::Closed } else { Departure::Left });
+        let Knowledge { facts, puts_taken, .. } = &mut *self.state();
+        let departure = if closed { Departure::Closed } else { Departure::Left };
+        // The meeting in `close` has waited for every put.
+        if facts.record(self.rank, departure) && !closed && !puts_taken.is_empty() {
+            facts.receipts.insert(self.rank, std::mem::take(puts_taken));
+        }
         self.ring();
+    }
+
+    pub fn count_put_to(&self, peer: usize) {
+        *self.state().puts_sent.entry(peer).or_default() += 1;
+    }
+
+    /// It must come before the put's signal, upon which the program may leave.
+    pub fn count_put_from(&self, peer: usize) {
+        *self.state().puts_taken.entry(peer).or_default() += 1;
+    }
+
+    /// Whether `peer` has dropped its communicator before it took all of this rank's puts.
+    pub fn has_missed_puts(&self, peer: usize) -> bool {
+        let Knowledge { facts, puts_sent, .. } = &*self.state();
+        let taken = facts.receipts.get(&peer).and_then(|counts| counts.get(&self.rank));
+        facts.departures.get(&peer) == Some(&Departure::Left) && puts_sent.get(&peer) > taken
+    }
+
+    /// Whether a shrink has gone on without `rank`.
+    pub fn is_left_out(&self, rank: usize) -> bool {
+        self.state().facts.decision.as_ref().is_some_and(|it| !it.survivors.contains(&rank))
     }
 
     /// A step inside a host is a part of the call that the user made, which is the one to name.

@@ -219,7 +219,11 @@ impl ProxyLoop {
                     let peer = peer.into();
                     self.outbox.answer(peer, amount, data) || self.sender.departed.contains(&peer)
                 }
+                Some((command, _)) if rma.membership.is_left_out(command.peer.into()) => true,
                 Some((command, data)) => {
+                    if !data.is_empty() {
+                        rma.membership.count_put_from(command.peer.into());
+                    }
                     self.inbox.accept(command, data, &self.sender).map(|()| true)?
                 }
                 None => false,
@@ -262,6 +266,7 @@ impl ProxyLoop {
             }
             self.sender.give_up_on(peer);
         }
+        self.sender.departed.iter().try_for_each(|&peer| rma.check_puts_arrived(peer))?;
         for (peer, ticket, is_fence) in answers {
             if self.sender.departed.contains(&peer) {
                 if !is_fence {

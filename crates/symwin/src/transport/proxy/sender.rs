@@ -5,6 +5,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use symwin_kernels::proxy::PUT;
+
 use super::command::Command;
 use crate::base::Result;
 use crate::transport::ucx::RmaEndpoints;
@@ -48,6 +50,9 @@ impl Sender {
     }
 
     pub fn add(&mut self, peer: usize, command: Command, data: &[u8]) {
+        if command.order == PUT && !data.is_empty() {
+            self.rma.membership.count_put_to(peer);
+        }
         if self.departed.contains(&peer) {
             return;
         }

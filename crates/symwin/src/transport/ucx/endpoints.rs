@@ -47,9 +47,15 @@ impl RmaEndpoints {
         Ok(self.endpoints.lock().entry(peer).or_insert(endpoint).clone())
     }
 
-    /// Whether `peer` has dropped its communicator. As on one host, a put to it is no error.
+    /// Whether `peer` has dropped its communicator.
     pub fn has_left(&self, peer: usize) -> bool {
         self.membership.absent().contains(&peer) && !self.membership.dead().contains(&peer)
+    }
+
+    /// For a peer that has left: fails the communicator if a put's data never reached it. An add to
+    /// its signal loses nothing, since it can no longer wait.
+    pub fn check_puts_arrived(&self, peer: usize) -> Result<()> {
+        if self.membership.has_missed_puts(peer) { Err(self.lose(peer)) } else { Ok(()) }
     }
 
     /// Fails the communicator for want of `peer`.
@@ -66,15 +72,15 @@ impl RmaEndpoints {
                 Ok(Ok(value)) => return Ok(Some(value)),
                 Ok(Err(error)) => return self.explain(peer, error).map(|()| None),
                 Err(_) if self.membership.gone().contains(&peer) && self.has_left(peer) => {
-                    return Ok(None);
+                    return self.check_puts_arrived(peer).map(|()| None);
                 }
                 Err(_) => deadline.review_remote(vec![peer])?,
             }
         }
     }
 
-    /// Fails the communicator for a transfer that ended with `error`, unless `peer` has left. The
-    /// news of why it went may be a little behind.
+    /// Fails the communicator for a transfer that ended with `error`, unless `peer` has left with
+    /// all puts. The news of why it went may be a little behind.
     #[cold]
     pub fn explain(&self, peer: usize, error: Error) -> Result<()> {
         if !matches!(error, Error::Closed(_) | Error::PeerLost { .. } | Error::Timeout { .. }) {
@@ -86,6 +92,6 @@ impl RmaEndpoints {
             std::thread::sleep(TICK / 10);
         }
         self.group.check()?;
-        if self.has_left(peer) { Ok(()) } else { Err(self.lose(peer)) }
+        if self.has_left(peer) { self.check_puts_arrived(peer) } else { Err(self.lose(peer)) }
     }
 }

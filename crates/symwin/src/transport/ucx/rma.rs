@@ -14,7 +14,7 @@ use symwin_msg::{Handler, Message, Wait};
 use super::endpoints::RmaEndpoints;
 use super::network::RawBuffer;
 use crate::base::{Result, await_sole_owner, invalid};
-use crate::control::LocalGroup;
+use crate::control::{LocalGroup, Membership};
 use crate::memory::{ExposedPart, ExposedWindows, add_count, count_at};
 
 /// The ids of active messages.
@@ -32,6 +32,7 @@ pub(crate) struct RmaRequest {
     pub signals: u64,
     pub signal_offset: u64,
     pub amount: u64,
+    pub sender: u64,
 }
 
 const NO_REPLY: u64 = u64::MAX;
@@ -42,11 +43,23 @@ pub(crate) struct RmaClient {
     /// The peers that may not yet have carried out all of this rank's requests. It is held for the
     /// whole of a request, so that a reply meets its own.
     unsettled: Mutex<BTreeSet<usize>>,
+    /// Held while a peer's put writes to a window.
+    writing: Arc<Mutex<()>>,
 }
 
-fn serve_request(windows: &ExposedWindows, group: &LocalGroup, message: Message) -> Result<()> {
+fn serve_request(
+    windows: &ExposedWindows,
+    (group, membership): (&LocalGroup, &Membership),
+    writing: &Mutex<()>,
+    message: Message,
+) -> Result<()> {
     let request: RmaRequest = bytemuck::try_pod_read_unaligned(message.envelope().header())
         .map_err(|_| invalid!("another host sent a request that is not one"))?;
+    let (sender, _writing) =
+        (request.sender as usize, (request.bytes == NO_REPLY).then(|| writing.lock()));
+    if request.bytes == NO_REPLY && membership.is_left_out(sender) {
+        return Ok(());
+    }
     let bytes =
         if request.bytes == NO_REPLY { message.envelope().nbytes() as u64 } else { request.bytes };
     // SAFETY: the range is within the part, which the buffer keeps mapped.
@@ -54,9 +67,16 @@ fn serve_request(windows: &ExposedWindows, group: &LocalGroup, message: Message)
     let (range, endpoint) =
         (windows.find(request.window, request.offset, bytes).map(lend), message.endpoint().clone());
     match (range, request.bytes) {
-        (Some(range), NO_REPLY) => drop(message.read_into(range).wait()?),
+        (Some(range), NO_REPLY) if bytes > 0 => {
+            message.read_into(range).wait()?;
+            membership.count_put_from(sender);
+        }
+        (None, NO_REPLY) if bytes > 0 => {
+            let text = "used a range that no window has; was it dropped?";
+            return Err(group.fail(invalid!("a kernel of rank {sender} {text}")));
+        }
+        (_, NO_REPLY) => {}
         (Some(range), _) => drop(endpoint.am_send(range, REPLY, &[]).wait()?),
-        (None, NO_REPLY) => {}
         (None, _) => drop(endpoint.am_send("", REPLY, &[]).wait()?),
     }
     if let Some(count) = windows.find_word(request.signals, request.signal_offset) {
@@ -72,14 +92,21 @@ impl RmaClient {
         rma: Arc<RmaEndpoints>,
         windows: Arc<ExposedWindows>,
     ) -> Result<(Arc<Self>, Handler)> {
-        let group = rma.group.clone();
-        let handler = rma.worker.on_am(REQUEST, move |message| {
+        let (group, membership) = (rma.group.clone(), rma.membership.clone());
+        let client = Arc::new(Self { rma, unsettled: Mutex::default(), writing: Arc::default() });
+        let writing = client.writing.clone();
+        let handler = client.rma.worker.on_am(REQUEST, move |message| {
             // A sender that has gone is found out by whoever waits for it.
-            if let Err(error) = serve_request(&windows, &group, message) {
+            if let Err(error) = serve_request(&windows, (&group, &membership), &writing, message) {
                 symwin_hal::log!(DEBUG, "a request from another host was not served: {error}");
             }
         })?;
-        Ok((Arc::new(Self { rma, unsettled: Mutex::default() }), handler))
+        Ok((client, handler))
+    }
+
+    /// Waits for a put that is coming in. That of a stopped rank ends when it has been silent for long.
+    pub fn await_incoming_put(&self) {
+        drop(self.writing.lock());
     }
 
     /// Puts `bytes` from `address`, and adds to the request's signal.
@@ -90,6 +117,9 @@ impl RmaClient {
         let mut unsettled = self.unsettled.lock();
         unsettled.insert(peer);
         self.rma.sent.fetch_add(data.1 as u64, Relaxed);
+        if data.1 > 0 {
+            self.rma.membership.count_put_to(peer);
+        }
         // SAFETY: the caller vouches for it.
         unsafe { self.send(peer, RmaRequest { bytes: NO_REPLY, ..request }, data) }.map(drop)
     }
@@ -124,6 +154,7 @@ impl RmaClient {
         request: RmaRequest,
         (address, bytes): (usize, usize),
     ) -> Result<Option<bool>> {
+        let request = RmaRequest { sender: self.rma.membership.rank as u64, ..request };
         let guard = BorrowGuard(Arc::default());
         // SAFETY: the guard does not go before the buffer.
         let buffer = unsafe { RawBuffer::new(address.max(1), bytes, guard.0.clone()) };

@@ -166,6 +166,11 @@ impl Backend for MultinodeCpu {
         Ok(calls)
     }
 
+    fn shut_out(&mut self, lost: &[usize]) {
+        self.await_incoming_put();
+        self.local.shut_out(lost);
+    }
+
     fn close(self: Box<Self>) {
         let Self { mut network, local, heartbeat, .. } = *self;
         network.close();

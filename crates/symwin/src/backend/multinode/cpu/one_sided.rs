@@ -91,7 +91,11 @@ impl MultinodeCpu {
         client.settle()
     }
 
-    /// The same for a GPU, whose own puts have been carried out.
+    pub(super) fn await_incoming_put(&self) {
+        self.windows.client.iter().for_each(|(client, _)| client.await_incoming_put());
+    }
+
+    /// As [`flush_puts`](Self::flush_puts) for a GPU, whose own puts have been carried out.
     pub fn finish_with_dropped_windows(&mut self) {
         self.windows.dropped.extend(self.windows.parts.take_dropped());
     }
