@@ -20,6 +20,7 @@ pub use copy::{
 };
 pub use norm::AddAndNormalize;
 pub use partial::Partial;
+pub use prefetch::claim_line;
 pub use processor::Processor;
 pub use product::TreeProduct;
 pub use reduce::{Isa, Operands, Reducer, encode_scale};

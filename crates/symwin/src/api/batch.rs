@@ -244,10 +244,13 @@ impl<'a> Part<'a> {
 /// Refuses a batch with a bad call, and fills in what validation makes of the others.
 fn check(comm: &mut Comm, calls: &mut [BatchedCall<'_>]) -> Result<()> {
     for (call, checked) in &mut *calls {
-        *checked = call.validate(comm)?;
+        match call.kind == Kind::Message {
+            true => call.validate_message(comm)?,
+            false => *checked = call.validate(comm)?,
+        }
     }
     let rank = comm.rank();
-    let writes = |call: &Call<'_>| !(call.kind.broadcasts() && call.peer == rank);
+    let writes = |call: &Call<'_>| !(call.peer == rank && call.kind.broadcasts());
     // Collectives run in their order, so only a message can clash with another call.
     let spoils = |&(i, j): &(usize, usize)| {
         let (writer, other) = (&calls[i].0, &calls[j].0);
@@ -255,9 +258,9 @@ fn check(comm: &mut Comm, calls: &mut [BatchedCall<'_>]) -> Result<()> {
             && (writer.output.may_overlap(&other.input) || writer.output.may_overlap(&other.output))
     };
     let clash = match calls.len() {
-        count @ ..=FEW_CALLS => {
-            (0..count).flat_map(|i| (0..count).map(move |j| (i, j))).find(spoils)
-        }
+        count @ ..=FEW_CALLS => (0..count)
+            .filter(|&i| !calls[i].0.output.is_empty())
+            .find_map(|i| (0..count).filter(|&j| j != i).map(|j| (i, j)).find(spoils)),
         _ => find_overlap(calls, writes, spoils),
     };
     if let Some((i, j)) = clash {
@@ -270,6 +273,7 @@ fn check(comm: &mut Comm, calls: &mut [BatchedCall<'_>]) -> Result<()> {
 
 /// The first writer and other call for which `spoils` holds. It goes through the buffers in the order
 /// of their addresses, and asks only about those that meet.
+#[inline(never)]
 fn find_overlap(
     calls: &[BatchedCall<'_>],
     writes: impl Fn(&Call<'_>) -> bool,
@@ -307,19 +311,21 @@ fn find_overlap(
 /// progress. Then it completes the messages.
 #[inline]
 fn run(comm: &mut Comm, calls: &[BatchedCall<'_>]) -> Result<()> {
-    let (before, stage) = (comm.tickets, |call: &Call<'_>| {
-        usize::from(!call.sends) + usize::from(call.kind != Kind::Message)
-    });
-    let mut has_messages = false;
-    for (call, checked) in
-        (0..3).flat_map(|now| calls.iter().filter(move |(call, _)| stage(call) == now))
-    {
-        // SAFETY: the buffers are borrowed until this returns, and by then every message is complete
-        // or the communicator has failed.
-        match comm.submit(unsafe { call.work(*checked, false) }) {
-            Err(error) if has_messages => return Err(comm.fail(error)),
-            submitted => has_messages |= submitted.map(|_| call.kind == Kind::Message)?,
+    let (before, mut has_messages) = (comm.tickets, false);
+    let end = |comm: &mut Comm, error, has_begun| if has_begun { comm.fail(error) } else { error };
+    for sends in [true, false] {
+        for (call, _) in
+            calls.iter().filter(|(it, _)| it.kind == Kind::Message && it.sends == sends)
+        {
+            // SAFETY: the buffers are borrowed until this returns, and by then every message is
+            // complete or the communicator has failed.
+            let message = unsafe { call.message(false) };
+            comm.submit(message).map_err(|error| end(comm, error, has_messages))?;
+            has_messages = true;
         }
+    }
+    for (call, checked) in calls.iter().filter(|(call, _)| call.kind != Kind::Message) {
+        comm.submit(call.collective(*checked)).map_err(|error| end(comm, error, has_messages))?;
     }
     (before..comm.tickets).try_for_each(|earlier| comm.complete(earlier + 1))
 }

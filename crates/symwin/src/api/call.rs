@@ -146,7 +146,7 @@ pub(super) struct Checked {
 }
 
 impl Checked {
-    /// Stands in until a call has been validated.
+    /// That of a message, and of a call that has not been validated yet.
     pub const NONE: Self = Self { signature: Signature::of(Kind::Barrier), scale: Scale::Value(0) };
 }
 
@@ -159,8 +159,11 @@ impl<'a> Request<'a> for CallRequest<'a, '_> {
     #[inline(always)]
     fn validate(self, comm: &Comm) -> Result<Work<'a>> {
         let checked = self.call.validate(comm)?;
-        // SAFETY: whoever made the request has vouched for a message's buffer.
-        Ok(unsafe { self.call.work(checked, self.is_started) })
+        Ok(match self.call.kind == Kind::Message {
+            // SAFETY: whoever made the request has vouched for a message's buffer.
+            true => unsafe { self.call.message(self.is_started) },
+            false => self.call.collective(checked),
+        })
     }
 }
 
@@ -175,30 +178,24 @@ impl Call<'_> {
         CallRequest { call: self, is_started }
     }
 
-    /// The same for a call that has been validated.
+    /// The work of a send or receive that has been validated.
     ///
     /// # Safety
     /// As for [`request`](Self::request).
     #[inline(always)]
-    pub(super) unsafe fn work(
-        &self,
-        Checked { signature, scale }: Checked,
-        is_started: bool,
-    ) -> Work<'_> {
-        let Self { input, output, peer, sends, .. } = self;
-        if self.kind != Kind::Message {
-            return Work::Collective(Collective {
-                signature,
-                scale,
-                input,
-                output,
-                counts: self.counts.as_deref(),
-                options: None,
-            });
-        }
+    pub(super) unsafe fn message(&self, is_started: bool) -> Work<'static> {
         // SAFETY: the caller vouches for the buffer.
         let view = unsafe { self.buffer().clone().detach() };
-        Work::Message(Message { view, signature, peer: *peer, sends: *sends, is_started })
+        let signature =
+            Signature { count: view.len(), dtype: view.dtype(), ..Signature::of(Kind::Message) };
+        Work::Message(Message { view, signature, peer: self.peer, sends: self.sends, is_started })
+    }
+
+    /// The work of a collective that has been validated.
+    #[inline(always)]
+    pub(super) fn collective(&self, Checked { signature, scale }: Checked) -> Work<'_> {
+        let (Self { input, output, .. }, counts) = (self, self.counts.as_deref());
+        Work::Collective(Collective { signature, scale, input, output, counts, options: None })
     }
 
     /// That of a send or receive.
@@ -212,15 +209,10 @@ impl Call<'_> {
     pub(super) fn validate(&mut self, comm: &Comm) -> Result<Checked> {
         use Kind::*;
         let (kind, rank, size) = (self.kind, comm.rank(), comm.size());
-        comm.check_rank(if kind == Message { "peer" } else { "root" }, self.peer)?;
         if kind == Message {
-            let buffer = self.buffer();
-            check_buffer(buffer, !self.sends, comm.device())?;
-            comm.check_apart_from_transfers(&self.input, &self.output)?;
-            let signature =
-                Signature { count: buffer.len(), dtype: buffer.dtype(), ..Signature::of(kind) };
-            return Ok(Checked { signature, ..Checked::NONE });
+            return self.validate_message(comm).map(|()| Checked::NONE);
         }
+        comm.check_rank("root", self.peer)?;
         let whole = rank == self.peer;
         match kind {
             Reduce | Gather if !whole => self.output = View::nothing(self.input.dtype()),
@@ -251,6 +243,13 @@ impl Call<'_> {
             None => return Err(self.wrong_lengths(signature, times)),
         }
         Ok(Checked { signature, scale })
+    }
+
+    #[inline(always)]
+    pub(super) fn validate_message(&self, comm: &Comm) -> Result<()> {
+        comm.check_rank("peer", self.peer)?;
+        check_buffer(self.buffer(), !self.sends, comm.device())?;
+        comm.check_apart_from_transfers(&self.input, &self.output)
     }
 
     #[cold]
@@ -298,6 +297,7 @@ fn check_buffer(view: &View<'_>, is_output: bool, device: Device) -> Result<()> 
     check_unusual_buffer(view, is_output, device)
 }
 
+#[cold]
 fn check_unusual_buffer(view: &View<'_>, is_output: bool, device: Device) -> Result<()> {
     let role = if is_output { "output" } else { "input" };
     view.check_on(role, device)?;
@@ -310,7 +310,7 @@ fn check_unusual_buffer(view: &View<'_>, is_output: bool, device: Device) -> Res
     if is_output { view.check_elements_apart() } else { Ok(()) }
 }
 
-#[inline]
+#[inline(always)]
 fn check_buffers(
     input: &View<'_>,
     output: &View<'_>,

@@ -13,7 +13,7 @@ impl Comm {
     /// Collective. No rank goes on until all have come, and what each wrote to a window before is
     /// visible to all after. On a GPU it is the stream that waits, not the host.
     pub fn barrier(&mut self) -> Result<()> {
-        self.call(Call::barrier())
+        self.make(Call::barrier())
     }
 
     /// Collective. Replaces each element of `x` with its reduction over all ranks.
@@ -25,7 +25,7 @@ impl Comm {
         x: impl Into<ViewMut<'a>>,
         op: impl Into<Reduction<'a>>,
     ) -> Result<()> {
-        self.call(Call::all_reduce(x, op))
+        self.make(Call::all_reduce(x, op))
     }
 
     /// Collective. Like [`all_reduce`](Self::all_reduce), with the result in `out`.
@@ -35,7 +35,7 @@ impl Comm {
         out: impl Into<ViewMut<'a>>,
         op: impl Into<Reduction<'a>>,
     ) -> Result<()> {
-        self.call(Call::all_reduce_into(x, out, op))
+        self.make(Call::all_reduce_into(x, out, op))
     }
 
     /// Collective. Like [`all_reduce`](Self::all_reduce), but only the `x` of `root` changes.
@@ -45,7 +45,7 @@ impl Comm {
         root: usize,
         op: impl Into<Reduction<'a>>,
     ) -> Result<()> {
-        self.call(Call::reduce(x, root, op))
+        self.make(Call::reduce(x, root, op))
     }
 
     /// Collective. Like [`reduce`](Self::reduce), with the result in `out`, which other ranks ignore.
@@ -56,7 +56,7 @@ impl Comm {
         root: usize,
         op: impl Into<Reduction<'a>>,
     ) -> Result<()> {
-        self.call(Call::reduce_into(x, out, root, op))
+        self.make(Call::reduce_into(x, out, root, op))
     }
 
     /// Collective. `x` has a part for each rank, and `out` gets the reduction of this rank's.
@@ -66,12 +66,12 @@ impl Comm {
         out: impl Into<ViewMut<'a>>,
         op: impl Into<Reduction<'a>>,
     ) -> Result<()> {
-        self.call(Call::reduce_scatter(x, out, op))
+        self.make(Call::reduce_scatter(x, out, op))
     }
 
     /// Collective. Every rank's `x` gets that of `root`.
     pub fn broadcast<'a>(&mut self, x: impl Into<ViewMut<'a>>, root: usize) -> Result<()> {
-        self.call(Call::broadcast(x, root))
+        self.make(Call::broadcast(x, root))
     }
 
     /// Collective. `out` gets every rank's `x`, in rank order.
@@ -80,7 +80,7 @@ impl Comm {
         x: impl Into<View<'a>>,
         out: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
-        self.call(Call::all_gather(x, out))
+        self.make(Call::all_gather(x, out))
     }
 
     /// Collective. Like [`all_gather`](Self::all_gather) on `root`. Other ranks ignore `out`.
@@ -90,7 +90,7 @@ impl Comm {
         out: impl Into<ViewMut<'a>>,
         root: usize,
     ) -> Result<()> {
-        self.call(Call::gather(x, out, root))
+        self.make(Call::gather(x, out, root))
     }
 
     /// Collective. `out` gets this rank's part of the `x` of `root`. Other ranks ignore `x`.
@@ -100,7 +100,7 @@ impl Comm {
         out: impl Into<ViewMut<'a>>,
         root: usize,
     ) -> Result<()> {
-        self.call(Call::scatter(x, out, root))
+        self.make(Call::scatter(x, out, root))
     }
 
     /// Collective. Part r of `out` gets this rank's part of the `x` of rank r.
@@ -109,7 +109,7 @@ impl Comm {
         x: impl Into<View<'a>>,
         out: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
-        self.call(Call::all_to_all(x, out))
+        self.make(Call::all_to_all(x, out))
     }
 
     /// Collective. Like [`all_to_all`](Self::all_to_all), with `send_counts[r]` elements for rank r
@@ -121,11 +121,17 @@ impl Comm {
         send_counts: &[usize],
         recv_counts: &[usize],
     ) -> Result<()> {
-        self.call(Call::all_to_all_uneven(x, out, send_counts, recv_counts))
+        self.make(Call::all_to_all_uneven(x, out, send_counts, recv_counts))
     }
 
     /// Makes any one call.
-    pub fn call(&mut self, mut call: Call<'_>) -> Result<()> {
+    pub fn call(&mut self, call: Call<'_>) -> Result<()> {
+        self.make(call)
+    }
+
+    /// It is compiled into each method, where the checks for other kinds of call fall away.
+    #[inline(always)]
+    pub(super) fn make(&mut self, mut call: Call<'_>) -> Result<()> {
         // SAFETY: a message is completed, or withdrawn by a fault, before the borrow ends.
         let number = self.submit(unsafe { call.request(false) })?;
         if call.kind == Kind::Message { self.complete(number) } else { Ok(()) }

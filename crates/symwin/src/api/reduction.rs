@@ -15,7 +15,7 @@ pub struct Reduction<'a>(How<'a>);
 enum How<'a> {
     Plain(Op),
     Scaled(f64),
-    ScaledBy(View<'a>),
+    ScaledBy(Box<View<'a>>),
 }
 
 impl<'a> Reduction<'a> {
@@ -28,11 +28,11 @@ impl<'a> Reduction<'a> {
     /// Like [`scaled_sum`](Self::scaled_sum), with one element of the call's dtype, or of its
     /// [real part](DType::real). If that is on the GPU, it is read when the call runs.
     pub fn scaled_sum_by(scale: impl Into<View<'a>>) -> Self {
-        Self(How::ScaledBy(scale.into()))
+        Self(How::ScaledBy(Box::new(scale.into())))
     }
 
     /// The operator and this rank's scale, for a call of `kind` on elements of `dtype`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn validate(
         &self,
         kind: Kind,

@@ -10,6 +10,7 @@ use crate::base::{Error, Result, invalid, unanimous};
 use crate::control::{Deadline, Peers, Subject};
 use crate::engine::{Backend, Collective, Work};
 use crate::plan::{Kind, Signature};
+use crate::trace::Entry;
 
 /// A call as its caller has put it.
 pub(super) trait Request<'a> {
@@ -27,8 +28,8 @@ impl<'a> Request<'a> for Work<'a> {
 
 /// Shows the call to a profiler, with its arguments and number.
 #[cold]
-fn open_range(domain: &'static nvtx::Domain, work: &Work<'_>, number: u64) -> Option<nvtx::Range> {
-    work.entry(number, number).map(|(entry, _)| domain.range(entry.to_string(), number))
+fn open_range(domain: &'static nvtx::Domain, entry: Entry, number: u64) -> nvtx::Range {
+    domain.range(entry.to_string(), number)
 }
 
 impl Comm {
@@ -36,7 +37,7 @@ impl Comm {
     /// orders it after the earlier ones on any stream. Gives its number, or a message's ticket.
     ///
     /// A call that is refused takes no number, and so was never made.
-    #[inline]
+    #[inline(always)]
     pub(super) fn submit<'a>(&mut self, request: impl Request<'a>) -> Result<u64> {
         let work = request.validate(self)?;
         self.check()?;
@@ -51,21 +52,29 @@ impl Comm {
             _ => calls,
         };
         let record = &self.group.record;
-        let entry = work.entry(calls, number).filter(|_| record.is_on());
-        let opened = entry.map(|(entry, bytes)| record.open(entry, bytes));
-        let _range = nvtx::domain().and_then(|domain| open_range(domain, &work, number));
-        let outcome = self.backend.submit(number, work);
-        match opened {
-            Some(()) if outcome.is_ok() || self.group.status.has_fault() => record.close(),
-            Some(()) => record.discard(),
-            None => {}
+        let entry = work.entry(calls, number);
+        let opened = entry.filter(|_| record.is_on()).map(|(it, bytes)| record.open(it, bytes));
+        let _range = nvtx::domain().and_then(|domain| Some(open_range(domain, entry?.0, number)));
+        if let Err(error) = self.backend.submit(number, work) {
+            return Err(self.end_failed(error, opened.is_some(), has_begun.is_some()));
         }
-        outcome.map_err(|error| match has_begun {
-            Some(()) => self.fail(error),
-            None => self.note(error),
-        })?;
+        if opened.is_some() {
+            record.close();
+        }
         self.calls = calls;
         Ok(number)
+    }
+
+    /// Ends a call for which the back end gave an error. Unless that is a fault, it was never made.
+    #[cold]
+    fn end_failed(&mut self, error: Error, is_recorded: bool, has_begun: bool) -> Error {
+        let error = if has_begun { self.group.fail(error) } else { error };
+        match (is_recorded, self.group.status.has_fault()) {
+            (true, true) => self.group.record.close(),
+            (true, false) => self.group.record.discard(),
+            (false, _) => {}
+        }
+        self.note(error)
     }
 
     /// After this the call cannot be taken back.

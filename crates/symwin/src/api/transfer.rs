@@ -62,12 +62,12 @@ impl Comm {
     /// Sends `x` to `peer`. It may wait for the receive, so ranks that send to each other, or a
     /// rank that sends to itself, should use a [`Batch`](crate::Batch).
     pub fn send<'a>(&mut self, x: impl Into<View<'a>>, peer: usize) -> Result<()> {
-        self.call(Call::send(x, peer))
+        self.make(Call::send(x, peer))
     }
 
     /// Receives the next message from `peer` into `x`.
     pub fn recv<'a>(&mut self, x: impl Into<ViewMut<'a>>, peer: usize) -> Result<()> {
-        self.call(Call::recv(x, peer))
+        self.make(Call::recv(x, peer))
     }
 
     /// Starts a [`send`](Self::send). Started messages hold up neither each other nor later calls.

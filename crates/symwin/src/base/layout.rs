@@ -15,11 +15,12 @@ pub(crate) struct Dim {
 
 /// The dimensions of a view, outermost first, with all merged that can be. A contiguous view has none.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Strides {
-    pub dims: Vec<Dim>,
-}
+#[expect(clippy::box_collection, reason = "every call copies its views, so this is one word")]
+pub(crate) struct Strides(Option<Box<Vec<Dim>>>);
 
 impl Strides {
+    pub const CONTIGUOUS: Self = Self(None);
+
     /// Also gives the number of elements.
     pub fn new(shape: &[usize], strides: &[isize], element: usize) -> Result<(Self, usize)> {
         if shape.len() != strides.len() {
@@ -52,32 +53,42 @@ impl Strides {
                 dims.len()
             ));
         }
-        Ok((Self { dims }, count))
+        Ok((Self((!dims.is_empty()).then(|| dims.into())), count))
     }
 
     #[inline]
     pub fn is_contiguous(&self) -> bool {
-        self.dims.is_empty()
+        self.0.is_none()
+    }
+
+    #[inline]
+    pub fn dims(&self) -> &[Dim] {
+        self.0.as_deref().map_or(&[], |dims| dims)
     }
 
     /// The addresses between which a view lies.
-    #[inline]
+    #[inline(always)]
     pub fn extent(&self, data: usize, count: usize, element: usize) -> Range<usize> {
         if self.is_contiguous() {
-            return data..data.saturating_add(count * element);
+            data..data.saturating_add(count * element)
+        } else {
+            self.strided_extent(data, element)
         }
+    }
+
+    fn strided_extent(&self, data: usize, element: usize) -> Range<usize> {
         let reach = |dim: &Dim| (dim.length as isize - 1) * dim.stride;
-        let below: isize = self.dims.iter().map(|dim| reach(dim).min(0)).sum();
-        let above: isize = self.dims.iter().map(|dim| reach(dim).max(0)).sum();
+        let below: isize = self.dims().iter().map(|dim| reach(dim).min(0)).sum();
+        let above: isize = self.dims().iter().map(|dim| reach(dim).max(0)).sum();
         data.saturating_add_signed(below)..data.saturating_add_signed(above).saturating_add(element)
     }
 
     /// The layout and the byte offset of the `count` elements of a strided view from number `first`
     /// on, if they form a strided view too.
     pub fn part(&self, first: usize, count: usize, element: usize) -> Option<(Self, isize)> {
-        let mut each: usize = self.dims.iter().map(|dim| dim.length).product();
+        let mut each: usize = self.dims().iter().map(|dim| dim.length).product();
         let mut offset = 0;
-        for (d, dim) in self.dims.iter().enumerate() {
+        for (d, dim) in self.dims().iter().enumerate() {
             each /= dim.length;
             let index = first / each % dim.length;
             offset += index as isize * dim.stride;
@@ -87,7 +98,7 @@ impl Strides {
             let (length, is_whole) =
                 (count / each, first.is_multiple_of(each) && count.is_multiple_of(each));
             let dims =
-                [Dim { length, ..*dim }].into_iter().chain(self.dims[d + 1..].iter().copied());
+                [Dim { length, ..*dim }].into_iter().chain(self.dims()[d + 1..].iter().copied());
             let (shape, strides): (Vec<_>, Vec<_>) =
                 dims.map(|dim| (dim.length, dim.stride)).unzip();
             let (layout, _) = Self::new(&shape, &strides, element).ok()?;
@@ -98,7 +109,7 @@ impl Strides {
 
     /// Whether two elements could share a byte, as they do in a broadcast array.
     pub fn may_repeat(&self, element: usize) -> bool {
-        let mut dims = self.dims.clone();
+        let mut dims = self.dims().to_vec();
         dims.sort_by_key(|dim| dim.stride.unsigned_abs());
         let mut reach = element;
         dims.iter().any(|dim| {
@@ -113,10 +124,10 @@ impl Strides {
     pub fn interleaves(&self, other: &Self, distance: isize, element: usize) -> bool {
         // Seen modulo a period, each view lies in one band, which its smaller strides span.
         let band = |layout: &Self, period: usize| -> usize {
-            let inner = layout.dims.iter().filter(|dim| dim.stride.unsigned_abs() % period != 0);
+            let inner = layout.dims().iter().filter(|dim| dim.stride.unsigned_abs() % period != 0);
             element + inner.map(|dim| (dim.length - 1) * dim.stride.unsigned_abs()).sum::<usize>()
         };
-        let periods = self.dims.iter().chain(&other.dims).map(|dim| dim.stride.unsigned_abs());
+        let periods = self.dims().iter().chain(other.dims()).map(|dim| dim.stride.unsigned_abs());
         !self.is_contiguous()
             && !other.is_contiguous()
             && periods.filter(|&period| period > 0).any(|period| {
@@ -134,7 +145,7 @@ impl Strides {
                     .for_each(|i| walk(inner, offset + i * dim.stride, run, visit)),
             }
         }
-        match &self.dims[..] {
+        match self.dims() {
             [outer @ .., last] if last.stride == element as isize => {
                 walk(outer, 0, last.length * element, &mut visit);
             }

@@ -148,7 +148,7 @@ impl<'a> View<'a> {
     #[inline]
     pub(crate) const fn nothing(dtype: DType) -> Self {
         let address = align_of::<u128>();
-        let layout = Strides { dims: Vec::new() };
+        let layout = Strides::CONTIGUOUS;
         Self { address, layout, count: 0, dtype, device: Device::Cpu, borrow: PhantomData }
     }
 
@@ -169,6 +169,10 @@ impl<'a> View<'a> {
             let start = whole.address.wrapping_add(index.wrapping_mul(self.bytes()));
             return self.layout.is_contiguous() && self.address == start;
         }
+        self.is_part_of_strided(whole, index)
+    }
+
+    fn is_part_of_strided(&self, whole: &View<'_>, index: usize) -> bool {
         let part = whole.layout.part(index.wrapping_mul(self.count), self.count, self.dtype.size());
         part.is_some_and(|(layout, offset)| {
             layout == self.layout && self.address == whole.address.wrapping_add_signed(offset)
@@ -181,7 +185,7 @@ impl<'a> View<'a> {
     }
 
     /// The addresses between which its elements lie.
-    #[inline]
+    #[inline(always)]
     pub fn extent(&self) -> Range<usize> {
         self.layout.extent(self.address, self.count, self.dtype.size())
     }
@@ -207,11 +211,9 @@ impl<'a> View<'a> {
     /// Whether they could share a byte.
     #[inline(always)]
     pub(crate) fn may_overlap(&self, other: &View<'_>) -> bool {
-        !self.is_empty() && !other.is_empty() && self.meets(other)
-    }
-
-    #[inline]
-    fn meets(&self, other: &View<'_>) -> bool {
+        if self.is_empty() || other.is_empty() {
+            return false;
+        }
         let (a, b) = (self.extent(), other.extent());
         let distance = b.start.wrapping_sub(a.start) as isize;
         a.start.max(b.start) < a.end.min(b.end)

@@ -158,10 +158,11 @@ impl StatusTable {
         Ranks(self.common().left.load(Acquire))
     }
 
+    /// The signature is packed.
     #[inline]
-    pub fn record_call(&self, rank: usize, number: u64, signature: Signature) {
+    pub fn record_call(&self, rank: usize, number: u64, signature: u64) {
         let CacheLine(last) = &self.entries()[rank].last_call;
-        last.signature.store(signature.pack(), Relaxed);
+        last.signature.store(signature, Relaxed);
         last.number.store(number, Release);
     }
 

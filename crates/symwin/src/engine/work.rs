@@ -125,11 +125,14 @@ impl Collective<'_> {
 }
 
 /// Prints the selector's choice, under `SYMWIN_LOG=debug`.
-#[inline]
+#[inline(always)]
 pub(crate) fn announce(topology: Topology, call: Signature, selection: Selection) -> Selection {
-    if symwin_hal::log::is_verbose() {
-        let Topology { ranks, link, .. } = topology;
+    #[cold]
+    fn print(Topology { ranks, link, .. }: Topology, call: Signature, selection: Selection) {
         symwin_hal::log!(DEBUG, "{call} on {ranks} ranks ({link:?}): {selection}");
+    }
+    if symwin_hal::log::is_verbose() {
+        print(topology, call, selection);
     }
     selection
 }

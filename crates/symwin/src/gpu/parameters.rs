@@ -6,7 +6,7 @@ use symwin_kernels::rows::{Access, Matrix};
 use crate::base::{Dim, View};
 
 pub(crate) fn strided_layout(view: &View<'_>) -> abi::Layout {
-    let dims = &view.layout.dims;
+    let dims = view.layout.dims();
     let mut layout = abi::Layout {
         element_bytes: view.dtype().size() as u32,
         dims: dims.len() as u32,
@@ -27,7 +27,7 @@ pub(crate) fn misfit(view: &View<'_>, offsets: usize) -> u8 {
 pub(crate) fn matrix(view: &View<'_>, length: usize, run: usize) -> Matrix {
     let element = view.dtype().size();
     let whole = [Dim { length: view.len(), stride: element as isize }];
-    let dims = if view.layout.is_contiguous() { &whole[..] } else { &view.layout.dims };
+    let dims = if view.layout.is_contiguous() { &whole[..] } else { view.layout.dims() };
     let pitch = match dims {
         _ if view.layout.is_contiguous() => Some((length * element) as isize),
         [rows, row] if *row == (Dim { length, stride: element as isize }) => Some(rows.stride),

@@ -153,7 +153,7 @@ impl Queue {
     ) -> Result<()> {
         self.enqueue(current, traffic, launch)?;
         if let Some((number, signature)) = call {
-            group.status.record_call(group.rank, number, signature);
+            group.status.record_call(group.rank, number, signature.pack());
         }
         if self.needs_detour() {
             self.rejoin(current, group, traffic, call.map(|(number, _)| number))

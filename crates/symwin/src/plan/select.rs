@@ -54,7 +54,7 @@ pub(crate) struct Selection {
 impl Topology {
     /// The table, unless it is tuned. Its rows for the CPU and for one GPU are measured. Those between GPUs are not:
     /// they keep flags, which double the traffic, to sizes where latency outweighs bandwidth.
-    #[inline]
+    #[inline(always)]
     pub fn switch_overs(self, kind: Kind) -> SwitchOvers {
         use Interconnect::*;
         use Kind::*;
@@ -108,7 +108,7 @@ impl Topology {
     }
 
     /// `memory` is asked only of a large call.
-    #[inline]
+    #[inline(always)]
     pub fn select(self, call: Signature, memory: impl FnOnce() -> InWindow) -> Selection {
         let (bytes, sizes) = (call.bytes(), self.switch_overs(call.kind));
         let algorithm = match bytes {

@@ -32,7 +32,7 @@ impl Spans {
     /// a reduction, rank r reduces span r of every input, and the output has the results wanted.
     ///
     /// `shared_out` divides the work of an all-reduce or reduce among all ranks.
-    #[inline]
+    #[inline(always)]
     pub fn pair(call: Signature, rank: usize, size: usize, shared_out: bool) -> (Self, Self) {
         let (part, root) = (call.bytes(), call.root);
         let whole = |peers: Range<usize>| Self {

@@ -16,6 +16,7 @@ pub(super) const ENDED: usize = 4;
 pub(super) const CAPTURED: u64 = 1 << 7;
 
 const NO_PEER: u16 = u16::MAX;
+/// In the order of their declaration.
 const ALGORITHMS: [Algorithm; 7] = {
     use Algorithm::*;
     [Barrier, OneShot, TwoShot, Direct, CrossMemory, Staged, Nccl]
@@ -73,9 +74,10 @@ impl Entry {
     /// The bits of the head that stand for an algorithm.
     #[inline]
     pub(super) fn bits_of(algorithm: Algorithm) -> u64 {
-        ALGORITHMS.iter().position(|&it| it == algorithm).map_or(0, |at| (at as u64 + 1) << 8)
+        (algorithm as u64 + 1) << 8
     }
 
+    #[inline]
     pub(super) fn is_message(&self) -> bool {
         matches!(self.role, Role::Send | Role::Receive)
     }

@@ -6,7 +6,7 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, fence};
 use std::sync::{OnceLock, Weak, mpsc};
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,7 @@ use super::entry::{CAPTURED, ENDED, Entry, HEAD, MADE, Role, WORDS};
 use super::log::Log;
 use super::run::{Label, Run, join};
 use crate::base::{MAX_RANKS_ACROSS_HOSTS, Result, spawn};
-use crate::plan::{Algorithm, Signature};
+use crate::plan::Algorithm;
 
 /// The entries of the ring of calls, and those while `symwin run` traces the job. Memory is only taken
 /// when it is written.
@@ -81,6 +81,8 @@ pub(crate) struct Record {
     open: AtomicPtr<Slot>,
     /// Whether the call that is being made is small, and has not waited long.
     is_brief: AtomicBool,
+    /// The ticket of the last message that was not small.
+    last_long: AtomicU32,
     /// Calls come from the communicator's one thread, and waits from any.
     writes_wait: Mutex<()>,
     source: OnceLock<Weak<dyn RunSource>>,
@@ -136,8 +138,19 @@ impl Record {
 
     fn in_memory(memory: Mapping, calls: usize, timing: Timing) -> Self {
         let open = AtomicPtr::new(memory.base().wrapping_add(size_of::<Header>()).cast());
-        let (clock, is_brief, writes_wait, source, fetched) = Default::default();
-        Self { memory, calls, timing, clock, open, is_brief, writes_wait, source, fetched }
+        let (clock, is_brief, last_long, writes_wait, source, fetched) = Default::default();
+        Self {
+            memory,
+            calls,
+            timing,
+            clock,
+            open,
+            is_brief,
+            last_long,
+            writes_wait,
+            source,
+            fetched,
+        }
     }
 
     pub fn new(timing: Timing) -> Result<Self> {
@@ -200,6 +213,9 @@ impl Record {
             && bytes <= SMALL_BYTES
             && entry.role != Role::Apart;
         self.is_brief.store(is_brief, Relaxed);
+        if !is_brief && entry.is_message() {
+            self.last_long.store(entry.ticket, Relaxed);
+        }
         // A receive has nothing to send first.
         if !is_brief || entry.role == Role::Receive {
             entry.made = self.clock.read();
@@ -283,20 +299,19 @@ impl Record {
     /// Moves the end of a message to now, when its caller has waited for it.
     #[inline]
     pub fn complete(&self, ticket: u64) {
-        if self.timing == Timing::Queued {
-            return;
+        let is_brief = self.is_brief.load(Relaxed) && ticket as u32 > self.last_long.load(Relaxed);
+        if !is_brief && self.timing != Timing::Queued {
+            self.end_message(ticket as u32);
         }
+    }
+
+    fn end_message(&self, ticket: u32) {
         let calls = self.calls();
         let end = calls.count.load(Relaxed);
         for index in (end.saturating_sub(MOST_OPEN)..end).rev() {
             let entry = Entry::from(calls.load(index));
-            if entry.is_message() && entry.ticket == ticket as u32 {
-                let is_last = index + 1 == end;
-                let is_small = || entry.call().map_or(0, Signature::bytes) <= SMALL_BYTES;
-                if !(self.is_brief.load(Relaxed) && (is_last || is_small())) {
-                    calls.at(index)[ENDED].store(self.clock.renew(), Relaxed);
-                }
-                return;
+            if entry.is_message() && entry.ticket == ticket {
+                return calls.at(index)[ENDED].store(self.clock.renew(), Relaxed);
             }
         }
     }

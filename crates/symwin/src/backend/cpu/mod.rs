@@ -63,7 +63,6 @@ impl CpuBackend {
         })
     }
 
-    #[inline]
     pub fn collective(&mut self, number: u64, request: &Collective<'_>) -> Result<()> {
         if !request.input.layout.is_contiguous() || !request.output.layout.is_contiguous() {
             return self.strided_collective(number, request);

@@ -60,10 +60,13 @@ impl CpuBackend {
         // SAFETY: the plan keeps a one-shot within a slot, and the peers agreed on the sizes.
         unsafe {
             if !call.kind.is_common() {
-                input.copy_to_nonoverlapping(outgoing, own.start);
-                let rest = inputs.total - own.end;
-                input.add(own.end).copy_to_nonoverlapping(outgoing.add(own.end), rest);
-            } else if inputs.peers != (me..me + 1) {
+                for others in [0..own.start, own.end..inputs.total] {
+                    if !others.is_empty() {
+                        let (from, to) = (input.add(others.start), outgoing.add(others.start));
+                        from.copy_to_nonoverlapping(to, others.len());
+                    }
+                }
+            } else if inputs.total > 0 && inputs.peers != (me..me + 1) {
                 input.copy_to_nonoverlapping(outgoing, inputs.total);
             }
             self.channel.step_while(|| {
@@ -81,6 +84,7 @@ impl CpuBackend {
 
     /// A first step tells the peers where this rank's buffers are, and the ranks all choose the
     /// same way from what they were told.
+    #[inline(never)]
     pub(super) fn move_in_bulk(&mut self, request: &Collective<'_>) -> Result<()> {
         let (call, me, size) = (request.signature, self.group.rank, self.group.size);
         let mut routes = self.routes(request);

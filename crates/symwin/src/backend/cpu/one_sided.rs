@@ -66,7 +66,7 @@ fn copy((data, buffer): (Location<'_>, &View<'_>), peer: usize, puts: bool) {
 }
 
 impl CpuBackend {
-    #[inline]
+    #[inline(never)]
     pub fn access(&mut self, access: &Access<'_>) -> Result<()> {
         let &Access { operation, peer, amount, .. } = access;
         if let Some(data) = access.data {

@@ -43,7 +43,7 @@ impl CpuBackend {
     ///
     /// # Safety
     /// Every pointer is valid for `bytes`, and a destination is a source or overlaps none.
-    #[inline]
+    #[inline(always)]
     unsafe fn reduce(
         &self,
         request: &Collective<'_>,
@@ -117,6 +117,7 @@ impl CpuBackend {
 
     /// Rank r reduces span r. A first step tells whether the buffers that peers would reach are all
     /// in windows: the inputs and, in an all-reduce, the outputs.
+    #[inline(never)]
     pub(super) fn reduce_in_bulk(&mut self, request: &Collective<'_>) -> Result<()> {
         let spans = Spans::pair(request.signature, self.group.rank, self.group.size, true);
         let reached =

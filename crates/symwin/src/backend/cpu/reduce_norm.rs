@@ -8,6 +8,7 @@ use crate::memory::Packed;
 use crate::plan::{Kind, Signature};
 
 /// `run` makes a step of the call, on one host or several.
+#[inline(never)]
 pub(crate) fn reduce_then_normalize(
     call: &ReduceNorm<'_>,
     mut run: impl FnMut(&Collective<'_>) -> Result<()>,

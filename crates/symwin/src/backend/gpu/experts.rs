@@ -35,7 +35,7 @@ fn narrow<'a>(view: &View<'a>, length: usize, columns: &Range<usize>) -> Result<
         return Ok(view.clone());
     }
     let whole = [Dim { length: view.len(), stride: view.dtype().size() as isize }];
-    let dims = if view.layout.is_contiguous() { &whole[..] } else { &view.layout.dims };
+    let dims = if view.layout.is_contiguous() { &whole[..] } else { view.layout.dims() };
     let Some((last, outer)) = dims.split_last().filter(|(last, _)| last.length % length == 0)
     else {
         return Err(invalid!("a combine in parts needs rows that lie along one dimension"));

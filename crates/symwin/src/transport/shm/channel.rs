@@ -10,6 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use symwin_hal::host::claim_line;
+
 use super::messages::ShmMessages;
 use super::wait::{Awaited, wait};
 use crate::base::{Ranks, Result};
@@ -111,7 +113,7 @@ impl Channel {
     pub fn begin(&mut self, number: u64, request: &Collective<'_>) {
         (self.call, self.signature) = (number, request.signature.pack());
         self.scale = if let Scale::Value(bits) = request.scale { bits } else { 0 };
-        self.group.status.record_call(self.group.rank, number, request.signature);
+        self.group.status.record_call(self.group.rank, number, self.signature);
     }
 
     /// Where to write the `bytes` that the next step publishes.
@@ -199,27 +201,36 @@ impl Channel {
     }
 
     /// A step that does `work`, which needs nothing of the peers, while its news is on the way.
-    #[inline]
+    #[inline(always)]
     pub fn step_while(&mut self, work: impl FnOnce()) -> Result<()> {
+        self.publish();
+        work();
+        self.await_peers()
+    }
+
+    #[inline(always)]
+    fn publish(&mut self) {
         let group = &*self.group;
         self.slots.steps += 1;
         let own = self.slots.header(group.rank);
         own.signature.store(self.signature, Relaxed);
         own.scale.store(self.scale, Relaxed);
         own.number.store(self.slots.steps, Release);
-        // The doorbell's fence waits for that store, so the clock is read while it travels.
+        // The doorbell's fence waits for that store. While it travels, a peer's slot is fetched
+        // and the clock is read.
+        self.slots.has_arrived(if group.rank == 0 { group.size - 1 } else { 0 });
         group.record.date();
         group.status.ring(group.rank);
-        work();
-        let arrivals = &mut StepWait {
-            slots: &self.slots,
-            messages: &mut self.messages,
-            next: 0,
-            size: group.size,
-        };
+    }
+
+    #[inline(always)]
+    fn await_peers(&mut self) -> Result<()> {
+        let (group, slots) = (&*self.group, &self.slots);
+        let arrivals =
+            &mut StepWait { slots, messages: &mut self.messages, next: 0, size: group.size };
         wait(group, self.crowded, Subject::Call(self.call, self.signature), arrivals)?;
-        let signatures =
-            (0..group.size).map(|rank| self.slots.header(rank).signature.load(Relaxed));
+        slots.claim_next(group.rank);
+        let signatures = (0..group.size).map(|rank| slots.header(rank).signature.load(Relaxed));
         if signatures.clone().all(|signature| signature == self.signature) {
             return Ok(());
         }
@@ -239,6 +250,14 @@ impl Slots {
         unsafe { Header::at(self.address(rank, self.steps)) }
     }
 
+    /// Fetches the cache line that the next step will write, while this rank does other things. The
+    /// peers have all arrived at this step, and so finished with that slot.
+    #[inline]
+    fn claim_next(&self, rank: usize) {
+        // SAFETY: `self` keeps the slots mapped.
+        claim_line(&unsafe { Header::at(self.address(rank, self.steps + 1)) }.signature);
+    }
+
     #[inline]
     fn has_arrived(&self, rank: usize) -> bool {
         self.header(rank).number.load(Acquire) == self.steps
@@ -254,7 +273,7 @@ struct StepWait<'a> {
 }
 
 impl Awaited for StepWait<'_> {
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self) -> Result<bool> {
         while self.next < self.size && self.slots.has_arrived(self.next) {
             self.next += 1;

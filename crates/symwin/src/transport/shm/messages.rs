@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use symwin_hal::host::{copy_between_cores, copy_out, copy_piece};
+use symwin_hal::host::{claim_line, copy_between_cores, copy_out, copy_piece};
 use symwin_kernels::abi::PACK_BYTES;
 
 use super::channel::Header;
@@ -163,6 +163,7 @@ impl ShmMessages {
     }
 
     /// The same without waiting at all.
+    #[inline(never)]
     pub fn post_in_line(&mut self, ticket: u64, message: Message) -> Result<()> {
         let Message { view, signature, peer, sends, is_started, .. } = message;
         let (bytes, mut start, mut stage, mut packed) =
@@ -190,7 +191,7 @@ impl ShmMessages {
 
     /// The short way, for a message of one chunk while no other is under way. It tells whether the
     /// message has gone or come, after a short wait at most. If not, nothing has happened.
-    #[inline]
+    #[inline(always)]
     fn pass(&mut self, message: &Message) -> Result<bool> {
         let &Message { ref view, signature, peer, sends, .. } = message;
         let bytes = view.bytes();
@@ -338,12 +339,12 @@ impl Rings {
     }
 
     /// Fetches the cache line that the next send will write, while this rank does other things.
-    #[inline]
+    #[inline(always)]
     fn claim_next_slot(&self, ring: usize, peer: usize) {
         let Counts { sent, taken, .. } = self.counts[peer];
         if sent - taken < SLOTS {
             // SAFETY: `self` keeps the ring mapped.
-            unsafe { Header::at(self.slot(ring, sent + 1)) }.signature.store(0, Relaxed);
+            claim_line(&unsafe { Header::at(self.slot(ring, sent + 1)) }.signature);
         }
     }
 

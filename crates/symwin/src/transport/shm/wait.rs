@@ -39,20 +39,36 @@ pub(super) fn spin(crowded: bool, mut poll: impl FnMut() -> Result<bool>) -> Res
     Ok(false)
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn wait(
     group: &LocalGroup,
     crowded: bool,
     subject: Subject,
     awaited: &mut impl Awaited,
 ) -> Result<()> {
+    let before = awaited.progress();
+    match spin(crowded, || awaited.poll())? {
+        true => Ok(()),
+        false => keep_waiting(group, crowded, subject, awaited, before),
+    }
+}
+
+/// Goes on after a spin in vain. `before` is the progress at the start of that.
+#[cold]
+fn keep_waiting(
+    group: &LocalGroup,
+    crowded: bool,
+    subject: Subject,
+    awaited: &mut impl Awaited,
+    mut before: u64,
+) -> Result<()> {
     let mut deadline = None;
     loop {
-        let before = awaited.progress();
-        if spin(crowded, || awaited.poll())? {
+        if awaited.progress() == before && rest(group, subject, &mut deadline, awaited)? {
             return Ok(());
         }
-        if awaited.progress() == before && rest(group, subject, &mut deadline, awaited)? {
+        before = awaited.progress();
+        if spin(crowded, || awaited.poll())? {
             return Ok(());
         }
     }
