@@ -139,7 +139,10 @@ impl Subject {
                 (Some(own), _) if group.dead().contains(own) => {
                     format!("the process of {who} ended")
                 }
-                (None, Some(membership)) => membership.how(rank, &who),
+                // A dying process may close its socket well before its pipe.
+                (own, Some(membership)) if own.is_none() || membership.dead().contains(&rank) => {
+                    membership.how(rank, &who)
+                }
                 _ => format!("{who} was excluded"),
             }
         };
