@@ -85,9 +85,9 @@ class Call {
     return note_arrival(poll<true>(peer, arrived)), ok_;
   }
 
-  // A peer has come after so many polls.
+  // A peer has come after so many polls. A deputy for messages may see that in any block's turn.
   SW_FN void note_arrival(u32 polls) const {
-    if (polls > kPromptPolls && index_ == 0) stamp_arrival(launch, number_);
+    if (polls > kPromptPolls && (index_ == 0 || (is_deputy_ && launch.flags & kTransfer))) stamp_arrival(launch, number_);
   }
 
   // Comes after the `polls`th poll in a row that `peer` has left unanswered.

@@ -23,7 +23,7 @@ use crate::memory::Symmetric;
 use crate::trace::{FETCH_TIME, GpuClock, Label, Reading, Run, RunSource, now};
 
 const RING_BYTES: usize = STAMPS * size_of::<Stamp>();
-/// How long the host watches for the GPU's clock.
+/// How long the host watches for the GPU's clock, if it can do without.
 const CLOCK_TIME: Duration = Duration::from_millis(20);
 const TRACING_PERIOD: Duration = Duration::from_millis(10);
 
@@ -61,7 +61,7 @@ impl Stamps {
             taken: vec![(0, false); count],
         };
         let rings = context.allocate(count * RING_BYTES)?;
-        reader.read_clock(context, current)?;
+        reader.read_clock(context, current, CLOCK_TIME)?;
         let (reader, tracer) = (Mutex::new(reader), Mutex::default());
         let stamps =
             Arc::new(Self { rings, context, group: Arc::downgrade(group), reader, tracer });
@@ -91,7 +91,7 @@ impl Stamps {
     /// Whether the copy has come.
     fn copy(&self, reader: &mut Reader) -> Result<bool> {
         let (current, since) = (&self.context.gpu.enter_beside_captures()?, Instant::now());
-        if !reader.copied.is_reached(current)? || !reader.await_clock() {
+        if !reader.copied.is_reached(current)? || !reader.await_clock(FETCH_TIME) {
             return Ok(false);
         }
         let stream = self.context.stream(current)?;
@@ -105,7 +105,14 @@ impl Stamps {
             }
             std::thread::sleep(Duration::from_micros(50));
         }
-        reader.read_clock(self.context, current).map(|()| true)
+        // A GPU that serves other processes in turn may take long to run the kernel that reads it.
+        loop {
+            let patience = if reader.clock.is_set() { CLOCK_TIME } else { FETCH_TIME };
+            reader.read_clock(self.context, current, patience)?;
+            if reader.clock.is_set() || since.elapsed() >= FETCH_TIME {
+                return Ok(true);
+            }
+        }
     }
 }
 
@@ -130,7 +137,12 @@ impl Reader {
         unsafe { &*self.pinned.host().add(self.bytes()).cast() }
     }
 
-    fn read_clock(&mut self, context: &GpuContext, current: &Current) -> Result<()> {
+    fn read_clock(
+        &mut self,
+        context: &GpuContext,
+        current: &Current,
+        patience: Duration,
+    ) -> Result<()> {
         self.clock_word().store(0, Release);
         let (to, asked) = (self.pinned.address(current)? + self.bytes() as u64, now());
         let (shape, stream) = (Geometry::new(1, 1), (context.stream(current)?, false));
@@ -139,22 +151,25 @@ impl Reader {
             current.launch_remote(self.read_clock, &shape, &[(&raw const to).cast()], stream)
         }?;
         self.asked = Some(asked);
-        self.await_clock();
+        self.await_clock(patience);
         Ok(())
     }
 
     /// Whether the kernel that reads the clock has run.
-    fn await_clock(&mut self) -> bool {
+    fn await_clock(&mut self, patience: Duration) -> bool {
         let since = Instant::now();
         while let Some(asked) = self.asked {
             let (before, gpu, host) = (now(), self.clock_word().load(Acquire), now());
             self.asked = (gpu == 0).then_some(before);
             if gpu != 0 {
                 self.clock.add(Reading { gpu, host, doubt: host - asked });
-            } else if since.elapsed() >= CLOCK_TIME {
+            } else if since.elapsed() >= patience {
                 return false;
+            } else if since.elapsed() >= CLOCK_TIME {
+                std::thread::sleep(Duration::from_micros(50));
+            } else {
+                std::thread::yield_now();
             }
-            std::thread::yield_now();
         }
         true
     }

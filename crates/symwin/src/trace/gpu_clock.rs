@@ -16,15 +16,22 @@ pub(crate) struct Reading {
 pub(crate) struct GpuClock {
     before: Option<Reading>,
     last: Option<Reading>,
+    has_been_set: bool,
 }
 
 impl GpuClock {
     /// Takes a reading, unless the last one still says more.
     pub fn add(&mut self, new: Reading) {
+        self.has_been_set |= new.doubt < 1_000_000;
         let drifted = |last: Reading| last.doubt + new.host.saturating_sub(last.host) / DRIFT;
         if self.last.is_none_or(|last| new.doubt <= drifted(last)) {
             self.before = self.last.replace(new);
         }
+    }
+
+    /// Whether it has had a reading that is right to a millisecond.
+    pub fn is_set(&self) -> bool {
+        self.has_been_set
     }
 
     /// None before the first reading.
@@ -57,9 +64,11 @@ mod tests {
         assert_eq!(times, [500, 500_520, 2_000_540]);
 
         let mut clock = GpuClock::default();
-        for (gpu, host, doubt) in [(0, 9000, 9000), (1_000_000, 1_000_500, 5)] {
+        for (gpu, host, doubt) in [(0, 9_000_000, 9_000_000), (10_000_000, 10_000_500, 5)] {
+            assert!(!clock.is_set());
             clock.add(Reading { gpu, host, doubt });
         }
+        assert!(clock.is_set());
         assert_eq!(clock.to_host(0), Some(500));
     }
 }
