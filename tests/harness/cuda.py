@@ -68,10 +68,19 @@ def free_bytes():
     return make("cuMemGetInfo_v2", ctypes.byref(ctypes.c_uint64()))
 
 
-@contextlib.contextmanager
 def limited_sms():
     """Makes kernels on the mock wait for each other's SMs, as they do on a GPU."""
-    limit = getattr(driver(), "mock_limit_sms", lambda _: None)
+    return limited("mock_limit_sms")
+
+
+def one_queue():
+    """Gives the mock one hardware queue, as CUDA_DEVICE_MAX_CONNECTIONS=1 does a GPU."""
+    return limited("mock_limit_queues")
+
+
+@contextlib.contextmanager
+def limited(switch):
+    limit = getattr(driver(), switch, lambda _: None)
     limit(True)
     try:
         yield

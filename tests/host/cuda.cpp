@@ -2,8 +2,9 @@
 //
 // It is strict where one real card is lenient: streams, events and kernels only work with their
 // own GPU current; GPU 3 has no peer access, multicast, clusters or RDMA; only GPUs 0 and 1 have atomics
-// between them; and loading or freeing waits for the GPU to go idle while it holds up every launch,
-// as the real driver may. After mock_limit_sms(true), kernels also wait for each other's SMs.
+// between them; and loading or freeing waits for the GPU to go idle while it holds up all other work
+// of its context, as the real driver does. After mock_limit_sms(true), kernels also wait for each other's
+// SMs, and after mock_limit_queues(true) the primary context's streams share one hardware queue.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -43,6 +44,9 @@ constexpr size_t kMemory = 16ull << 30, kGranule = 1 << 16;
 #define FIRST_GPU -1
 #endif
 thread_local int current = FIRST_GPU;
+// Whether the thread's context is not that GPU's primary one.
+thread_local bool in_secondary;
+constexpr u64 kSecondary = 1 << 8;
 
 struct Stream;
 
@@ -86,6 +90,7 @@ struct Graph {
 
 struct Stream {
   int gpu;
+  bool is_secondary = in_secondary;
   std::mutex mutex;
   std::condition_variable changed;
   std::deque<Work> queue;
@@ -93,7 +98,7 @@ struct Stream {
 
   // A thread lives while there is work, which stays in the queue until it has run.
   int push(Work work) {
-    if (gpu != current) return kWrongGpu;
+    if (gpu != current || is_secondary != in_secondary) return kWrongGpu;
     Lock lock(mutex);
     if (capture) return capture->branches[this].push_back(work), kOk;
     queue.push_back(work);
@@ -153,7 +158,7 @@ struct Event {
   Time renew() { return Lock(mutex), time = std::make_shared<std::atomic<u64>>(0); }
 };
 
-struct Function { int gpu; HostKernel kernel; unsigned parameter_bytes; std::string name; };
+struct Function { int gpu; HostKernel kernel; unsigned parameter_bytes; std::string name; bool is_secondary = in_secondary; };
 struct Physical { int fd, gpu; bool rdma; };
 struct Attribute { int id; alignas(8) unsigned value[16]; };
 struct Config {
@@ -171,7 +176,7 @@ constexpr unsigned kDynamicBytes = sizeof sw::arch::Multiprocessor::dynamic, kLa
 
 // Never destroyed, since streams may still run at exit.
 static struct State {
-  std::mutex driver, tables;
+  std::mutex contexts[2], tables;
   std::vector<Stream*> streams;
   std::map<u64, Range> ranges;
   std::set<std::pair<int, int>> enabled;
@@ -180,12 +185,29 @@ static struct State {
   std::atomic<u64> captures;
   // The SMs of each GPU that this process leaves free, if kernels wait for them.
   std::atomic<int> free_sms[kMostGpus];
-  std::atomic<bool> limits_sms;
+  std::atomic<bool> limits_sms, limits_queues;
+  // Set once the last work in the one hardware queue has left it.
+  Time issued;
+  std::atomic<int> secondaries;
   State() { for (int gpu = 0; gpu < kMostGpus; ++gpu) streams.push_back(new Stream{gpu}), free_sms[gpu] = kSms; }
 }& state = *new State;
 
 static Stream* resolve(Stream* stream) {
   return u64(stream) > 2 ? stream : (Lock(state.tables), state.streams[std::max(current, 0)]);
+}
+
+// Keeps the other threads from the current context.
+static Lock exclusive() { return Lock(state.contexts[in_secondary]); }
+
+// Queues work, with the context held. In one hardware queue it begins only once all earlier work has,
+// and a wait for an event has ended.
+static int issue(Stream* stream, Work work, bool is_wait = false) {
+  if (!state.limits_queues || in_secondary || stream->capture) return stream->push(work);
+  Time own = std::make_shared<std::atomic<u64>>(0), before = std::exchange(state.issued, own);
+  return stream->push([=] {
+    while (before && !*before) usleep(50);
+    *own = !is_wait, work(), *own = true;
+  });
 }
 
 // Gives a flag that each replay sets at the present end of a stream that is capturing.
@@ -197,7 +219,7 @@ static size_t mark(Stream* stream) {
 static int idle() {
   if (current < 0) return kNoContext;
   auto streams = (Lock(state.tables), std::vector(state.streams));
-  for (Stream* stream : streams) if (stream->gpu == current) stream->drain();
+  for (Stream* stream : streams) if (stream->gpu == current && stream->is_secondary == in_secondary) stream->drain();
   return kOk;
 }
 
@@ -239,9 +261,11 @@ static int allocate(u64* address, size_t bytes, Kind kind) {
 extern "C" {
 
 // For the mock of NCCL.
-int mock_launch(Stream* stream, Work work) { return Lock(state.driver), resolve(stream)->push(work); }
+int mock_launch(Stream* stream, Work work) { return exclusive(), resolve(stream)->push(work); }
 
 int mock_limit_sms(bool limit) { return state.limits_sms = limit, kOk; }
+int mock_limit_queues(bool limit) { return state.limits_queues = limit, kOk; }
+int mock_secondary_contexts() { return state.secondaries; }
 
 // How often a kernel has run to its end.
 int mock_runs(u64* count, const char* kernel) { return Lock(state.tables), *count = state.runs[kernel], kOk; }
@@ -296,9 +320,16 @@ int cuDevicePrimaryCtxRetain(u64* context, int gpu) {
   if (getenv("MOCK_DIES")) raise(SIGKILL);
   return *context = gpu + 1, kOk;
 }
-int cuCtxGetCurrent(u64* context) { return *context = current + 1, kOk; }
+int cuCtxGetCurrent(u64* context) { return *context = current + 1 + kSecondary * in_secondary, kOk; }
 int cuCtxGetDevice(int* gpu) { return *gpu = current, kOk; }
-int cuCtxSetCurrent(u64 context) { return current = context - 1, kOk; }
+int cuCtxSetCurrent(u64 context) { return current = context % kSecondary - 1, in_secondary = context >= kSecondary, kOk; }
+static thread_local u64 under_new_context;
+int cuCtxCreate_v2(u64* context, unsigned, int gpu) {
+  if (getenv("MOCK_ONE_CONTEXT")) return kNoMemory;
+  return ++state.secondaries, cuCtxGetCurrent(&under_new_context), cuCtxSetCurrent(*context = gpu + 1 + kSecondary);
+}
+int cuCtxPopCurrent_v2(u64* context) { return cuCtxGetCurrent(context), cuCtxSetCurrent(under_new_context); }
+int cuCtxDestroy_v2(u64) { return --state.secondaries, kOk; }
 int cuCtxSynchronize() {
   // On a GPU it also spoils the capture.
   for (Stream* stream : (Lock(state.tables), std::vector(state.streams))) {
@@ -332,7 +363,7 @@ int cuMemAllocAsync(u64* address, size_t bytes, Stream* stream) {
   return allocate(address, bytes, kPooled);
 }
 int cuMemAllocManaged(u64* address, size_t bytes, unsigned) { return allocate(address, bytes, kManaged); }
-int cuMemFree_v2(u64 address) { return Lock(state.driver), idle(), forget(address); }
+int cuMemFree_v2(u64 address) { return exclusive(), idle(), forget(address); }
 int cuMemFreeAsync(u64 address, Stream* stream) {
   // A graph needs its memory again for each replay.
   return resolve(stream)->capture ? kOk : resolve(stream)->push([=] { forget(address); });
@@ -379,16 +410,16 @@ int cuMemHostRegister_v2(void* host, size_t bytes, unsigned) {
   return last_pinned = host, remember(u64(host), bytes, kPinned);
 }
 int cuMemHostUnregister(void* host) {
-  return Lock(state.driver), idle(), Lock(state.tables), state.ranges.erase(u64(host)) ? kOk : kInvalid;
+  return exclusive(), idle(), Lock(state.tables), state.ranges.erase(u64(host)) ? kOk : kInvalid;
 }
 int cuMemHostGetDevicePointer_v2(void** device, void* host, unsigned) { return *device = host, kOk; }
 int cuMemsetD8Async(void* to, unsigned char byte, size_t bytes, Stream* stream) {
   // A hole in shared memory reads as zeros, and most of a communicator's is never touched again.
   bool whole = !byte && (u64(to) | bytes) % getpagesize() == 0;
-  return resolve(stream)->push([=] { if (!whole || madvise(to, bytes, MADV_REMOVE)) memset(to, byte, bytes); });
+  return exclusive(), resolve(stream)->push([=] { if (!whole || madvise(to, bytes, MADV_REMOVE)) memset(to, byte, bytes); });
 }
 int cuMemcpyAsync(void* to, void* from, size_t bytes, Stream* stream) {
-  return resolve(stream)->push([=] { memcpy(to, from, bytes); });
+  return exclusive(), issue(resolve(stream), [=] { memcpy(to, from, bytes); });
 }
 
 int cuIpcGetMemHandle(Shared* handle, u64 address) {
@@ -422,7 +453,7 @@ int cuIpcOpenEventHandle(Event** event, Shared handle) {
 }
 
 int cuModuleLoadData(void** module, const size_t* image) {
-  Lock lock(state.driver);
+  Lock lock = exclusive();
   idle();
   int fd = memfd_create("mock", MFD_CLOEXEC);
   if (write(fd, image + 1, *image) < 0) return kInvalid;
@@ -442,16 +473,16 @@ int cuOccupancyMaxPotentialClusterSize(int* blocks, Function* function, Config*)
   return *blocks = kLargestCluster, function->gpu == 3 ? kInvalid : kOk;
 }
 int cuLaunchKernelEx(Config* launch, Function* function, char** parameters, void*) {
-  Lock lock(state.driver);
-  if (function->gpu != current) return kWrongGpu;
+  Lock lock = exclusive();
+  if (function->gpu != current || function->is_secondary != in_secondary) return kWrongGpu;
   unsigned cluster = launch->cluster(), largest = current == 3 ? 1 : kLargestCluster;
   if (launch->block[0] > kThreads) return kInvalid;
   if (cluster > largest || launch->grid[0] % cluster || launch->shared > kDynamicBytes) return kInvalid;
   last_blocks = launch->grid[0], last_domain = launch->domain();
   std::string parameter(*parameters, function->parameter_bytes);
-  return resolve(launch->stream)->push([=, config = *launch] {
+  return issue(resolve(launch->stream), [=, config = *launch] {
     // One warp finds room beside any block.
-    bool waits = state.limits_sms && config.grid[0] * config.block[0] > sw::arch::kLanes;
+    bool waits = state.limits_sms && !function->is_secondary && config.grid[0] * config.block[0] > sw::arch::kLanes;
     Fibers::free_sms = waits ? &state.free_sms[function->gpu] : nullptr;
     COUNT(running = function->gpu);
     run_kernel(function->kernel, config.grid[0], config.block[0], parameter.data(), cluster);
@@ -479,7 +510,7 @@ int cuStreamWaitEvent(Stream* stream, Event* event, unsigned is_external) {
   if (Records* records = event->records) {
     return resolve(stream)->push([=, due = u64(records->made)] { while (records->reached < due) usleep(50); });
   }
-  return resolve(stream)->push([time = event->latest()] { while (!*time) usleep(50); });
+  return exclusive(), issue(resolve(stream), [time = event->latest()] { while (!*time) usleep(50); }, true);
 }
 int cuStreamGetCaptureInfo_v2(Stream* stream, int* status, u64* id, Graph** graph, size_t** nodes, size_t* count) {
   static thread_local size_t end;
@@ -529,7 +560,7 @@ int cuGraphLaunch(Graph* graph, Stream* stream) {
   auto replay = std::make_shared<Graph::Replay>(Graph::Replay{std::vector<std::atomic<bool>>(graph->flags)});
   for (Event* event : graph->awaited) replay->awaited.push_back(event->latest());
   for (auto& record : graph->records) replay->recorded.push_back(record.event->renew());
-  return resolve(stream)->push([=, copy = *graph] { copy.run(*replay); });
+  return exclusive(), issue(resolve(stream), [=, copy = *graph] { copy.run(*replay); });
 }
 int cuGraphDestroy(Graph* graph) { return delete graph, kOk; }
 int cuGraphExecDestroy(Graph* graph) { return delete graph, kOk; }
@@ -542,6 +573,7 @@ int cuEventCreate(Event** event, unsigned flags) {
   return *event = new Event{current, shared, (Records*)shared.map()}, kOk;
 }
 int cuEventDestroy_v2(Event* event) {
+  exclusive();
   if (event->shared.pid) close(event->shared.fd);
   return delete event, kOk;
 }
@@ -551,7 +583,7 @@ int cuEventRecord(Event* event, Stream* stream) {
   if (Records* records = event->records) {
     return resolve(stream)->push([=, number = ++records->made] { records->reached = number; });
   }
-  return resolve(stream)->push([time = event->renew()] { *time = sw::arch::clock_ns(); });
+  return exclusive(), resolve(stream)->push([time = event->renew()] { *time = sw::arch::clock_ns(); });
 }
 int cuEventQuery(Event* event) {
   return (event->records ? event->records->reached >= event->records->made : *event->latest() != 0) ? kOk : kBusy;

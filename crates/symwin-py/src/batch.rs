@@ -89,7 +89,7 @@ impl Batch {
             self.seconds = Some(with_batch(&entries, |batch| Ok(batch.estimate()))?.as_secs_f64());
             return Ok(());
         }
-        entries.iter().try_for_each(|entry| entry.order.begin())?;
+        entries.iter().try_for_each(|entry| entry.order.begin(py))?;
         let made = with_batch(&entries, |batch| detached(py, || batch.run()));
         let ended =
             Vec::from_iter(entries.into_iter().map(|entry| entry.order.end(py, made.is_ok())));

@@ -47,16 +47,16 @@ impl Order {
 
     #[inline]
     pub fn around<T>(self, py: Python<'_>, call: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        self.begin()?;
+        self.begin(py)?;
         let result = call();
         let ended = self.end(py, result.is_ok());
         result.and_then(|value| ended.map(|()| value))
     }
 
     #[inline]
-    pub fn begin(&self) -> PyResult<()> {
+    pub fn begin(&self, py: Python<'_>) -> PyResult<()> {
         let Some((ordinal, own)) = self.place else { return Ok(()) };
-        self.others.iter().try_for_each(|other| link(ordinal, other.stream, own).map_err(raise))
+        self.others.iter().try_for_each(|other| link(py, ordinal, other.stream, own))
     }
 
     /// A call that has failed may have queued some of its work, so its arrays are kept too.
@@ -67,7 +67,7 @@ impl Order {
                 keepalive::keep(py, ordinal, own, self.kept)?;
             }
             for other in self.others.iter().filter(|other| other.follows) {
-                link(ordinal, own, other.stream).map_err(raise)?;
+                link(py, ordinal, own, other.stream)?;
             }
         }
         if was_made && !self.written.is_empty() {
@@ -80,7 +80,11 @@ impl Order {
 
 /// Makes later work on `after` wait for the work so far on `before`. A graph's work happens when it
 /// is replayed, so nothing links a stream in a capture with one outside it.
-fn link(ordinal: usize, before: Stream, after: Stream) -> symwin::Result<()> {
+fn link(py: Python<'_>, ordinal: usize, before: Stream, after: Stream) -> PyResult<()> {
+    py.detach(|| link_detached(ordinal, before, after)).map_err(raise)
+}
+
+fn link_detached(ordinal: usize, before: Stream, after: Stream) -> symwin::Result<()> {
     let current = &Gpu::open(ordinal)?.enter_beside_captures()?;
     // The default stream is in no capture, and may refuse the question while another stream is.
     let capture =

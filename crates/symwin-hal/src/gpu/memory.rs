@@ -257,7 +257,7 @@ impl Registration {
     /// # Safety
     /// They are whole pages, and stay mapped until this is dropped.
     pub unsafe fn new(current: &Current, host: *mut u8, bytes: usize) -> Result<Self> {
-        let flags = CU_MEMHOSTREGISTER_DEVICEMAP;
+        let flags = CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_PORTABLE;
         // SAFETY: the caller vouches for the pages.
         unsafe { call!(current.gpu.driver, cuMemHostRegister_v2(host, bytes, flags)) }?;
         Ok(Self { gpu: current.gpu, host: host.expose_provenance() })

@@ -14,6 +14,7 @@ mod module;
 pub mod nccl;
 pub mod nvml;
 mod peer;
+mod secondary;
 mod stream;
 mod sys;
 mod vendor;
@@ -26,6 +27,7 @@ pub use host_nodes::GraphSnapshot;
 pub use memory::{AddressRange, Allocation, Physical, Pinned, Registration, StreamAllocation};
 pub use module::Kernel;
 pub use peer::{Extent, Link, Unshareable};
+pub use secondary::SecondaryContext;
 pub use stream::{Event, OwnedStream, Stream};
 pub use sys::{
     CUDA_ERROR_DEINITIALIZED, CUDA_ERROR_NOT_FOUND, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, IpcHandle,

@@ -76,6 +76,7 @@ mirror! {
     const CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR: c_int = 1 => "hipMemHandleTypePosixFileDescriptor";
     const CU_MEM_ALLOC_GRANULARITY_MINIMUM: c_int = 0 => "hipMemAllocationGranularityMinimum";
     const CU_MEM_ACCESS_FLAGS_PROT_READWRITE: c_int = 3 => "hipMemAccessFlagsProtReadWrite";
+    const CU_MEMHOSTREGISTER_PORTABLE: c_uint = 1 => "hipHostRegisterPortable";
     const CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2 => "hipHostRegisterMapped";
     const CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS: c_uint = 1 => "hipIpcMemLazyEnablePeerAccess";
 
@@ -197,6 +198,15 @@ entry_points! {
     }
 }
 
+entry_points! {
+    /// Contexts beside the primary one, which HIP does not have.
+    pub struct Contexts {
+        fn cuCtxCreate_v2(*mut Handle, c_uint, c_int) -> Code;
+        fn cuCtxPopCurrent_v2(*mut Handle) -> Code;
+        fn cuCtxDestroy_v2(Handle) -> Code;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -206,10 +216,12 @@ mod tests {
     fn signatures_layouts_and_constants_match_the_header() {
         let include = include_from_wheel("nvidia/cu13/include").expect("scripts/test installs it");
         let handles = ["CUipcMemHandle", "CUipcEventHandle"];
-        let claims = (Api::FUNCTIONS.iter().chain(Newer::FUNCTIONS).map(Function::claim))
-            .chain(CONSTANTS.iter().flat_map(|constant| constant.claim(0)))
-            .chain(STRUCTS.iter().flat_map(|layout| layout.claims(0)))
-            .chain(handles.map(|name| format!("sizeof({name}) == {}", size_of::<IpcHandle>())));
+        let claims =
+            ([Api::FUNCTIONS, Newer::FUNCTIONS, Contexts::FUNCTIONS].into_iter().flatten())
+                .map(Function::claim)
+                .chain(CONSTANTS.iter().flat_map(|constant| constant.claim(0)))
+                .chain(STRUCTS.iter().flat_map(|layout| layout.claims(0)))
+                .chain(handles.map(|name| format!("sizeof({name}) == {}", size_of::<IpcHandle>())));
         // Otherwise macros would turn some names into those of later versions of their functions.
         let flags = [&include, "-D__CUDA_API_VERSION_INTERNAL"];
         check("cuda.h", &flags, claims).unwrap_or_else(|complaints| panic!("{complaints}"));

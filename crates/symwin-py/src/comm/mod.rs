@@ -189,7 +189,7 @@ impl Comm {
     #[pyo3(signature = (*, stream=None))]
     fn synchronize<'py>(&self, py: Python<'py>, stream: Maybe<'py>) -> PyResult<()> {
         let waited = self.acquire(py, stream)?.run(symwin::Comm::synchronize);
-        drop(keepalive::finished());
+        drop(keepalive::finished(py));
         waited
     }
 
@@ -287,7 +287,8 @@ impl Comm {
             return self.close(kind.py());
         }
         self.handle.dismiss_calls();
-        self.lock()?.comm = None;
+        let comm = self.lock()?.comm.take();
+        kind.py().detach(|| drop(comm));
         Ok(())
     }
 

@@ -56,7 +56,7 @@ impl GpuRank {
         if selection.algorithm == Algorithm::Direct {
             offer_windows(&mut launch, request, &self.windows);
         }
-        let kernel = self.kernel(current, (program, name), Some(&launch))?;
+        let kernel = self.kernel_to_launch(current, (program, name), Some(&launch))?;
         let admission =
             self.admission(current, self.topology.needs_gate(call), &mut launch, tiling.blocks)?;
         // The last thread stamps the call. In a warp with no other work, that delays nothing.

@@ -8,7 +8,7 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -16,6 +16,7 @@ use symwin_hal::fork::Origin;
 use symwin_hal::gpu::{Allocation, Current, Driver, Event, Gpu, OwnedStream};
 
 use super::modules::Modules;
+use super::standby::StandbySlot;
 use super::watcher::Watcher;
 use crate::base::{Result, Stream};
 use crate::control::{CommId, LauncherRank, LocalGroup};
@@ -23,6 +24,8 @@ use crate::memory::Symmetric;
 
 /// Whether the program's own kernels never use symwin's memory.
 static IS_MEMORY_PRIVATE: AtomicBool = AtomicBool::new(false);
+
+const WORD: usize = size_of::<u64>();
 
 /// Which calls of a rank a kernel takes its turn among.
 #[derive(Clone, Copy)]
@@ -40,12 +43,15 @@ pub(crate) struct Timeline {
     last_calls: [Event; 2],
     are_messages_apart: bool,
     pub has_captured: AtomicBool,
+    /// Among siblings, the number of the last collective that it has come to.
+    pub entered: AtomicU64,
 }
 
 impl Timeline {
     pub fn new(current: &Current, comm: CommId, are_messages_apart: bool) -> Result<Arc<Self>> {
         let last_calls = [Event::new(current)?, Event::new(current)?];
-        Ok(Arc::new(Self { comm, last_calls, are_messages_apart, has_captured: false.into() }))
+        let (has_captured, entered) = Default::default();
+        Ok(Arc::new(Self { comm, last_calls, are_messages_apart, has_captured, entered }))
     }
 
     /// What `traffic` counts as here.
@@ -70,7 +76,8 @@ pub(crate) struct GpuContext {
     pub gpu: &'static Gpu,
     pub modules: Modules,
     pub watcher: Watcher,
-    /// The count of SMs that gates have taken, on the GPU.
+    pub(super) standby_slot: StandbySlot,
+    /// The count of SMs that gates have taken, on the GPU, and a spare word.
     sms_in_use: OnceLock<Symmetric>,
     processes: AtomicUsize,
     /// For short work that the host waits for, such as zeroing new memory.
@@ -91,6 +98,7 @@ impl GpuContext {
                 gpu,
                 modules,
                 watcher,
+                standby_slot: StandbySlot::default(),
                 sms_in_use,
                 processes: AtomicUsize::new(1),
                 stream,
@@ -123,9 +131,7 @@ impl GpuContext {
     pub fn sms_in_use(&self) -> Result<u64> {
         let count = match self.sms_in_use.get() {
             Some(count) => count,
-            None => {
-                self.allocate(size_of::<u64>()).map(|new| self.sms_in_use.get_or_init(|| new))?
-            }
+            None => self.allocate(2 * WORD).map(|new| self.sms_in_use.get_or_init(|| new))?,
         };
         Ok(count.base as u64)
     }
@@ -136,6 +142,13 @@ impl GpuContext {
             Some(stream) => Ok(stream.get()),
             None => OwnedStream::new(current).map(|new| self.stream.get_or_init(|| new).get()),
         }
+    }
+
+    /// Queues a copy that nothing reads. It returns once the driver takes launches.
+    pub(super) fn launch_nothing(&self) -> Result<()> {
+        let (current, count) = (&self.gpu.enter_beside_captures()?, self.sms_in_use()?);
+        // SAFETY: the count and the spare word after it last as long as the process.
+        unsafe { current.copy(count, count + WORD as u64, WORD, self.stream(current)?) }
     }
 
     /// Fills new memory with `prefix` and then zeros, and waits for that.
@@ -171,12 +184,10 @@ impl GpuContext {
         timelines.push(Arc::downgrade(timeline));
     }
 
-    /// Whether a rank of `comm` has captured a call. Its host then no longer knows a call's number.
-    pub fn has_graphs(&self, comm: CommId) -> bool {
+    /// Whether `holds` for some rank of `comm`.
+    pub fn any_rank(&self, comm: CommId, holds: impl Fn(&Timeline) -> bool) -> bool {
         let timelines = Vec::from_iter(self.timelines.lock().iter().filter_map(Weak::upgrade));
-        timelines
-            .iter()
-            .any(|timeline| timeline.comm == comm && timeline.has_captured.load(Relaxed))
+        timelines.iter().any(|timeline| timeline.comm == comm && holds(timeline))
     }
 
     /// Hold this from before a launch until its timeline's event is recorded.

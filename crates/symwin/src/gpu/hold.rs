@@ -1,7 +1,6 @@
 //! A failed call holds its stream, so that nothing uses its output before the program knows. This
 //! decides when it lets go: when the program has been told, or with the end of the process.
 
-use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -49,14 +48,13 @@ fn tell_or_exit(held: &KernelStatus, listeners: &[Arc<KernelStatus>]) {
         return;
     }
     // A program's logger may wait for a thread that waits for the GPU.
-    let _ = writeln!(
-        std::io::stderr(),
-        "symwin: {fault}\nsymwin: rank {} has made no call for {:?} that could return this error, so its \
-         process ends before it can use the failed call's output. A program that looks for faults less \
-         often can raise fault_timeout (SYMWIN_FAULT_TIMEOUT).",
+    symwin_hal::log::print(format_args!(
+        "{fault}\nsymwin: rank {} has made no call for {:?} that could return this error, so its process \
+         ends before it can use the failed call's output. A program that looks for faults less often \
+         can raise fault_timeout (SYMWIN_FAULT_TIMEOUT).",
         group.own_rank(),
         group.limits.fault_timeout(),
-    );
+    ));
     // SAFETY: it only ends the process. Exit handlers would wait for the GPU, or save its data.
     unsafe { libc::_exit(1) }
 }

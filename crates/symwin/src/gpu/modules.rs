@@ -10,6 +10,7 @@ use symwin_hal::gpu::jit::{self, Compiler};
 use symwin_hal::gpu::{Gpu, Kernel};
 use symwin_kernels::{KernelName, Program};
 
+use super::standby::Standby;
 use crate::base::Result;
 
 /// A loaded program. It stays for the life of the process, since a graph may still launch it.
@@ -24,6 +25,19 @@ impl Module {
     pub fn kernel(self, name: KernelName) -> Kernel {
         self.kernels
             [self.names.iter().position(|&own| own == name).expect("a kernel of this program")]
+    }
+}
+
+/// A kernel, and the context that has it unless that is the primary one.
+pub(crate) struct PlacedKernel {
+    pub(super) kernel: Kernel,
+    pub(super) standby: Option<Arc<Standby>>,
+}
+
+impl From<Kernel> for PlacedKernel {
+    #[inline]
+    fn from(kernel: Kernel) -> Self {
+        Self { kernel, standby: None }
     }
 }
 

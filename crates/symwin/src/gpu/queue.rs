@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use symwin_hal::gpu::{Current, Event, Gpu, OwnedStream, ReplayOrder};
 
@@ -19,6 +19,9 @@ use crate::plan::Signature;
 
 /// How much longer than the timeout a failed communicator waits for the caller's stream.
 const STREAM_GRACE: Duration = Duration::from_secs(5);
+
+/// The longest that a launch waits for siblings.
+const SIBLING_GRACE: Duration = Duration::from_secs(10);
 
 /// The capture that has the last captured call.
 struct Capture {
@@ -151,6 +154,9 @@ impl Queue {
         call: Option<(u64, Signature)>,
         launch: impl FnOnce(Stream) -> Result<()>,
     ) -> Result<()> {
+        if let Some((number, _)) = call.filter(|_| self.has_siblings()) {
+            self.meet_siblings(group, number)?;
+        }
         self.enqueue(current, traffic, launch)?;
         if let Some((number, signature)) = call {
             group.status.record_call(group.rank, number, signature.pack());
@@ -160,6 +166,27 @@ impl Queue {
         } else {
             Ok(())
         }
+    }
+
+    /// Whether a sibling or this rank has captured a call. Its host then no longer knows a call's number.
+    fn has_graphs(&self, group: &LocalGroup) -> bool {
+        self.context.any_rank(group.id, |rank| rank.has_captured.load(Relaxed))
+    }
+
+    /// A call on the default stream waits for its siblings anyway. It does so before its launch, so that
+    /// on their way here they can load kernels and free memory. If one stays away, the kernel says so.
+    #[cold]
+    fn meet_siblings(&self, group: &LocalGroup, number: u64) -> Result<()> {
+        self.timeline.entered.store(number, Relaxed);
+        if !self.needs_detour() || self.has_graphs(group) {
+            return Ok(());
+        }
+        let (since, most) = (Instant::now(), SIBLING_GRACE.min(group.limits.timeout() / 10));
+        let is_behind = |rank: &Timeline| rank.entered.load(Relaxed) < number;
+        await_gpu(group, || {
+            let has_left = group.status.has_fault() || !group.gone().is_empty();
+            Ok(has_left || since.elapsed() > most || !self.context.any_rank(group.id, is_behind))
+        })
     }
 
     /// Whether this rank's kernels have all finished.
@@ -242,8 +269,7 @@ impl Queue {
     ) -> Result<()> {
         let has_called =
             |rank| group.status.last_call(rank).is_some_and(|(theirs, _)| Some(theirs) == number);
-        let are_queued =
-            || self.siblings.iter().all(has_called) && !self.context.has_graphs(group.id);
+        let are_queued = || self.siblings.iter().all(has_called) && !self.has_graphs(group);
         let last_call = self.timeline.last_call(traffic);
         let waited = await_gpu(group, || Ok(are_queued() || last_call.is_reached(current)?));
         last_call.precede(current, Stream::DEFAULT).and(waited)

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use symwin_hal::gpu::{Current, Gpu, Kernel};
+use symwin_hal::gpu::{Current, Gpu};
+use symwin_kernels::Program;
 use symwin_kernels::abi::{self, Launch, MAX_BLOCKS, SCRATCH_BYTES};
 use symwin_kernels::device::ALARM_OFFSET;
-use symwin_kernels::{KernelName, Program};
 
 use super::allocator::{Allocator, MappingError};
 use super::context::{GpuContext, Traffic};
 use super::gate::{Admission, Gate};
-use super::modules::Module;
+use super::modules::{Module, PlacedKernel};
 use super::profile::{GpuProfile, copy_blocks, has_atomics, link_of, sharing, topology_of};
-use super::queue::{Queue, await_gpu};
+use super::queue::Queue;
 use super::stamps::Stamps;
 use super::status::KernelStatus;
 use super::watch::Watch;
@@ -43,7 +43,7 @@ pub(crate) struct GpuRank {
     pub base: Launch,
     pub windows: Windows,
     /// Those that it has used, which it finds again without a lock.
-    modules: Vec<(Program, Module)>,
+    pub(super) modules: Vec<(Program, Module)>,
 }
 
 impl GpuRank {
@@ -145,7 +145,7 @@ impl GpuRank {
     pub unsafe fn launch<P>(
         &mut self,
         current: &Current,
-        kernel: Kernel,
+        kernel: impl Into<PlacedKernel>,
         (blocks, threads): (usize, usize),
         parameter: &P,
         call: Option<(u64, Signature)>,
@@ -163,10 +163,11 @@ impl GpuRank {
         &mut self,
         current: &Current,
         Admission { gate, is_exclusive }: Admission,
-        (kernel, geometry): (Kernel, Geometry),
+        (kernel, geometry): (impl Into<PlacedKernel>, Geometry),
         parameter: &P,
         call: Option<(u64, Signature)>,
     ) -> Result<()> {
+        let PlacedKernel { kernel, standby } = kernel.into();
         self.status.refresh_timeout();
         // A kernel that starts early has its SMs beside those of the one before.
         let blocks = geometry.grid[0] as usize;
@@ -183,77 +184,18 @@ impl GpuRank {
             }
             let parameters = [std::ptr::from_ref(parameter).cast()];
             let overlaps = overlaps || gate.is_some();
-            current.launch_remote(kernel, &geometry, &parameters, (stream, overlaps))
+            match &standby {
+                None => current.launch_remote(kernel, &geometry, &parameters, (stream, overlaps)),
+                Some(standby) => standby.queue((current, stream), |current, stream| {
+                    current.launch_remote(kernel, &geometry, &parameters, (stream, false))
+                }),
+            }
         };
         self.queue.submit(current, &self.status.group, Traffic::Calls, call, launch)?;
         if self.queue.is_capturing && self.base.stamps != 0 {
             self.group().record.note_capture();
         }
         Ok(())
-    }
-
-    /// A kernel of a program, which is loaded on first use. `call` is the collective that needs it.
-    #[inline]
-    pub fn kernel(
-        &mut self,
-        current: &Current,
-        (program, name): (Program, KernelName),
-        call: Option<&Launch>,
-    ) -> Result<Kernel> {
-        self.module(current, program, call).map(|module| module.kernel(name))
-    }
-
-    #[inline]
-    pub fn module(
-        &mut self,
-        current: &Current,
-        program: Program,
-        call: Option<&Launch>,
-    ) -> Result<Module> {
-        if let Some(&(_, module)) = self.modules.iter().rev().find(|(used, _)| *used == program) {
-            return Ok(module);
-        }
-        self.load(current, program, call).inspect(|&module| self.modules.push((program, module)))
-    }
-
-    /// Loading may wait for the GPU to go idle, and holds up this process's other launches
-    /// meanwhile. So where other ranks share the process, wait for a moment when it is idle. A
-    /// rank that spins on this one cannot be in the same call, or the kernel would be loaded; the
-    /// announcement tells it so, and it ends.
-    #[cold]
-    fn load(
-        &mut self,
-        current: &Current,
-        program: Program,
-        call: Option<&Launch>,
-    ) -> Result<Module> {
-        let modules = &self.context.modules;
-        modules.compile(program)?;
-        if modules.is_loaded(program) {
-            return modules.load(program);
-        }
-        let is_eager = current.capture_id(self.queue.stream())?.is_none();
-        // The driver might also hold up the thread that has to abort a stuck kernel of NCCL.
-        if is_eager && self.group().membership.is_some() {
-            self.await_calls()?;
-        }
-        if !self.queue.has_siblings() {
-            return modules.load(program);
-        }
-        if let Some(call) = call.filter(|_| is_eager) {
-            let announce = modules.load(Program::Barrier)?.kernel(KernelName::Announce);
-            let shape = (1, self.topology.lanes as u32);
-            // SAFETY: this kernel takes a `Launch`, and touches only the scratch.
-            self.queue.enqueue(current, Traffic::Calls, |stream| unsafe {
-                current.launch(announce, shape, call, stream)
-            })?;
-        }
-        let mut quiet = None;
-        await_gpu(self.group(), || {
-            quiet = self.context.quiet(Some(self.group()))?;
-            Ok(quiet.is_some() || modules.is_loaded(program))
-        })?;
-        modules.load(program)
     }
 
     /// Waits for this rank's kernels.

@@ -58,7 +58,7 @@ impl GpuRank {
         let element = signature.dtype.device_name();
         let name = announce(self.topology, signature, plan.selection(is_usual)).kernel;
         let choice = (Program::ReduceNorm { element, ranks }, name.unwrap_or(KernelName::NormAny));
-        let kernel = self.kernel(current, choice, Some(&norm.launch))?;
+        let kernel = self.kernel_to_launch(current, choice, Some(&norm.launch))?;
         let blocks = plan.clusters * plan.cluster_size;
         let sum = Signature { kind: Kind::AllReduce, count: tokens * hidden, ..signature };
         let admission = match is_summed {

@@ -13,6 +13,7 @@ use symwin_kernels::device::ALARM_OFFSET;
 use super::allocator::Parts;
 use super::context::{Deferred, Timeline};
 use super::marks::MoreMarks;
+use super::siblings::DriverProbe;
 use super::watch::Watch;
 use crate::base::{Error, Ranks, Result, spawn};
 use crate::control::{Deadline, KernelWait, LocalGroup, REPORT_AFTER, Subject, WARN_AFTER};
@@ -43,11 +44,12 @@ pub(crate) struct KernelStatus {
     pub more_marks: MoreMarks,
     _pinned: Deferred<Pinned>,
     /// After the memory, so that dropping that never collects garbage by itself.
-    _timeline: Arc<Timeline>,
+    pub(super) timeline: Arc<Timeline>,
     reporting: Once,
     /// That of symwin's kernels, and that of the program's.
     waits: Mutex<[KernelWait; 2]>,
     pub(super) looks_while_held: AtomicU32,
+    pub(super) driver_probe: DriverProbe,
 }
 
 impl KernelStatus {
@@ -76,10 +78,11 @@ impl KernelStatus {
             channels,
             more_marks: MoreMarks::default(),
             _pinned,
-            _timeline: timeline,
+            timeline,
             reporting: Once::new(),
             waits: Mutex::default(),
             looks_while_held: AtomicU32::new(0),
+            driver_probe: DriverProbe::new(gpu),
         };
         status.page().warning_ns.store(REPORT_AFTER.as_nanos() as u64, Relaxed);
         status.refresh_hold_time();
@@ -197,6 +200,16 @@ impl KernelStatus {
         if failed {
             page.stop.store(1, Relaxed);
         }
+    }
+
+    /// How long a kernel of this rank has now been waiting.
+    pub(super) fn waited(&self) -> Duration {
+        self.waits.lock().iter().map(KernelWait::waited).max().unwrap_or_default()
+    }
+
+    /// The ranks that its kernels are waiting for.
+    pub(super) fn awaited(&self) -> Vec<usize> {
+        self.waits.lock().iter().flat_map(KernelWait::missing).copied().collect()
     }
 
     /// The number of a call that waits, with whom it misses. Its kernel then writes the next report.

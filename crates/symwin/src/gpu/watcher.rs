@@ -5,10 +5,12 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::hold::review_holds;
+use super::siblings::review_siblings;
 use super::status::KernelStatus;
 use crate::base::{Result, ServiceThread};
 use crate::control::TICK;
@@ -31,12 +33,18 @@ impl Watcher {
                 while stop.recv_timeout(TICK / 2) == Err(RecvTimeoutError::Timeout) {
                     let ranks = &self.0.lock().ranks;
                     ranks.iter().for_each(KernelStatus::exchange_news);
+                    review_siblings(ranks);
                     review_holds(ranks, TICK / 2);
                 }
             })?);
         }
         state.ranks.push(status.clone());
         Ok(())
+    }
+
+    /// The longest that a kernel has now been waiting, of any communicator.
+    pub fn longest_wait(&self) -> Duration {
+        self.0.lock().ranks.iter().map(|rank| rank.waited()).max().unwrap_or_default()
     }
 
     pub fn forget(&self, status: &Arc<KernelStatus>) {

@@ -11,7 +11,7 @@ use symwin_kernels::{KernelName, Program};
 
 use super::GpuBackend;
 use super::message_list::{MessageLists, fronts};
-use super::progress::{Marks, ProgressThread, start_progress_thread};
+use super::progress::{Marks, ProgressThread};
 use crate::base::{Geometry, Result, Stream, invalid};
 use crate::engine::Message;
 use crate::gpu::{GpuRank, Module, Traffic, misfit, strided_layout};
@@ -75,6 +75,11 @@ pub(super) struct TransferKernels {
 }
 
 impl TransferKernels {
+    /// The same with the kernels of another context.
+    pub fn of(self, module: Module) -> Self {
+        Self { module, ..self }
+    }
+
     /// # Safety
     /// The buffer of each message is valid until the message is done, or the communicator has failed.
     #[inline]
@@ -322,10 +327,10 @@ impl GpuBackend {
             Some(progress_thread) => progress_thread,
             None => {
                 let kernels = self.transfer_kernels(current)?;
-                start_progress_thread(&self.rank, kernels)?
+                ProgressThread::start(&self.rank, kernels)?
             }
         };
-        self.messages.progress_thread.insert(progress_thread).send(message);
+        self.messages.progress_thread.insert(progress_thread).add(message);
         Ok(())
     }
 

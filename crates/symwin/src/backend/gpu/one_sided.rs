@@ -78,7 +78,7 @@ impl GpuBackend {
         shape: (usize, usize),
         call: &OneSided,
     ) -> Result<()> {
-        let kernel = self.rank.kernel(current, (self.one_sided_program(), name), None)?;
+        let kernel = self.rank.kernel_to_launch(current, (self.one_sided_program(), name), None)?;
         // SAFETY: every kernel of a put, get or signal takes this parameter. The view vouches for the
         // caller's buffer, and windows are only freed after queued work has run.
         unsafe { self.rank.launch(current, kernel, shape, call, None) }

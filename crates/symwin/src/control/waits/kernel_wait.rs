@@ -22,6 +22,7 @@ struct Ongoing {
     /// Tells one wait from the next.
     number: u64,
     subject: Subject,
+    missing: Vec<usize>,
     since: Instant,
     heard: Instant,
     has_warned: bool,
@@ -52,6 +53,7 @@ impl KernelWait {
             Ongoing {
                 number,
                 subject,
+                missing: Vec::new(),
                 since,
                 heard: now,
                 has_warned: false,
@@ -59,7 +61,7 @@ impl KernelWait {
                 publication,
             }
         });
-        wait.heard = now;
+        (wait.heard, wait.missing) = (now, missing.into());
         wait.publication.update(subject, missing.into());
         // The kernel itself looks only at the one rank that it is polling.
         let (mut lost, waited) = (subject.dead_beside(group, now - wait.since), now - wait.since);
@@ -71,6 +73,16 @@ impl KernelWait {
             group.fail(subject.lost(group, lost));
         }
         waited >= WARN_AFTER && !std::mem::replace(&mut wait.has_warned, true)
+    }
+
+    /// How long the wait is known to have lasted.
+    pub fn waited(&self) -> Duration {
+        self.0.as_ref().map_or(Duration::ZERO, |wait| wait.heard - wait.since)
+    }
+
+    /// The ranks that its last report has missed.
+    pub fn missing(&self) -> &[usize] {
+        self.0.as_ref().map_or(&[], |wait| &wait.missing)
     }
 
     /// Forgets a wait that has ended. If the kernel `has_given_up`, the wait stays until the

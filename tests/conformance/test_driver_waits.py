@@ -1,0 +1,157 @@
+"""A load, a free or a full hardware queue beside a kernel that waits for a peer."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import symwin
+from harness import cuda
+from harness.rank import warm_up
+from harness.reference import assert_same_bits, sample
+
+pytestmark = [pytest.mark.only("mock", "cuda"), pytest.mark.one_host]
+# More than fits between two ranks.
+LARGE = 5_000_000
+
+
+@pytest.fixture
+def fresh(world):
+    """The world in new processes, which have loaded no kernel and read their variables anew."""
+    world.workers.stop()
+    yield world
+    world.workers.stop()
+
+
+def hold_up(obstacle, r, x, garbage):
+    """Does what keeps any later launch from running until the last call has ended."""
+    if obstacle == "free":
+        cuda.call("cuMemFree_v2", garbage)
+    else:
+        r.stream.copy(x.address, garbage, 4)
+        r.comm.barrier(stream=r.stream)
+        r.allocations.append(garbage)
+
+
+@pytest.mark.only("processes")
+@pytest.mark.parametrize(
+    ("obstacle", "started", "wait"),
+    [("free", "isend", "replayed"), ("queue", "irecv", "eager")],
+)
+def test_a_started_message_moves_while_the_driver_is_held_up(fresh, obstacle, started, wait):
+    queues = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if obstacle == "queue" else {}
+
+    @fresh.setting(**queues).ranks(2)
+    def _(r):
+        sends, other = (r.rank == 0) == (started == "isend"), r.comm.split(0)
+        x, y = warm_up(r, r.comm, other), r.array(sample(0, LARGE, "int32") * sends)
+        garbage = cuda.make("cuMemAlloc_v2", 8 << 20)
+        with r.stream.capture() as replay:
+            other.all_reduce(x)
+        with cuda.one_queue() if queues else cuda.limited_sms():
+            if r.rank == 0:
+                transfer = getattr(r.comm, started)(y, 1)
+            else:
+                time.sleep(0.3)
+                r.comm.send(y, 0) if sends else r.comm.recv(y, 0)
+            replay() if wait == "replayed" else other.all_reduce(x)
+            hold_up(obstacle, r, x, garbage)
+            if r.rank == 0:
+                transfer.wait(stream=r.stream)
+            r.sync()
+        assert_same_bits(y.read(), sample(0, LARGE, "int32"))
+        other.close()
+
+
+@pytest.mark.only("processes")
+def test_first_calls_run_beside_a_receive_that_waits_for_them(fresh):
+    @fresh.ranks(2)
+    def _(r):
+        other, side = r.comm.split(0), cuda.Stream()
+        x = warm_up(r, r.comm).write(r.rank)
+        halves = [r.array(np.full(count, 1 + r.rank, np.float16)) for count in (9, LARGE)]
+        gathered = r.array(np.zeros(18, np.float16))
+        if r.rank == 0:
+            r.comm.recv(x, 1, stream=side)
+        for y in halves:
+            other.all_reduce(y)
+        other.all_gather(halves[0], out=gathered)
+        other.synchronize(stream=r.stream)
+        if r.rank == 1:
+            r.comm.send(x, 0)
+        r.sync()
+        assert all((y.read() == 3).all() for y in (*halves, gathered)) and (x.read() == 1).all()
+        # The second context ends by itself, and later calls do without it.
+        contexts = getattr(cuda.driver(), "mock_secondary_contexts", None)
+        while contexts and contexts():
+            time.sleep(0.05)
+        time.sleep(0 if contexts else 2)
+        assert (other.all_reduce(halves[0]).read() == 6).all()
+        other.close()
+
+
+@pytest.mark.only("processes")
+def test_a_thread_that_polls_ends_a_free_that_waits_for_a_failed_call(world):
+    @world.ranks(2)
+    def _(r):
+        other, garbage = r.comm.split(0), cuda.make("cuMemAlloc_v2", 8 << 20)
+        x, y = warm_up(r, r.comm, other), r.array(np.zeros(4, np.float32))
+        # This call ends during the free, and symwin then lets go of its array.
+        time.sleep(0.3 * r.rank)
+        r.comm.all_reduce(y)
+        if r.rank == 0:
+            other.timeout = 0.5
+            other.all_reduce(x)
+
+            def watch():
+                while other.poll() is None:
+                    time.sleep(0.01)
+
+            watchdog = threading.Thread(target=watch)
+            watchdog.start()
+            cuda.call("cuMemFree_v2", garbage)
+            watchdog.join()
+            assert np.isnan(x.read()).all()
+        r.barrier(), r.sync()
+        other.__exit__(Exception, None, None)
+
+
+@pytest.mark.only("threads")
+def test_siblings_on_the_default_stream_may_free_memory_between_calls(world):
+    @world.ranks(2)
+    def _(r):
+        x, garbage = warm_up(r, r.comm).write(1), cuda.make("cuMemAlloc_v2", 8 << 20)
+        if r.rank == 1:
+            time.sleep(0.2)
+            cuda.call("cuMemFree_v2", garbage)
+        r.comm.all_reduce(x, stream=0)
+        if r.rank == 0:
+            cuda.call("cuMemFree_v2", garbage)
+        r.comm.synchronize(stream=0)
+        assert (x.read() == 2).all()
+
+
+@pytest.mark.only("threads")
+def test_a_sibling_that_the_driver_locks_out_gets_the_cause_and_the_cure(world):
+    def program():
+        from harness.rank import Rank
+
+        first, second = (Rank(it) for it in symwin.Comm.local(2, device=cuda.device(), timeout=60))
+        garbage = cuda.make("cuMemAlloc_v2", 8 << 20)
+        first.barrier()
+
+        def free():
+            first.use_gpu()
+            cuda.call("cuMemFree_v2", garbage)
+
+        freeing = threading.Thread(target=free)
+        freeing.start()
+        while (error := first.comm.poll()) is None:
+            time.sleep(0.01)
+        freeing.join()
+        return error
+
+    (error,) = world.workers.run([program])
+    assert isinstance(error, symwin.InvalidUsage)
+    assert "for rank 1" in str(error) and "CUDA_MODULE_LOADING=EAGER" in str(error)
