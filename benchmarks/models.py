@@ -3,8 +3,9 @@
     symwin run --mps -n 4 -- python benchmarks/models.py [WORK ...]
 
 symwin and NCCL run the same steps in turn, from the same seed, and their losses must agree. Where
-ranks share a GPU, that needs NCCL 2.30 or newer. A time is the slowest rank's median. "alone" is
-the same arithmetic with no communication.
+ranks share a GPU, that needs NCCL 2.30 or newer, and NCCL sits out the works with several groups,
+in which its kernels lock each other out. A time is the slowest rank's median. "alone" is the same
+arithmetic with no communication.
 """
 
 import argparse
@@ -305,9 +306,11 @@ def main() -> None:
     for work in [by_name[name] for name in arguments.works] or WORKS:
         label, fewest = WORKS[work]
         if size >= fewest:
-            alone, *times = measure(work, arguments.backends)
-            share = (times[0] - alone) / (times[1] - alone)
-            rows.append([label, str(size), *(f"{x:.2f}" for x in (alone, *times, share))])
+            sits_out = fewest > 2 and ON_GPU and size > torch.cuda.device_count()
+            alone, *times = measure(work, [ours] if sits_out else [ours, theirs])
+            shares = [(times[0] - alone) / (other - alone) for other in times[1:]]
+            cells = [f"{x:.2f}" for x in (alone, *times, *shares)]
+            rows.append([label, str(size), *cells, *[""] * (4 - len(cells))])
             if dist.get_rank() == 0:
                 print(*rows[-1], file=sys.stderr)
             gc.collect()

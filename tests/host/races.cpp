@@ -11,7 +11,7 @@ using namespace sw;
 using namespace sw::collective;
 
 using Kernel = void(const arch::Lane*, const void*);
-extern "C" Kernel barrier, gate, reduce_one_shot, reduce_two_shot, reduce_bulk, move_one_shot, move_bulk, transfer_2, transfer_16;
+extern "C" Kernel barrier, gate, all_reduce_one_shot, reduce_one_shot, reduce_two_shot, reduce_bulk, move_one_shot, move_bulk, transfer_2, transfer_16;
 
 constexpr u32 N = 3, kBlocks = 2, kThreads = 4, kCapacity = 1024, kRounds = 100, kSlot = 32;
 constexpr u32 kChannelBytes = sizeof(Channel) + (2 * kSlot + kSlot / 2) * sizeof(Pack);
@@ -93,7 +93,10 @@ static void run_rank(u32 rank) {
       launch.flags |= kCommon | kForwards, launch.input_place = place(input), launch.output_place = place(output);
       launch.input = buffer(input, count, slice, stride), launch.output = buffer(output, count, slice, stride);
       if (algorithm < 2) launch.slice = ceil_div(slice, 4);
-      run_kernel(algorithm == 0 ? reduce_one_shot : algorithm == 1 ? reduce_two_shot : reduce_bulk, kBlocks, kThreads, &launch);
+      bool by_column = algorithm == 0 && round % 2;
+      if (by_column) launch.tile = arch::kLanes;
+      if (by_column) run_kernel(all_reduce_one_shot, kBlocks, kThreads + arch::kLanes, &launch);
+      else run_kernel(algorithm == 0 ? reduce_one_shot : algorithm == 1 ? reduce_two_shot : reduce_bulk, kBlocks, kThreads, &launch);
     } else {
       bool gathers = kind == kAllGather;
       launch.flags |= gathers ? kCommon | kPushes : 0;

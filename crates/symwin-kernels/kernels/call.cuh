@@ -43,13 +43,19 @@ class Call {
     kInTurns,
   };
 
-  explicit SW_FN Call(const Launch& launch, Part part = kOwn)
+  explicit SW_FN Call(const Launch& launch, Part part = kOwn) : Call(launch, part, [] {}) {}
+
+  // The loads that `meanwhile` begins are in flight together with those of the call's number.
+  template <class Meanwhile>
+  SW_FN Call(const Launch& launch, Part part, Meanwhile meanwhile)
       : launch(launch), index_(arch::block_index()), may_break_(part == kInTurns) {
-    arch::await_earlier_kernels();
     bool marks = part != kAside && Block().index() == Block().size() - 1;
     u64* begun = &launch.state->begun[part == kGate ? 3 : kind_of(launch)][index_];
+    const u64* count = &counts_of(launch)[index_];
+    arch::await_earlier_kernels();
+    number_ = arch::load_relaxed(count) + 1;
     u64 before = marks ? arch::load_relaxed(begun) : 0;
-    number_ = arch::load_relaxed(&counts_of(launch)[index_]) + 1;
+    meanwhile();
     ok_ = !has_failed();
     if (!marks) return;
     arch::store_relaxed(begun, mark_of(number_));
@@ -90,6 +96,14 @@ class Call {
     if (polls > kPromptPolls && (index_ == 0 || (is_deputy_ && launch.flags & kTransfer))) stamp_arrival(launch, number_);
   }
 
+  // The same for several peers at once: `missing()` gives one that has not arrived, or `launch.size`.
+  template <class Missing>
+  SW_FN bool wait_for_all(Missing missing) {
+    Deadline deadline{};
+    for (u32 polls = 1, peer; (peer = missing()) < launch.size && ok_; ++polls) idle(peer, polls, deadline, may_break_);
+    return ok_;
+  }
+
   // Comes after the `polls`th poll in a row that `peer` has left unanswered.
   SW_FN void idle(u32 peer, u32 polls, Deadline& deadline, bool may_break = false) {
     arch::relax();
@@ -115,9 +129,9 @@ class Call {
 
   // Tells every rank what this one is calling, with `notes(peer)`, and that its earlier kernels
   // have finished. Only a header that `kReleases` also orders what those stored in peers' memory.
-  template <bool kReleases = false, class Write>
-  SW_FN void send_headers(Block block, Write notes) const {
-    SW_NO_UNROLL for (u32 peer = block.index(); peer < launch.size && ok_; peer += block.size()) {
+  template <bool kReleases = false, class Team, class Write>
+  SW_FN void send_headers(Team team, Write notes) const {
+    SW_NO_UNROLL for (u32 peer = team.index(); peer < launch.size && ok_; peer += team.size()) {
       Header& header = half(peer).headers[index_][launch.rank];
       auto words = notes(peer);
       SW_UNROLL for (u32 k = 0; k != words.kCount; ++k) {
@@ -130,9 +144,9 @@ class Call {
 
   // Waits for every rank's header, and fails the call if one is making another. One thread calls
   // `read(peer, notes)` for each.
-  template <u32 Count, class Read>
-  SW_FN void await_headers(Block block, Read read) {
-    SW_NO_UNROLL for (u32 peer = block.index(); peer < launch.size; peer += block.size()) {
+  template <u32 Count, class Team, class Read>
+  SW_FN void await_headers(Team team, Read read) {
+    SW_NO_UNROLL for (u32 peer = team.index(); peer < launch.size; peer += team.size()) {
       const Header& header = half(launch.rank).headers[index_][peer];
       Notes<Count> notes{};
       Pair signature;
@@ -152,11 +166,11 @@ class Call {
 
   // The same, and lets the stream's next kernel start early. This block of every rank is running, so
   // that cannot take an SM that one needs.
-  template <u32 Count, class Read>
-  SW_FN void check_headers(Block block, Read read) {
-    await_headers<Count>(block, read);
+  template <u32 Count, class Team, class Read>
+  SW_FN void check_headers(Team team, Read read) {
+    await_headers<Count>(team, read);
     bool admits = ok_ && !is_deputy_ && !(launch.flags & kExclusive);
-    if (launch.size <= arch::kLanes && block.index() < arch::kLanes) arch::admit_next_kernel(admits);
+    if (launch.size <= arch::kLanes && team.index() < arch::kLanes) arch::admit_next_kernel(admits);
   }
 
   SW_FN void send_headers(Block block) const { send_headers(block, [](u32) { return Notes<0>{}; }); }

@@ -12,6 +12,9 @@ constexpr u32 kMaxMessages = 128;
 // The most threads of a block in the kernels that move packets, and in the others.
 constexpr u32 kPacketThreads = 1024;
 constexpr u32 kBulkThreads = 512;
+// The most ranks of an all-reduce in which a thread takes a whole column, and the most such threads.
+constexpr u32 kColumnRanks = 8;
+constexpr u32 kColumnThreads = 512;
 constexpr u32 kMaxDims = 8;
 // The length of each of a rank's rings of stamps.
 constexpr u32 kStamps = 4096;

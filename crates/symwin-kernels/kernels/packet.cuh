@@ -81,22 +81,45 @@ class Tile {
 
 SW_FN bool has_input(const Launch& launch, Item item) { return item.column < input_for(launch, item.peer).count(); }
 
-SW_FN Pack load_input(const Launch& launch, Item item) {
-  return has_input(launch, item) ? input_for(launch, item.peer).load(item.column) : Pack{};
-}
+// A thread's first pack of input. If that is whole, its address is worked out while the kernel before
+// may still be running, and it is loaded beside the call's number.
+class Preload {
+ public:
+  SW_FN Preload(const Packs& input, u32 column, bool is_wanted)
+      : from_(is_wanted && input.is_whole(column) ? input.at(column) : nullptr) {}
 
-// The input of this thread's first item in the turn of `block`.
-SW_FN Pack load_first(const Launch& launch, u32 block) {
-  Tile tile(launch, block);
-  return Block().index() < tile.items() ? load_input(launch, tile.item(Block().index())) : Pack{};
-}
+  SW_FN void begin() {
+    if (from_) pack_ = arch::load(from_);
+  }
 
-// One block's turn in a small call, given the `pack` of `load_first`. A tile at a time, it sends each
+  // That pack if this `is_first` and it was whole, or else what `load()` gives.
+  template <class Load>
+  SW_FN Pack or_else(bool is_first, Load load) const { return is_first && from_ ? pack_ : load(); }
+
+ private:
+  const Pack* from_;
+  Pack pack_{};
+};
+
+// A block's turn in a call that goes by tiles.
+template <void (*take_turn)(Call&, const Preload&)>
+struct TileTurn {
+  Preload first;
+
+  SW_FN TileTurn(const Launch& launch, u32 block) : TileTurn(launch, Tile(launch, block)) {}
+  SW_FN void take(Call& call) const { take_turn(call, first); }
+
+ private:
+  SW_FN TileTurn(const Launch& launch, Tile tile) : TileTurn(launch, tile.item(Block().index()), Block().index() < tile.items()) {}
+  SW_FN TileTurn(const Launch& launch, Item item, bool exists) : first(input_for(launch, item.peer), item.column, exists) {}
+};
+
+// One block's turn in a small call. A tile at a time, it sends each
 // peer its span of the input, to the row of this rank, and gives this rank's own to `keep(item, pack)`.
 // Then `complete(mailbox, tile)` waits and writes the output, and commits before it may overwrite the
 // input. `notes` and `read` are those of the headers.
 template <class Write, class Read, class Keep, class Complete>
-SW_FN void exchange_packets(Call& call, Pack pack, Write notes, Read read, Keep keep, Complete complete) {
+SW_FN void exchange_packets(Call& call, const Preload& first, Write notes, Read read, Keep keep, Complete complete) {
   const Launch& launch = call.launch;
   Block block;
   Tile tile(launch, call.index());
@@ -105,8 +128,8 @@ SW_FN void exchange_packets(Call& call, Pack pack, Write notes, Read read, Keep 
   do {
     SW_NO_UNROLL for (u32 i = block.index(); i < tile.items(); i += block.size()) {
       Item item = tile.item(i);
-      if (i != block.index() || !tile.is_first()) pack = load_input(launch, item);
       if (!has_input(launch, item)) continue;
+      Pack pack = first.or_else(i == block.index() && tile.is_first(), [&] { return input_for(launch, item.peer).load(item.column); });
       if (item.peer == launch.rank) keep(item, pack);
       else mailbox.send(item.peer, launch.rank, item.column, pack);
     }
@@ -115,17 +138,62 @@ SW_FN void exchange_packets(Call& call, Pack pack, Write notes, Read read, Keep 
   } while (tile.advance() && call.settle(block));
 }
 
-// Runs a whole small call. The first load is in flight while the call's number is read. Further
-// turns have a copy of their own, since a loop or a call here would slow the first by a tenth.
-template <void (*take_turn)(Call&, Pack)>
+// One thread's column in the mailboxes of all N ranks, which have a row for each rank but their own.
+// The rows of a warp's columns lie side by side, so that they are at constant distances.
+template <u32 N>
+class ColumnMailbox {
+  static constexpr u32 kGap = arch::kLanes, kRows = N > 1 ? N - 1 : 1;
+
+ public:
+  SW_FN ColumnMailbox(const Launch& launch, u32 column) {
+    u32 me = launch.rank, slot = column / kGap * (2 * kRows * kGap) + column % kGap;
+    inbox_ = scratch_of(launch, me).halves[0].packets + slot;
+    SW_UNROLL for (u32 row = 0; row + 1 < N; ++row) {
+      outboxes_[row] = scratch_of(launch, row + (row >= me)).halves[0].packets + (slot + (me - (row < me)) * 2 * kGap);
+    }
+  }
+
+  // Sends `own` to every peer, and waits for theirs. They are polled together, so that takes one trip in
+  // whatever order they come. It uses the column `skip` further on, a multiple of the lanes.
+  SW_FN void share(Call& call, u32 skip, Pack own, Pack (&packs)[N]) const {
+    u32 me = call.launch.rank, tag = call.tag(), offset = tag % 2 * (sizeof(Half) / sizeof(Pair)) + skip * 2 * kRows;
+    SW_UNROLL for (u32 row = 0; row + 1 < N; ++row) send_packet(outboxes_[row] + offset, kGap, tag, own);
+    Pack got[kRows] = {};
+    call.wait_for_all([&] {
+      u32 missing = N;
+      SW_UNROLL for (u32 row = 0; row + 1 < N; ++row) {
+        const Pair* at = inbox_ + offset + row * 2 * kGap;
+        Pair low = arch::load_relaxed(at), high = arch::load_relaxed(at + kGap);
+        missing = has_tag(low, tag) & has_tag(high, tag) ? missing : row + (row >= me);
+        got[row] = bit_cast<Pack>(Pair{joined(low), joined(high)});
+      }
+      return missing;
+    });
+    SW_UNROLL for (u32 rank = 0; rank < N; ++rank) {
+      SW_UNROLL for (u32 k = 0; k < 4; ++k) {
+        u32 before = got[least(rank, kRows - 1)].word[k], behind = got[rank ? rank - 1 : 0].word[k];
+        packs[rank].word[k] = rank == me ? own.word[k] : rank < me ? before : behind;
+      }
+    }
+  }
+
+ private:
+  const Pair* inbox_;
+  Pair* outboxes_[kRows];
+};
+
+// Runs a whole small call. Further turns have a copy of their own, since a loop or a call here would
+// slow the first by a tenth.
+template <class Turn>
 SW_FN void run_with_packets(const Launch& launch) {
-  arch::await_earlier_kernels();
-  Pack first = load_first(launch, arch::block_index());
-  Call call(launch, Call::kInTurns);
-  take_turn(call, first);
+  Turn own(launch, arch::block_index());
+  Call call(launch, Call::kInTurns, [&] { own.first.begin(); });
+  own.take(call);
   if (call.settle(Block())) return void(call.conclude(Block()));
-  Call again = Call::after_break(launch);
-  while (again.find_turn(Block())) take_turn(again, load_first(launch, again.index()));
+  for (Call again = Call::after_break(launch); again.find_turn(Block());) {
+    Turn turn(launch, again.index());
+    turn.first.begin(), turn.take(again);
+  }
 }
 
 }  // namespace sw::collective

@@ -8,6 +8,9 @@ pub const MAX_BLOCKS: usize = 128;
 pub const MAX_MESSAGES: usize = 128;
 pub const MARK_PAGES: usize = 25;
 pub const PACKET_THREADS: usize = 1024;
+/// The most ranks of an all-reduce in which a thread takes a whole column, and the most such threads.
+pub const COLUMN_RANKS: usize = 8;
+pub const COLUMN_THREADS: usize = 512;
 pub const BULK_THREADS: usize = 512;
 pub const MAX_DIMS: usize = 8;
 pub const STAMPS: usize = 4096;
@@ -254,6 +257,8 @@ pub(crate) fn assertions() -> String {
         ("kMaxRanks", MAX_RANKS),
         ("kMaxBlocks", MAX_BLOCKS),
         ("kPacketThreads", PACKET_THREADS),
+        ("kColumnRanks", COLUMN_RANKS),
+        ("kColumnThreads", COLUMN_THREADS),
         ("kBulkThreads", BULK_THREADS),
         ("kStamps", STAMPS),
         ("sizeof(Stamp)", size_of::<Stamp>()),

@@ -23,6 +23,7 @@ kernels! {
     Announce = "announce",
     Gate = "gate",
     ReadClock = "read_clock",
+    AllReduceOneShot = "all_reduce_one_shot",
     ReduceOneShot = "reduce_one_shot",
     ReduceTwoShot = "reduce_two_shot",
     ReduceBulk = "reduce_bulk",

@@ -100,7 +100,7 @@ impl Program {
         use KernelName::*;
         match self {
             Self::Barrier => &[Barrier, Announce, Gate, ReadClock],
-            Self::Reduce { .. } => &[ReduceOneShot, ReduceTwoShot, ReduceBulk],
+            Self::Reduce { .. } => &[AllReduceOneShot, ReduceOneShot, ReduceTwoShot, ReduceBulk],
             Self::Move => &[MoveOneShot, MoveBulk],
             Self::UnevenMove => &[MoveUneven],
             Self::Transfer => &[Transfer2, Transfer16, Transfer128, TransferList, WriteList],

@@ -136,7 +136,10 @@ class _GpuFabric(Message):
         return self._end
 
     def _wait(self, timeout: timedelta) -> None:
-        self._ending(timeout).wait(timeout)
+        is_first = self._end is None
+        end = self._ending(timeout)
+        if timeout or not is_first:
+            end.wait(timeout)
 
     def is_completed(self) -> bool:
         if self._end is not None:
@@ -178,6 +181,8 @@ class Messenger:
         with self._lock:
             if self._fault:
                 raise self._fault
+            if isinstance(message, _GpuFabric) and self._start_at_once(message):
+                return message
             with self._failing():
                 self.unfinished.add(message)
                 if isinstance(message, _GpuFabric):
@@ -193,6 +198,19 @@ class Messenger:
                 self._wake()
         return message
 
+    def _start_at_once(self, message: _GpuFabric) -> bool:
+        """The usual case, whose host time counts: a known peer, and no message held before it."""
+        if self._unstarted or message.peer is None:
+            return False
+        try:
+            link = self._gpus.to(message.peer, message.device)
+            if link is not None:
+                self._count(message)
+                message.start(*link)
+        except BaseException as error:
+            raise self._fail(for_torch(error)) from None
+        return link is not None
+
     def advance(self, message: Message | None = None) -> bool:
         """Makes what progress it can, and tells whether `message`, or else all, have finished."""
         if message is None or not message.finished:
@@ -202,7 +220,8 @@ class Messenger:
         return message.finished if message else not self.unfinished
 
     def wait(self, message: Message, timeout: timedelta) -> None:
-        self.await_peer(message, lambda: self.advance(message), timeout)
+        if not message.finished:
+            self.await_peer(message, lambda: self.advance(message), timeout)
         if message.error:
             raise message.error
 

@@ -294,7 +294,7 @@ struct Even {
 
 // One trip, with flags in the data. A thread reads a pack before it writes that column, so an
 // all-to-all works in place.
-SW_FN void one_shot(Call& call, Pack first) {
+SW_FN void one_shot(Call& call, const Preload& first) {
   const Launch& launch = call.launch;
   Packs own = output_for(launch, launch.rank);
   bool in_place = own.at(0) == input_for(launch, launch.rank).at(0);
@@ -319,7 +319,7 @@ SW_FN void bulk(Call& call) { Bulk<Even>(call, {call.launch}).take_turn(); }
 
 }  // namespace
 
-SW_KERNEL(move_one_shot, kPacketThreads, Launch, launch) { run_with_packets<one_shot>(launch); }
+SW_KERNEL(move_one_shot, kPacketThreads, Launch, launch) { run_with_packets<TileTurn<one_shot>>(launch); }
 
 SW_KERNEL(move_bulk, kBulkThreads, Launch, launch) {
   Call call(launch, Call::kInTurns);

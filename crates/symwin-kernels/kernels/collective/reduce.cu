@@ -65,7 +65,7 @@ struct Gathered {
 
 // Gathers what this rank is to reduce, a tile at a time, and calls `use(mailbox, tile, gathered)`.
 template <class Use>
-SW_FN void gather_packets(Call& call, Pack first, Use use) {
+SW_FN void gather_packets(Call& call, const Preload& first, Use use) {
   const Launch& launch = call.launch;
   Gathered& gathered = arch::block_shared<Gathered>();
   exchange_packets(
@@ -255,7 +255,7 @@ SW_FN void reduce_through_scratch(Block block, Call& call, Peers& peers, bool me
 }
 
 // Every rank gets the inputs for what it wants, and reduces for itself: one trip.
-SW_FN void one_shot(Call& call, Pack first) {
+SW_FN void one_shot(Call& call, const Preload& first) {
   const Launch& launch = call.launch;
   gather_packets(call, first, [&](Mailbox&, const Tile& tile, Gathered& gathered) {
     Packs output = output_for(launch, launch.rank);
@@ -266,9 +266,57 @@ SW_FN void one_shot(Call& call, Pack first) {
   });
 }
 
+// The same for an all-reduce among a few ranks, which is the shortest call and the most frequent. The
+// first warp sees to the headers. Each of the next `launch.tile` threads takes a column from its input to
+// its output by itself, so that little but the trip stands between the two.
+template <u32 Ranks>
+class ColumnTurn {
+  const Launch& launch_;
+  u32 column_;
+  bool has_column_;
+  ColumnMailbox<Ranks> mailbox_;
+
+ public:
+  Preload first;
+
+  SW_FN ColumnTurn(const Launch& launch, u32 block)
+      : launch_(launch), column_(block * launch.tile + Block().index() - arch::kLanes),
+        has_column_(Block().index() - arch::kLanes < launch.tile && column_ < input().count()),
+        mailbox_(launch, column_), first(input(), column_, has_column_) {}
+
+  SW_FN void take(Call& call) const {
+    Block block;
+    typename Reduce::Group group{};
+    if (has_column_) {
+      Pack own = first.or_else(true, [&] { return input().load(column_); });
+      if (call.ok()) mailbox_.share(call, 0, own, group.of);
+    } else if (block.index() < arch::kLanes) {
+      call.send_headers(Warp(), [&](u32) { return Notes<kScaled>{{own_scale(launch_)}}; });
+      call.check_headers<kScaled>(Warp(), [&](u32 peer, Notes<kScaled> notes) {
+        if (kScaled) scales()[peer] = notes.at[0];
+      });
+    }
+    if (!call.commit(block) || !has_column_) return;
+    u32 step = arch::block_count() * launch_.tile;
+    SW_NO_UNROLL for (u32 column = column_; call.ok();) {
+      output().store(column, Reduce::reduce(group, [&](u32) { return group; }, scales()));
+      if ((column += step) >= input().count()) break;
+      mailbox_.share(call, column - column_, input().load(column), group.of);
+    }
+  }
+
+ private:
+  using Reduce = Reducer<SW_TYPE, Op::SW_OP, Ranks>;
+  struct Scales { u64 of[Ranks]; };
+
+  static SW_FN u64* scales() { return arch::block_shared<Scales>().of; }
+  SW_FN Packs input() const { return input_in(launch_, {0, launch_.input.bytes}); }
+  SW_FN Packs output() const { return output_in(launch_, {0, launch_.input.bytes}); }
+};
+
 // An all-reduce in which each rank reduces one span and sends the result round: two trips, and 2/N
 // of the traffic. Rows 0 to N - 1 of the mailbox take inputs, and the next N take results.
-SW_FN void two_shot(Call& call, Pack first) {
+SW_FN void two_shot(Call& call, const Preload& first) {
   const Launch& launch = call.launch;
   u32 me = launch.rank;
   gather_packets(call, first, [&](Mailbox& mailbox, const Tile& tile, Gathered& gathered) {
@@ -303,8 +351,13 @@ SW_FN void bulk(Call& call) {
 
 }  // namespace
 
-SW_KERNEL(reduce_one_shot, kPacketThreads, Launch, launch) { run_with_packets<one_shot>(launch); }
-SW_KERNEL(reduce_two_shot, kPacketThreads, Launch, launch) { run_with_packets<two_shot>(launch); }
+SW_KERNEL(all_reduce_one_shot, kColumnThreads + 2 * arch::kLanes, Launch, launch) {
+  constexpr u32 kRanks = N <= kColumnRanks ? N : 1;
+  if (kRanks == N) run_with_packets<ColumnTurn<kRanks>>(launch);
+}
+
+SW_KERNEL(reduce_one_shot, kPacketThreads, Launch, launch) { run_with_packets<TileTurn<one_shot>>(launch); }
+SW_KERNEL(reduce_two_shot, kPacketThreads, Launch, launch) { run_with_packets<TileTurn<two_shot>>(launch); }
 
 SW_KERNEL(reduce_bulk, kBulkThreads, Launch, launch) {
   Call call(launch, Call::kInTurns);

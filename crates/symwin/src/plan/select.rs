@@ -9,6 +9,7 @@ use std::fmt;
 use symwin_hal::host::COLD_BYTES;
 use symwin_hal::{Number, Operator};
 use symwin_kernels::KernelName;
+use symwin_kernels::abi::COLUMN_RANKS;
 
 use super::kind::{Kind, no_data};
 use super::signature::Signature;
@@ -176,6 +177,15 @@ impl Topology {
         is_rooted && self.ranks > 2 && self.link.is_peer_access()
     }
 
+    /// Whether a thread of a one-shot takes a whole column. It then polls every peer's slot in each round,
+    /// which pays where those are in its own GPU.
+    #[inline]
+    pub(super) fn reduces_by_column(self, kind: Kind) -> bool {
+        let polls_locally = self.link == Interconnect::OneGpu || self.link.is_peer_access();
+        let has_room = self.ranks <= COLUMN_RANKS && self.threads > self.lanes;
+        kind.reduces() && kind.is_common() && polls_locally && has_room
+    }
+
     #[inline]
     fn kernel(self, kind: Kind, algorithm: Algorithm) -> Option<KernelName> {
         use Algorithm::*;
@@ -185,6 +195,7 @@ impl Topology {
         Some(match algorithm {
             // NCCL's call follows a kernel that compares the signatures.
             Barrier | Nccl => KernelName::Barrier,
+            OneShot if self.reduces_by_column(kind) => KernelName::AllReduceOneShot,
             OneShot if kind.reduces() => KernelName::ReduceOneShot,
             OneShot => KernelName::MoveOneShot,
             TwoShot => KernelName::ReduceTwoShot,
@@ -287,9 +298,10 @@ mod tests {
 
     #[test]
     fn an_all_reduce_changes_its_algorithm_as_it_grows() {
-        let gpus = Topology::new(4, Interconnect::GpuFabric);
+        let gpus =
+            Topology { threads: 1024, lanes: 32, ..Topology::new(4, Interconnect::GpuFabric) };
         assert_eq!(all_reduce(gpus, 0, WINDOWS), "barrier, with the kernel barrier");
-        assert_eq!(all_reduce(gpus, KIB, WINDOWS), "one-shot, with the kernel reduce_one_shot");
+        assert_eq!(all_reduce(gpus, KIB, WINDOWS), "one-shot, with the kernel all_reduce_one_shot");
         assert_eq!(
             all_reduce(gpus, 256 * KIB, WINDOWS),
             "two-shot, with the kernel reduce_two_shot"

@@ -2,7 +2,7 @@
 //! differ in, so all ranks of a call cut it alike.
 
 use symwin_kernels::abi::{
-    BULK_THREADS, PACK_BYTES, PACKET_SLOT_DIVISOR, PACKET_THREADS, STAGING_BYTES,
+    BULK_THREADS, COLUMN_THREADS, PACK_BYTES, PACKET_SLOT_DIVISOR, PACKET_THREADS, STAGING_BYTES,
 };
 
 use super::kind::{Kind, no_data};
@@ -83,6 +83,7 @@ impl Topology {
         use Algorithm::*;
         match algorithm {
             Barrier | Nccl => Tiling { blocks: 1, threads: self.lanes, slice: 0, tile: 0 },
+            OneShot if self.reduces_by_column(call.kind) => self.by_column(call),
             OneShot | TwoShot => self.with_packets(algorithm, call),
             Direct | CrossMemory | Staged => self.bulk(call),
         }
@@ -107,6 +108,17 @@ impl Topology {
         let blocks = columns.div_ceil(tile).min(most);
         let threads = (self.ranks * tile).next_multiple_of(self.lanes).min(self.threads);
         Tiling { blocks, threads, slice: columns.next_multiple_of(8), tile }
+    }
+
+    /// A thread for each column, between a warp for the headers and one that keeps the books.
+    fn by_column(self, call: Signature) -> Tiling {
+        let columns = self.span_packs(call, Algorithm::OneShot);
+        let widest = COLUMN_THREADS.min(self.threads - self.lanes);
+        let most = self.most_blocks(|half| columns <= half * widest);
+        let tile =
+            columns.div_ceil(most).next_multiple_of(self.lanes).max(2 * self.lanes).min(widest);
+        let (blocks, threads) = (columns.div_ceil(tile).min(most), tile + 2 * self.lanes);
+        Tiling { blocks, threads: threads.min(self.threads), slice: columns, tile }
     }
 
     fn bulk(self, call: Signature) -> Tiling {
@@ -219,7 +231,7 @@ mod tests {
             let slice_bytes = plan.slice * PACK_BYTES;
             let (_, rows, rounds) = topology.staged_rows(kind);
             prop_assert!((1..=topology.blocks).contains(&plan.blocks) && plan.threads <= topology.threads);
-            prop_assert!(ranks * plan.tile <= PACKET_THREADS || kind.broadcasts());
+            prop_assert!(ranks * plan.tile <= PACKET_THREADS || kind.broadcasts() || topology.reduces_by_column(kind));
             prop_assert!(match (link, algorithm) {
                 (Interconnect::SharedMemory, Algorithm::OneShot) => ranks * count <= HOST_STEP_BYTES,
                 (Interconnect::SharedMemory, Algorithm::Staged) => rows * slice_bytes <= HOST_STEP_BYTES,
