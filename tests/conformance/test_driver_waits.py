@@ -1,5 +1,6 @@
 """A load, a free or a full hardware queue beside a kernel that waits for a peer."""
 
+import logging
 import threading
 import time
 
@@ -8,8 +9,10 @@ import pytest
 
 import symwin
 from harness import cuda
-from harness.rank import warm_up
+from harness.rank import meet_on_host, warm_up
 from harness.reference import assert_same_bits, sample
+from harness.workers import Workers
+from harness.world import World
 
 pytestmark = [pytest.mark.only("mock", "cuda"), pytest.mark.one_host]
 # More than fits between two ranks.
@@ -91,6 +94,22 @@ def test_first_calls_run_beside_a_receive_that_waits_for_them(fresh):
         other.close()
 
 
+def test_a_first_call_waits_for_a_late_peer_where_no_second_context_fits(mock, request, tmp_path):
+    workers = Workers(mock | {"MOCK_ONE_CONTEXT": "1"})
+    request.addfinalizer(workers.stop)
+
+    @World(workers, "cuda:0", "processes", real_gpu=False).ranks(2)
+    def _(r):
+        x, y = warm_up(r, r.comm), r.array(np.ones(9, np.float16))
+        if r.rank == 0:
+            logging.getLogger("symwin").addHandler(logging.FileHandler(tmp_path / "log"))
+        meet_on_host(tmp_path, r)
+        while r.rank and "no second context" not in (tmp_path / "log").read_text():
+            time.sleep(0.05)
+        r.comm.all_reduce(x)
+        assert (r.comm.all_reduce(y).read() == 2).all()
+
+
 @pytest.mark.only("processes")
 def test_a_thread_that_polls_ends_a_free_that_waits_for_a_failed_call(world):
     @world.ranks(2)
@@ -118,6 +137,7 @@ def test_a_thread_that_polls_ends_a_free_that_waits_for_a_failed_call(world):
 
 
 @pytest.mark.only("threads")
+@pytest.mark.also_on("hipmock")
 def test_siblings_on_the_default_stream_may_free_memory_between_calls(world):
     @world.ranks(2)
     def _(r):
@@ -137,7 +157,7 @@ def test_a_sibling_that_the_driver_locks_out_gets_the_cause_and_the_cure(world):
     def program():
         from harness.rank import Rank
 
-        first, second = (Rank(it) for it in symwin.Comm.local(2, device=cuda.device(), timeout=60))
+        first, _second = (Rank(it) for it in symwin.Comm.local(2, device=cuda.device(), timeout=60))
         garbage = cuda.make("cuMemAlloc_v2", 8 << 20)
         first.barrier()
 

@@ -2,7 +2,8 @@
 
 use super::device::Gpu;
 use super::sys::Contexts;
-use crate::Result;
+use super::vendor::Vendor;
+use crate::{Error, Result};
 
 /// It has kernels, hardware queues and a lock of its own, and reaches the primary context's memory.
 /// The two take turns on the GPU, and it takes about half a second and half a gigabyte to make.
@@ -15,6 +16,9 @@ impl SecondaryContext {
     /// Makes one on the GPU of `primary`.
     pub fn new(primary: &Gpu) -> Result<Self> {
         let (driver, device, mut context) = (primary.driver, primary.device, 0);
+        if driver.vendor != Vendor::Cuda {
+            return Err(Error::Unsupported("HIP has one context for a GPU".into()));
+        }
         let api = Contexts::load(&driver.library)?;
         // SAFETY: the output is a local, and the new context is the one that is popped.
         unsafe {
