@@ -5,7 +5,7 @@
 symwin and NCCL run the same steps in turn, from the same seed, and their losses must agree. Where
 ranks share a GPU, that needs NCCL 2.30 or newer, and NCCL sits out the works with several groups,
 in which its kernels lock each other out. A time is the slowest rank's median. "alone" is the same
-arithmetic with no communication.
+arithmetic with no communication. Both libraries get the same number of SMs.
 """
 
 import argparse
@@ -297,7 +297,8 @@ def main() -> None:
     arguments = parser.parse_args()
     # NCCL refuses to share a GPU unless told to, and its ranks' blocks must all fit at once.
     size = int(os.environ["SYMWIN_SIZE"])
-    os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS=str(min(32, 128 // size)))
+    sms = str(min(32, 128 // size))
+    os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS=sms, SYMWIN_MAX_SMS=sms)
     os.environ.update(NCCL_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     dist.init_process_group("gloo", timeout=6 * TIMEOUT)
     if ON_GPU:

@@ -351,6 +351,7 @@ SW_FN void bulk(Call& call) {
 
 }  // namespace
 
+// The second warp beyond the columns is the spare one that stamps.
 SW_KERNEL(all_reduce_one_shot, kColumnThreads + 2 * arch::kLanes, Launch, launch) {
   constexpr u32 kRanks = N <= kColumnRanks ? N : 1;
   if (kRanks == N) run_with_packets<ColumnTurn<kRanks>>(launch);

@@ -110,14 +110,14 @@ impl Topology {
         Tiling { blocks, threads, slice: columns.next_multiple_of(8), tile }
     }
 
-    /// A thread for each column, between a warp for the headers and one that keeps the books.
+    /// A thread for each column, after a warp for the headers.
     fn by_column(self, call: Signature) -> Tiling {
         let columns = self.span_packs(call, Algorithm::OneShot);
         let widest = COLUMN_THREADS.min(self.threads - self.lanes);
         let most = self.most_blocks(|half| columns <= half * widest);
         let tile =
             columns.div_ceil(most).next_multiple_of(self.lanes).max(2 * self.lanes).min(widest);
-        let (blocks, threads) = (columns.div_ceil(tile).min(most), tile + 2 * self.lanes);
+        let (blocks, threads) = (columns.div_ceil(tile).min(most), tile + self.lanes);
         Tiling { blocks, threads: threads.min(self.threads), slice: columns, tile }
     }
 
@@ -229,6 +229,9 @@ mod tests {
             let algorithm = topology.select(call, Default::default).algorithm;
             let plan = topology.tile(call, algorithm);
             let slice_bytes = plan.slice * PACK_BYTES;
+            if algorithm == Algorithm::OneShot && topology.reduces_by_column(kind) {
+                prop_assert!(plan.threads <= COLUMN_THREADS + topology.lanes);
+            }
             let (_, rows, rounds) = topology.staged_rows(kind);
             prop_assert!((1..=topology.blocks).contains(&plan.blocks) && plan.threads <= topology.threads);
             prop_assert!(ranks * plan.tile <= PACKET_THREADS || kind.broadcasts() || topology.reduces_by_column(kind));
