@@ -17,8 +17,9 @@ def published_shares() -> dict[str, dict[str, float]]:
         raise SystemExit("docs/performance.md has no table of whole programs")
     shares: dict[str, dict[str, float]] = {}
     for row in table[1].splitlines():
-        work, ranks, *_, share = row.strip("| ").split(" | ")
-        shares.setdefault(ranks, {})[work] = float(share)
+        work, ranks, *_, share = (cell.strip() for cell in row.split("|")[1:-1])
+        if share:
+            shares.setdefault(ranks, {})[work] = float(share)
     return shares
 
 
