@@ -51,7 +51,7 @@ def test_a_rank_that_runs_no_kernel_is_served(world, tmp_path):
         meet_on_host(tmp_path, r)
 
 
-@pytest.mark.parametrize("wait", ["signal", "barrier"])
+@pytest.mark.parametrize("wait", ["signal", "barrier", "collective"])
 def test_a_waiting_rank_is_served_while_the_driver_holds_up_launches(world, wait):
     """Freeing does that, as does the first launch of any kernel of torch."""
 
@@ -60,12 +60,16 @@ def test_a_waiting_rank_is_served_while_the_driver_holds_up_launches(world, wait
         window, ready = r.comm.window(50_000, "int32"), r.comm.signals(1)[0]
         x, spare = r.array(np.arange(50_000, dtype=np.int32)), cuda.make("cuMemAlloc_v2", 1)
         out = r.array(np.zeros(50_000, np.int32))
+        y = r.comm.all_reduce(r.array(np.zeros(4, np.int32)))
+        r.sync()
         if r.rank == 0:
             time.sleep(0.2)
             window.put(1, x)
             assert (window.get(1, out).read() == x.read()).all()
         if wait == "barrier":
             r.barrier()
+        elif wait == "collective":
+            r.comm.all_reduce(y)
         elif r.rank == 0:
             ready.add(1, stream=r.stream)
         else:

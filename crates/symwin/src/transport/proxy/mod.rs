@@ -1,9 +1,10 @@
 //! The thread between a GPU's rings and the network. `symwin/proxy.cuh` has the protocol.
 //!
-//! It touches only host memory, and waits for nothing. A second thread, which the driver may hold
-//! up, launches a kernel for deliveries that no waiting kernel has served.
+//! It touches only host memory, and waits for nothing. Other threads launch a kernel for the
+//! deliveries that no waiting kernel has served.
 
 mod command;
+mod deliveries;
 mod inbox;
 mod outbox;
 mod rings;
@@ -12,17 +13,16 @@ mod sender;
 use std::any::Any;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use symwin_hal::fork::Origin;
-use symwin_kernels::KernelName;
 use symwin_kernels::proxy::PROXY_STATE_BYTES;
 
 use self::command::{ANSWER, Command};
+use self::deliveries::DeliveryLauncher;
 use self::inbox::Inbox;
 use self::outbox::Outbox;
 use self::rings::ProxyRings;
@@ -64,26 +64,25 @@ impl Proxy {
             keeper: rings.clone(),
         };
         let _state = parts.insert(ProxyRings::STATE.into(), state, rma.membership.size);
-        let (deliver, (launches, calls)) =
-            (SideKernel::new(gpu_rank, KernelName::Deliver)?, mpsc::sync_channel(0));
+        let (deliveries, launchers) = DeliveryLauncher::start(gpu_rank, &group)?;
         let (origin, lifetime, handles) =
             (group.origin, Arc::downgrade(&gpu_rank.status) as _, gpu_rank.handles().clone());
-        let launcher = spawn("deliver", move || {
-            if let Err(error) = calls.iter().try_for_each(|()| deliver.run()) {
-                group.fail(error);
-            }
-        })?;
         let wakeup = Arc::<Wakeup>::default();
         let its_wakeup = wakeup.clone();
         let proxy = spawn("proxy", move || {
             its_wakeup.thread.get_or_init(thread::current);
             let (outbox, inbox) = (Outbox::new(rings.clone()), Inbox::new(rings.clone(), parts));
             let (sender, arrival, stall) = (Sender::new(rma), None, None);
-            let mut worker = ProxyLoop { rings, outbox, inbox, sender, arrival, launches, stall };
+            let mut worker = ProxyLoop { rings, outbox, inbox, sender, arrival, deliveries, stall };
             // An error has failed the communicator, which ends every wait.
             let _ = worker.run(&its_wakeup, &lifetime, &handles);
         })?;
-        Ok(Self { wakeup, threads: vec![proxy, launcher], origin, _state })
+        Ok(Self {
+            wakeup,
+            threads: Vec::from_iter([proxy].into_iter().chain(launchers)),
+            origin,
+            _state,
+        })
     }
 
     /// Ends a nap, since a command is about to come.
@@ -145,7 +144,7 @@ struct ProxyLoop {
     sender: Sender,
     /// The next message from any peer.
     arrival: Option<InFlight<Vec<u8>>>,
-    launches: SyncSender<()>,
+    deliveries: DeliveryLauncher,
     stall: Option<Backlog>,
 }
 
@@ -244,7 +243,7 @@ impl ProxyLoop {
         let stall =
             self.stall.get_or_insert(Backlog { served, since: now, next_call: LAUNCH_AFTER });
         let stood = now - stall.since;
-        if stood >= stall.next_call && self.launches.try_send(()).is_ok() {
+        if stood >= stall.next_call && self.deliveries.call(stood) {
             stall.next_call = stood + (stood / 4).max(LAUNCH_AFTER);
         }
         if stood >= INSIST_AFTER {

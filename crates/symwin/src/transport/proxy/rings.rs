@@ -9,7 +9,7 @@ use symwin_kernels::proxy::{self, PROXY_STATE_BYTES};
 use symwin_kernels::{KernelName, Program};
 
 use crate::base::Result;
-use crate::gpu::{Deferred, GpuRank, ProxyWaits, Traffic};
+use crate::gpu::{Deferred, GpuRank, ProxyWaits, Standby, Traffic};
 use crate::memory::{HandleSource, Symmetric};
 
 /// The threads of a block that serves: enough to keep the bus busy, and few enough to find room.
@@ -59,6 +59,7 @@ impl ProxyRings {
 /// Launches one of the kernels that take the proxy's state, on a stream of its own.
 pub(crate) struct SideKernel {
     gpu: &'static Gpu,
+    name: KernelName,
     kernel: Kernel,
     threads: u32,
     state: Handle,
@@ -72,6 +73,7 @@ impl SideKernel {
         let current = &gpu_rank.gpu.enter_beside_captures()?;
         Ok(Self {
             gpu: gpu_rank.gpu,
+            name,
             kernel: gpu_rank.kernel(current, (Program::Proxy, name), None)?,
             threads: serving_threads(gpu_rank) as u32,
             state: state_handle(gpu_rank),
@@ -114,6 +116,14 @@ impl SideKernel {
     pub fn run(&self) -> Result<()> {
         let current = &self.gpu.enter_beside_captures()?;
         self.launch(current).and_then(|()| current.drain(self.stream.get()))
+    }
+
+    /// The same in the standby context.
+    pub fn run_in(&self, standby: &Standby) -> Result<()> {
+        let (kernel, shape) =
+            (standby.module(Program::Proxy)?.kernel(self.name), (1, self.threads));
+        // SAFETY: as for a launch in the primary context.
+        standby.run(|current, stream| unsafe { current.launch(kernel, shape, &self.state, stream) })
     }
 }
 
