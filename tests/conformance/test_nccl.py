@@ -326,3 +326,22 @@ def test_on_a_switch_nccl_takes_the_large_sums_of_ranks_with_a_gpu_each(world):
     has_switch = world.vendor == "cuda"
     assert world.run(3, sums, device="cuda", reproducible=False) == [[0, has_switch]] * 3
     assert world.run(3, sums, reproducible=False) == [[0, 0]] * 3
+
+
+@across_hosts
+def test_first_calls_run_beside_a_receive_from_another_host_that_waits_for_them(world):
+    # New processes have loaded no kernel.
+    world.workers.stop()
+
+    @world.ranks(3, timeout=120.0)
+    def _(r):
+        x = r.array(numbers(8, r.rank))
+        r.comm.send(x, 0) if r.rank == 2 else r.rank or r.comm.recv(x, 2)
+        r.sync()
+        arrays = [r.array(np.full(count, r.rank, np.int32)) for count in (9, 17 << 18)]
+        started = r.rank or r.comm.irecv(x.write(0), 2)
+        for array in arrays:
+            r.comm.all_reduce(array, op="max")
+        assert all((array.read() == 2).all() for array in arrays)
+        r.comm.send(x, 0) if r.rank == 2 else r.rank or started.wait(stream=r.stream)
+        assert_same_bits(x.read(), numbers(8, r.rank or 2))

@@ -7,7 +7,7 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -43,6 +43,8 @@ pub(crate) struct Timeline {
     last_calls: [Event; 2],
     are_messages_apart: bool,
     pub has_captured: AtomicBool,
+    /// The calls that another thread has still to launch.
+    pub unlaunched: AtomicUsize,
     /// Among siblings, the number of the last collective that it has come to.
     pub entered: AtomicU64,
 }
@@ -50,8 +52,15 @@ pub(crate) struct Timeline {
 impl Timeline {
     pub fn new(current: &Current, comm: CommId, are_messages_apart: bool) -> Result<Arc<Self>> {
         let last_calls = [Event::new(current)?, Event::new(current)?];
-        let (has_captured, entered) = Default::default();
-        Ok(Arc::new(Self { comm, last_calls, are_messages_apart, has_captured, entered }))
+        let (has_captured, entered, unlaunched) = Default::default();
+        Ok(Arc::new(Self {
+            comm,
+            last_calls,
+            are_messages_apart,
+            has_captured,
+            entered,
+            unlaunched,
+        }))
     }
 
     /// What `traffic` counts as here.
@@ -67,7 +76,8 @@ impl Timeline {
 
     pub fn is_idle(&self, current: &Current) -> Result<bool> {
         let [calls, messages] = &self.last_calls;
-        Ok(calls.is_reached(current)?
+        Ok(self.unlaunched.load(Acquire) == 0
+            && calls.is_reached(current)?
             && (!self.are_messages_apart || messages.is_reached(current)?))
     }
 }

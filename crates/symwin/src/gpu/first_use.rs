@@ -61,10 +61,9 @@ impl GpuRank {
     fn would_wait_for_a_peer(&self, current: &Current, program: Program) -> Result<bool> {
         let GpuContext { modules, watcher, .. } = self.context;
         modules.compile(program)?;
-        // Siblings and several hosts have ways of their own, in `load`.
-        let is_alone = !self.queue.has_siblings() && self.group().membership.is_none();
+        // Siblings have a way of their own, in `load`.
         if modules.is_loaded(program)
-            || !is_alone
+            || self.queue.has_siblings()
             || current.capture_id(self.queue.stream())?.is_some()
         {
             return Ok(false);

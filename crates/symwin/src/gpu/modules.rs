@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use symwin_hal::gpu::jit::{self, Compiler};
-use symwin_hal::gpu::{Gpu, Kernel};
+use symwin_hal::gpu::{Current, Gpu, Kernel};
 use symwin_kernels::{KernelName, Program};
 
 use super::standby::Standby;
-use crate::base::Result;
+use crate::base::{Result, Stream};
 
 /// A loaded program. It stays for the life of the process, since a graph may still launch it.
 #[derive(Clone, Copy)]
@@ -32,6 +32,21 @@ impl Module {
 pub(crate) struct PlacedKernel {
     pub(super) kernel: Kernel,
     pub(super) standby: Option<Arc<Standby>>,
+}
+
+impl PlacedKernel {
+    /// Has `launch` queue the kernel as if on `stream`.
+    pub fn queue(
+        &self,
+        (current, stream): (&Current, Stream),
+        launch: impl FnOnce(&Current, Kernel, Stream) -> Result<()>,
+    ) -> Result<()> {
+        let launch = |current: &Current, stream| launch(current, self.kernel, stream);
+        match &self.standby {
+            None => launch(current, stream),
+            Some(standby) => standby.queue((current, stream), launch),
+        }
+    }
 }
 
 impl From<Kernel> for PlacedKernel {

@@ -65,9 +65,9 @@ impl GpuRank {
         let current = &gpu.enter_beside_captures()?;
         let queue = Queue::new(gpu, current, group, gpus, config).and_then(|queue| {
             context.modules.load(Program::Barrier)?;
-            // One rank may send while a sibling, or its own collective, is already spinning, and
-            // there may never be an idle moment to load that kernel in.
-            if queue.has_siblings() || config.unordered_messages {
+            // One rank may send while a sibling, its own collective or NCCL is already spinning,
+            // and there may never be an idle moment to load that kernel in.
+            if queue.has_siblings() || config.unordered_messages || group.membership.is_some() {
                 context.modules.load(Program::Transfer)?;
             }
             let stamps = group.record.is_on().then(|| Stamps::new(context, group)).transpose()?;

@@ -48,6 +48,8 @@ pub(crate) struct KernelStatus {
     reporting: Once,
     /// That of symwin's kernels, and that of the program's.
     waits: Mutex<[KernelWait; 2]>,
+    /// How long the rank's oldest message through NCCL has been on the GPU.
+    pub network_wait: Arc<Mutex<Duration>>,
     pub(super) looks_while_held: AtomicU32,
     pub(super) driver_probe: DriverProbe,
 }
@@ -81,6 +83,7 @@ impl KernelStatus {
             timeline,
             reporting: Once::new(),
             waits: Mutex::default(),
+            network_wait: Arc::default(),
             looks_while_held: AtomicU32::new(0),
             driver_probe: DriverProbe::new(gpu),
         };

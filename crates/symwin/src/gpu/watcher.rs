@@ -44,7 +44,8 @@ impl Watcher {
 
     /// The longest that a kernel has now been waiting, of any communicator.
     pub fn longest_wait(&self) -> Duration {
-        self.0.lock().ranks.iter().map(|rank| rank.waited()).max().unwrap_or_default()
+        let waited = |rank: &Arc<KernelStatus>| rank.waited().max(*rank.network_wait.lock());
+        self.0.lock().ranks.iter().map(waited).max().unwrap_or_default()
     }
 
     pub fn forget(&self, status: &Arc<KernelStatus>) {

@@ -336,12 +336,14 @@ impl NcclCall<'_> {
     ) -> Result<()> {
         let (state, current) = (self.transport.state.clone(), self.current);
         let program = self.fold_program(group);
-        let kernel = self.gpu_rank.kernel(current, (program, part), None)?;
+        let kernel = self.gpu_rank.kernel_to_launch(current, (program, part), None)?;
         let (packs, (most, threads)) = (bytes.div_ceil(PACK_BYTES), state.shape);
         let fold = Fold { rows, to, records: state.record(first, true), packs: packs as u32 };
         let shape = (packs.div_ceil(threads).min(most) as u32, threads as u32);
         // SAFETY: that is the kernel's parameter, and blocks are freed after queued work has run.
-        self.enqueue(|_, stream| unsafe { current.launch(kernel, shape, &fold, stream) })
+        let launch =
+            |current: &Current, kernel, on| unsafe { current.launch(kernel, shape, &fold, on) };
+        self.enqueue(|_, stream| kernel.queue((current, stream), launch))
     }
 
     pub(super) fn copy(&mut self, (from, bytes): Piece, to: u64) -> Result<()> {

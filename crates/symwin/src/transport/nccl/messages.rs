@@ -157,6 +157,7 @@ impl Lane {
             if let Err(error) = self.launch_started(&started) {
                 let _ = self.state.group.check().map(|()| self.state.note_error::<()>(Err(error)));
             }
+            self.timeline.unlaunched.fetch_sub(1, Release);
             self.launched.store(started.ticket, Release);
         }
     }
@@ -286,6 +287,7 @@ impl NcclTransport {
             None => ServiceThread::start("progress", move |messages| lane.serve(messages))?,
         };
         let started = Arc::new(StartedMessage { ticket, lane: index, message, fork, done });
+        lanes[index].timeline.unlaunched.fetch_add(1, Relaxed);
         threads[index].insert(thread).send(started.clone());
         handed[index] = ticket;
         open.push(started);

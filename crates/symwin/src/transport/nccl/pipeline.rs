@@ -115,12 +115,12 @@ impl NcclCall<'_> {
     }
 
     fn load_for(&mut self, task: &Task) -> Result<()> {
-        let program = match task {
-            Task::Fold { subtree, .. } => self.fold_program(*subtree),
-            Task::WithinHost(..) => Program::Move,
+        let kernel = match *task {
+            Task::Fold { kernel, subtree, .. } => (self.fold_program(subtree), kernel),
+            Task::WithinHost(..) => (Program::Move, KernelName::MoveBulk),
             _ => return Ok(()),
         };
-        self.gpu_rank.module(self.current, program, None).map(drop)
+        self.gpu_rank.kernel_to_launch(self.current, kernel, None).map(drop)
     }
 
     fn start_on_network(&mut self, slot: usize, mut operations: Vec<Operation>) -> Result<()> {

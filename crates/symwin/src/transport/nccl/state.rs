@@ -50,6 +50,8 @@ pub(super) struct NcclState {
     pub shunned: Mutex<Vec<usize>>,
     /// Whether a graph may have one of NCCL's kernels.
     pub was_captured: AtomicBool,
+    /// Where the watchdog says how long a message has waited, for whoever would load a kernel.
+    pub message_wait: Arc<Mutex<Duration>>,
     module: Module,
     base: Launch,
     stamps: Option<Arc<Stamps>>,
@@ -88,6 +90,7 @@ impl NcclState {
             awaited,
             shunned,
             was_captured,
+            message_wait: gpu_rank.status.network_wait.clone(),
             module,
             base: gpu_rank.base,
             stamps: gpu_rank.stamps.clone(),

@@ -159,6 +159,9 @@ impl Watchdog<'_> {
                 None => state.group.give_up(error.clone()),
             };
         }
+        let messages = self.steps[CALLS + 1..].iter().flatten();
+        *state.message_wait.lock() =
+            messages.map(|it| it.begun.elapsed()).max().unwrap_or_default();
         state.group.check().is_ok()
     }
 
@@ -235,6 +238,7 @@ impl Watchdog<'_> {
     fn abort(&self) {
         let (state, progress) = (&self.state, self.state.progress());
         progress.failed.store(1, SeqCst);
+        *state.message_wait.lock() = Duration::ZERO;
         if state.group.check().is_err() {
             std::thread::sleep(NOTICE);
         }
