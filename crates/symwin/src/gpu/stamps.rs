@@ -77,6 +77,10 @@ impl Stamps {
         Ok(stamps)
     }
 
+    pub fn device_bytes(&self) -> usize {
+        self.rings.stride
+    }
+
     /// The address of the ring for launches with this label.
     #[inline]
     pub fn ring(&self, label: Label) -> u64 {

@@ -243,8 +243,9 @@ impl Backend for GpuBackend {
     }
 
     fn usage(&self) -> Usage {
-        let (scratch, persistent) =
-            (self.rank.base.scratch.stride as usize, self.rank.status.channels.stride);
+        let scratch = self.rank.base.scratch.stride as usize;
+        let stamps = self.rank.stamps.as_ref().map_or(0, |stamps| stamps.device_bytes());
+        let persistent = self.rank.status.channels.stride + stamps;
         let kept = if self.rank.topology.link == Interconnect::HostMemory { scratch } else { 0 };
         Usage { scratch: scratch - kept, persistent: persistent + kept, ..Usage::default() }
     }
