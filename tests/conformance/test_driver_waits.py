@@ -153,6 +153,22 @@ def test_siblings_on_the_default_stream_may_free_memory_between_calls(world):
 
 
 @pytest.mark.only("threads")
+def test_a_first_call_of_siblings_lets_another_group_finish_before_it_loads(fresh, tmp_path):
+    @fresh.ranks(4)
+    def _(r):
+        pair, x = r.comm.split(r.rank // 2), r.array(np.ones(4, np.float32))
+        if r.rank == 0:
+            pair.barrier(stream=r.stream)
+        meet_on_host(tmp_path, r)
+        if r.rank == 1:
+            time.sleep(1)
+            pair.barrier(stream=r.stream)
+        if r.rank >= 2:
+            assert (pair.all_reduce(x).read() == 2).all()
+        pair.close()
+
+
+@pytest.mark.only("threads")
 def test_a_sibling_that_the_driver_locks_out_gets_the_cause_and_the_cure(world):
     def program():
         from harness.rank import Rank

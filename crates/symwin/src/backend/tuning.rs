@@ -46,6 +46,8 @@ impl SavedTunings {
         };
         let path = file(&folder, device, ranks)?;
         let read = std::fs::read(&path).and_then(|text| Ok(serde_json::from_slice(&text)?));
+        let read =
+            read.inspect(|_| symwin_hal::log!(DEBUG, "tuned sizes are in {}", path.display()));
         Ok(read.unwrap_or_else(|error| {
             if error.kind() != ErrorKind::NotFound {
                 let path = path.display();

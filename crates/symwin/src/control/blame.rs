@@ -235,7 +235,10 @@ impl LocalGroup {
         let Err(error) = unanimous(format!("call #{number}"), calls) else {
             return self.fail(Error::Aborted(format!("call #{number} lost its way")));
         };
-        let history = history::of_mismatch(self.record.history(ALL_CALLS), number, &signatures);
+        let history =
+            history::of_mismatch(self.record.history(ALL_CALLS), number, &signatures, |ranks| {
+                self.names(&self.comm_ranks(ranks.iter().copied().collect()))
+            });
         let error = self.identify(error);
         self.fail(error.clone().caused_by(error.causes().into(), &history))
     }

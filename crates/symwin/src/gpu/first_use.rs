@@ -1,6 +1,7 @@
 //! How a rank gets a kernel that may not be loaded yet, with no deadlock through the driver.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use symwin_hal::gpu::{Current, Kernel};
 use symwin_kernels::abi::Launch;
@@ -12,6 +13,9 @@ use super::queue::await_gpu;
 use super::rank::GpuRank;
 use super::standby::{PATIENCE, Standby};
 use crate::base::Result;
+
+/// How long a load among siblings waits for the calls of other communicators to end.
+const COURTESY: Duration = Duration::from_secs(5);
 
 impl GpuRank {
     /// A kernel of a program, which is loaded on first use. `call` is the collective that needs it.
@@ -127,9 +131,11 @@ impl GpuRank {
                 current.launch(announce, shape, call, stream)
             })?;
         }
-        let mut quiet = None;
+        let (mut quiet, since) = (None, Instant::now());
         await_gpu(self.group(), || {
-            quiet = self.context.quiet(Some(self.group()))?;
+            // Other communicators may be busy for ever, or waiting for this very call.
+            let only = Some(self.group()).filter(|_| since.elapsed() >= COURTESY);
+            quiet = self.context.quiet(only)?;
             Ok(quiet.is_some() || modules.is_loaded(program))
         })?;
         modules.load(program)

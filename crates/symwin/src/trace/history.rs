@@ -49,7 +49,12 @@ pub(crate) fn side_by_side(columns: &[(String, Vec<Entry>)]) -> String {
 
 /// For ranks that brought these packed `signatures` to collective `number`. Every earlier collective
 /// was compared, so this rank's `calls` tell the others' too.
-pub(crate) fn of_mismatch(mut calls: Vec<Entry>, number: u64, signatures: &[u64]) -> String {
+pub(crate) fn of_mismatch(
+    mut calls: Vec<Entry>,
+    number: u64,
+    signatures: &[u64],
+    names: impl Fn(&[usize]) -> String,
+) -> String {
     calls.retain(|call| call.role == Role::Collective);
     // Replays of a graph take numbers that the host does not see.
     let is_it = |call: &Entry| call.number == number && signatures.contains(&call.signature);
@@ -73,7 +78,7 @@ pub(crate) fn of_mismatch(mut calls: Vec<Entry>, number: u64, signatures: &[u64]
         [a, b] if has_skipped(a.0, b.0) != has_skipped(b.0, a.0) => {
             let (other, skipper) = if has_skipped(a.0, b.0) { (a, b) } else { (b, a) };
             let skipped = Entry { signature: other.0, ..calls[at] };
-            format!(". It seems that {} skipped {skipped}", listed(&skipper.1))
+            format!(". It seems that {} skipped {skipped}", names(&skipper.1))
         }
         _ => String::new(),
     };

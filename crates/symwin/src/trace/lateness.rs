@@ -13,7 +13,8 @@ use std::time::Duration;
 use super::entry::Entry;
 use super::log::Log;
 
-/// With fewer collectives, lateness is mostly that of the start.
+/// With fewer collectives, lateness is mostly that of the start. Once there are twice as many, those
+/// first ones are left out.
 const LEAST_CALLS: usize = 16;
 
 /// What [`Control::stats`](crate::Control::stats) gives.
@@ -60,7 +61,10 @@ pub(super) fn arrivals(logs: &[&Log]) -> BTreeMap<u64, Vec<(i64, usize)>> {
 impl Lateness {
     /// `logs` are those of one communicator of `size` ranks.
     pub(crate) fn of(size: usize, logs: &[&Log]) -> Self {
-        let (arrivals, mut intervals) = (arrivals(logs), BTreeMap::<_, Vec<_>>::new());
+        let (mut arrivals, mut intervals) = (arrivals(logs), BTreeMap::<_, Vec<_>>::new());
+        if arrivals.len() >= 2 * LEAST_CALLS {
+            arrivals.retain(|&number, _| number > LEAST_CALLS as u64);
+        }
         let start = arrivals.values().next().map_or(i64::MAX, |times| times[0].0);
         for times in arrivals.values() {
             let half = times[(times.len() - 1) / 2].0;
@@ -128,6 +132,16 @@ mod tests {
         assert_eq!(Lateness::of(8, &Vec::from_iter(&logs)).stragglers(), [2]);
         let others: Vec<_> = logs.iter().filter(|log| log.rank != 2).collect();
         assert!(Lateness::of(8, &others).stragglers().is_empty());
+    }
+
+    #[test]
+    fn a_late_start_is_forgotten() {
+        let times = |rank: u64| {
+            let start = |step: u64| if step == 1 && rank != 0 { 0 } else { 1_000_000 };
+            Vec::from_iter((1..50).map(|step| start(step) + 1000 * step + 100 * (rank / 3)))
+        };
+        let logs: Vec<_> = (0..4).map(|rank| log(rank, 4, &times(rank as u64))).collect();
+        assert_eq!(Lateness::of(4, &Vec::from_iter(&logs)).stragglers(), [3]);
     }
 
     #[test]
