@@ -111,6 +111,7 @@ def test_unordered_messages_pass_a_collective_that_waits(world, count):
         assert (x.read() == 0).all() and (y.read() == 4).all()
 
 
+@pytest.mark.one_host
 @pytest.mark.only("processes")
 def test_a_collective_and_a_message_that_fail_side_by_side_name_the_peer(world, tmp_path):
     @world.ranks(2, order_messages=False)

@@ -164,7 +164,7 @@ class ColumnMailbox {
       SW_UNROLL for (u32 row = 0; row + 1 < N; ++row) {
         const Pair* at = inbox_ + offset + row * 2 * kGap;
         Pair low = arch::load_relaxed(at), high = arch::load_relaxed(at + kGap);
-        missing = has_tag(low, tag) & has_tag(high, tag) ? missing : row + (row >= me);
+        missing = (has_tag(low, tag) & has_tag(high, tag)) ? missing : row + (row >= me);
         got[row] = bit_cast<Pack>(Pair{joined(low), joined(high)});
       }
       return missing;

@@ -237,7 +237,7 @@ impl LocalGroup {
         };
         let history =
             history::of_mismatch(self.record.history(ALL_CALLS), number, &signatures, |ranks| {
-                self.names(&self.comm_ranks(ranks.iter().copied().collect()))
+                self.names(ranks)
             });
         let error = self.identify(error);
         self.fail(error.clone().caused_by(error.causes().into(), &history))
