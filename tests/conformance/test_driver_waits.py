@@ -81,6 +81,9 @@ def test_first_calls_run_beside_a_receive_that_waits_for_them(fresh):
             other.all_reduce(y)
         other.all_gather(halves[0], out=gathered)
         other.synchronize(stream=r.stream)
+        # The second context is idle now, and its end must not hold up this call.
+        time.sleep(1.5)
+        other.barrier(stream=r.stream), other.synchronize(stream=r.stream)
         if r.rank == 1:
             r.comm.send(x, 0)
         r.sync()

@@ -329,7 +329,7 @@ int cuCtxCreate_v2(u64* context, unsigned, int gpu) {
   return ++state.secondaries, cuCtxGetCurrent(&under_new_context), cuCtxSetCurrent(*context = gpu + 1 + kSecondary);
 }
 int cuCtxPopCurrent_v2(u64* context) { return cuCtxGetCurrent(context), cuCtxSetCurrent(under_new_context); }
-int cuCtxDestroy_v2(u64) { return --state.secondaries, kOk; }
+int cuCtxDestroy_v2(u64) { return exclusive(), idle(), --state.secondaries, kOk; }
 int cuCtxSynchronize() {
   // On a GPU it also spoils the capture.
   for (Stream* stream : (Lock(state.tables), std::vector(state.streams))) {

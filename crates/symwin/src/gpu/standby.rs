@@ -3,9 +3,10 @@
 //! A load or a free waits for every kernel of its context, and holds up all launches meanwhile. With
 //! few hardware queues, a launch can also be stuck behind another stream's. If one of those kernels waits
 //! for a peer that needs the launch, none ends. A second context shares none of that. It is slow and
-//! large, so it is made only once a wait has lasted, and ends with its last user.
+//! large, so it is made only once a wait has lasted, and ends at a quiet moment after its last use.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::thread::sleep;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -18,12 +19,12 @@ use crate::base::{Result, Stream, spawn};
 
 /// How long the primary context must have been held up.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
-/// How long it stays after a call has run in it, for the calls that follow.
-const LINGER: Duration = Duration::from_secs(1);
+/// How often a thread looks whether a kernel there has run, or whether the context can end.
+const LOOK_PERIOD: Duration = Duration::from_millis(100);
 
 /// A GPU's standby context, while it has one.
 #[derive(Default)]
-pub(super) struct StandbySlot(Mutex<Weak<Standby>>);
+pub(super) struct StandbySlot(Mutex<Option<Arc<Standby>>>);
 
 pub(crate) struct Standby {
     primary: &'static Gpu,
@@ -32,10 +33,10 @@ pub(crate) struct Standby {
 }
 
 impl GpuContext {
-    pub fn standby(&self) -> Result<Arc<Standby>> {
+    pub fn standby(&'static self) -> Result<Arc<Standby>> {
         let mut slot = self.standby_slot.0.lock();
-        if let Some(standby) = slot.upgrade() {
-            return Ok(standby);
+        if let Some(standby) = &*slot {
+            return Ok(standby.clone());
         }
         symwin_hal::log!(DEBUG, "{} is held up, so symwin makes a second context on it", self.gpu);
         let _beside_captures = self.gpu.enter_beside_captures()?;
@@ -43,8 +44,21 @@ impl GpuContext {
         // SAFETY: the modules are kept with the context.
         let modules = Modules::new(unsafe { context.gpu() });
         let standby = Arc::new(Standby { primary: self.gpu, modules, context });
-        *slot = Arc::downgrade(&standby);
-        Ok(standby)
+        spawn("standby", || while self.end_standby() == Ok(false) {})?;
+        Ok(slot.insert(standby).clone())
+    }
+
+    /// Tries that once. The end of a context is a free, which may wait for the whole GPU.
+    fn end_standby(&self) -> Result<bool> {
+        sleep(LOOK_PERIOD);
+        let is_unused = |standby: &mut Arc<Standby>| Arc::strong_count(standby) == 1;
+        if !self.standby_slot.0.lock().as_mut().is_some_and(is_unused) {
+            return Ok(false);
+        }
+        let Some(_stopped) = self.quiet(None)? else { return Ok(false) };
+        let _beside_captures = self.gpu.enter_beside_captures()?;
+        let ended = self.standby_slot.0.lock().take_if(is_unused);
+        Ok(ended.is_some())
     }
 }
 
@@ -86,10 +100,9 @@ impl Standby {
         let keep = move || {
             let is_over = || mark.is_reached(&kept.primary.enter_beside_captures()?);
             while is_over() == Ok(false) {
-                std::thread::sleep(LINGER / 10);
+                sleep(LOOK_PERIOD);
             }
             drop(end);
-            std::thread::sleep(LINGER);
         };
         spawn("standby", keep).map(drop)
     }
