@@ -141,7 +141,7 @@ def test_one_column_into_another(world):
 def test_narrow_floats_are_rounded_once(world):
     @world.ranks(4)
     def sums(r):
-        x = r.array(np.array([1 if r.rank else 256], "bfloat16"))
+        x = r.array(np.array([1 if r.rank else 256], ml_dtypes.bfloat16))
         return float(r.comm.all_reduce(x).read()[0])
 
     assert sums == [260] * 4
@@ -167,10 +167,10 @@ def test_nan_wins_from_any_rank(world):
 def test_a_row_gives_the_same_bits_in_any_batch(world):
     @world.ranks(4)
     def results(r):
-        row = np.random.default_rng(r.rank).standard_normal(4096).astype("bfloat16")
+        row = np.random.default_rng(r.rank).standard_normal(4096).astype(ml_dtypes.bfloat16)
         seen = set()
         for rows, position in [(1, 0), (8, 5), (64, 0), (64, 37), (2048, 1), (2048, 2047)]:
-            batch = np.ones((rows, 4096), "bfloat16")
+            batch = np.ones((rows, 4096), ml_dtypes.bfloat16)
             batch[position] = row
             for kind in ["plain", "window"]:
                 seen.add(r.comm.all_reduce(r.array(batch, kind))[position].read().tobytes())

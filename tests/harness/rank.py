@@ -5,7 +5,6 @@ import os
 import signal
 import time
 
-import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16" in every worker)
 import numpy as np
 
 from harness import cuda
