@@ -19,6 +19,12 @@ def waiting(name, call):
     return sum((rank["state"], rank["call"]) == ("waiting", call) for rank in group["ranks"])
 
 
+def write_trace(file):
+    """Has `symwin trace` write the timeline of this process's job."""
+    command = [sys.executable, "-m", "symwin", "trace", "-o", file, str(os.getpid())]
+    subprocess.run(command, check=True)
+
+
 def table(error):
     return [line.split() for line in str(error).replace(", ", ",").splitlines()[1:]]
 
@@ -94,8 +100,7 @@ def test_stats_and_the_timeline_show_the_rank_that_comes_last(world, tmp_path):
         while (after := r.comm.stats())["calls"] < 3:
             pass
         if r.rank == 0:
-            command = [sys.executable, "-m", "symwin", "trace", "-o", tmp_path / "trace.json"]
-            subprocess.run([*command, str(os.getpid())], check=True)
+            write_trace(tmp_path / "trace.json")
         meet_on_host(tmp_path, r, "asked")
         return after["calls"], after["seconds"], after["late_seconds"][1] - (before[1] or 0)
 
@@ -143,8 +148,7 @@ def test_kernels_time_each_replay_and_their_wait_for_a_peer(world, tmp_path, cou
         while (stats := r.comm.stats())["calls"] != 4:
             pass
         if r.rank == 0:
-            command = [sys.executable, "-m", "symwin", "trace", "-o", file, str(os.getpid())]
-            subprocess.run(command, check=True)
+            write_trace(file)
         meet_on_host(tmp_path, r, "asked")
         return stats
 
@@ -186,8 +190,7 @@ def test_kernels_time_messages_and_show_the_call_that_they_are_in(world, tmp_pat
             r.sync()
             return
         while not file.exists() or "unfinished" not in calls()[-1] or calls()[-1]["name"] == "recv":
-            command = [sys.executable, "-m", "symwin", "trace", "-o", file, str(os.getpid())]
-            subprocess.run(command, check=True)
+            write_trace(file)
         r.comm.all_reduce(x)
         r.sync()
 
@@ -278,8 +281,7 @@ def test_the_kernels_of_experts_and_of_the_fused_norm_are_timed(world, tmp_path)
         r.comm.all_reduce_rms_norm(x, residual, r.array(np.ones(8, np.float32)))
         r.sync()
         while r.rank == 0 and not (file.exists() and ("all_reduce_rms_norm", False) in timed()):
-            command = [sys.executable, "-m", "symwin", "trace", "-o", file, str(os.getpid())]
-            subprocess.run(command, check=True)
+            write_trace(file)
         meet_on_host(tmp_path, r)
 
     assert timed() >= {(name, False) for name in ("dispatch", "combine", "all_reduce_rms_norm")}

@@ -167,7 +167,7 @@ impl GpuRank {
         parameter: &P,
         call: Option<(u64, Signature)>,
     ) -> Result<()> {
-        let PlacedKernel { kernel, standby } = kernel.into();
+        let kernel: PlacedKernel = kernel.into();
         self.status.refresh_timeout();
         // A kernel that starts early has its SMs beside those of the one before.
         let blocks = geometry.grid[0] as usize;
@@ -183,13 +183,10 @@ impl GpuRank {
                 current.launch_remote(*kernel, &warp, &parameters, (stream, overlaps))?;
             }
             let parameters = [std::ptr::from_ref(parameter).cast()];
-            let overlaps = overlaps || gate.is_some();
-            match &standby {
-                None => current.launch_remote(kernel, &geometry, &parameters, (stream, overlaps)),
-                Some(standby) => standby.queue((current, stream), |current, stream| {
-                    current.launch_remote(kernel, &geometry, &parameters, (stream, false))
-                }),
-            }
+            let overlaps = (overlaps || gate.is_some()) && kernel.standby.is_none();
+            kernel.queue((current, stream), |current, kernel, stream| {
+                current.launch_remote(kernel, &geometry, &parameters, (stream, overlaps))
+            })
         };
         self.queue.submit(current, &self.status.group, Traffic::Calls, call, launch)?;
         if self.queue.is_capturing && self.base.stamps != 0 {
