@@ -52,7 +52,11 @@ def play(body, rank):
     """A rank that fails leaves, so that the others do not wait for it."""
     rank.use_gpu()
     with rank.comm:
-        return body(rank)
+        try:
+            return body(rank)
+        except AssertionError as error:
+            error.add_note(f"The communicator's fault: {rank.comm.poll()}")
+            raise
 
 
 class World:
