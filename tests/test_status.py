@@ -54,9 +54,7 @@ def count(state, groups):
 
 def anonymous(text):
     """Without times, process ids and the host's name."""
-    text = re.sub(
-        r"\d+\.\d(\ss|%)|(#\d\d+|\(\d+\scollectives)|process\s\d+\son\s[\w.-]*\w", "_", text
-    )
+    text = re.sub(r"\d+\.\d(\ss|%)|(#\d\d+|\(\d+\scalls)|process\s\d+\son\s[\w.-]*\w", "_", text)
     return re.sub(r"(?m)^(  \d+ +\d+) +\S+ +\d+", r"\1", text).split()
 
 

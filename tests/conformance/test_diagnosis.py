@@ -130,3 +130,27 @@ def test_a_slow_rank(world, tmp_path):
             return watcher and watcher.result()
 
         assert seen[0][""]["verdict"].startswith("Rank 1 kept the others waiting for")
+
+
+def test_the_slow_stage_of_a_pipeline(world, tmp_path):
+    """One item goes round, so every stage spends most of its time waiting for the one before."""
+
+    @on_two_hosts(world, 4, str(tmp_path))
+    def seen(r):
+        x, before, after = warm_up(r, r.comm), (r.rank - 1) % 4, (r.rank + 1) % 4
+        with ThreadPoolExecutor(1) as pool:
+            slow = r.rank == 0 and pool.submit(
+                until, str(tmp_path), lambda groups: groups[""]["stragglers"] == [2]
+            )
+            while not x.read().any():
+                if r.rank == 0:
+                    x.write(slow.done())
+                else:
+                    r.comm.recv(x, before), r.sync()
+                time.sleep(0.03 if r.rank == 2 else 0)
+                r.comm.send(x, after)
+                if r.rank == 0:
+                    r.comm.recv(x, before)
+        return slow and slow.result()
+
+    assert seen[0][""]["stragglers"] == [2]

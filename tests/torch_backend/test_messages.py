@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import symwin
 from harness.rank import meet_on_host
+from harness.status import status
 
 # More than fits between two ranks, on either device.
 LARGE = 5_000_000
@@ -180,3 +182,27 @@ def test_a_device_mesh_names_the_global_rank_and_the_dimension(ranks, tmp_path):
             assert [cause.rank for cause in caught.value.causes] == [3]
         meet_on_host(tmp_path, SimpleNamespace(rank=rank, size=size))
         dist.distributed_c10d._abort_process_group()
+
+
+def test_status_names_the_slow_stage_of_a_pipeline(ranks):
+    def await_straggler():
+        deadline = time.monotonic() + 60
+        while time.monotonic() < deadline:
+            if any(group["stragglers"] == [1] for group in status(os.getpid())):
+                return True
+        return False
+
+    @ranks(3)
+    def seen(rank, size, device):
+        is_over = torch.zeros(1, device=device)
+        with ThreadPoolExecutor(1) as pool:
+            watcher = rank == 0 and pool.submit(await_straggler)
+            while not is_over.item():
+                is_over.fill_(watcher.done()) if watcher else dist.recv(is_over, rank - 1)
+                time.sleep(0.015 if is_over.item() == 0 and rank == 1 else 0)
+                dist.send(is_over, (rank + 1) % size)
+                if rank == 0:
+                    dist.recv(is_over, size - 1)
+        return watcher and watcher.result()
+
+    assert seen[0]

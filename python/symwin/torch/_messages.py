@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 _BACKGROUND_PAUSE = 5e-4
 # How often a wait looks at its time limit.
 _CHECK_PERIOD = 0.02
+# A shorter wait is not declared, and so does not count towards its peer's lateness.
+_BRIEF_WAIT = 2e-4
 
 
 class Message(Work):
@@ -227,7 +229,7 @@ class Messenger:
 
     def await_peer(self, message: Message, is_over: Callable[[], bool], timeout: timedelta) -> None:
         """Polls, as a wait that the other ranks can see. At the timeout all messages fail."""
-        if poll(is_over, _CHECK_PERIOD):
+        if poll(is_over, _BRIEF_WAIT):
             return
         what = f"{'send' if message.sends else 'recv'} with tag {message.tag}"
         peers, seconds = [] if message.peer is None else [message.peer], timeout.total_seconds()

@@ -157,9 +157,8 @@ impl Comm {
 
     /// How long each rank has kept the others waiting. It is not collective, and any thread may call it.
     ///
-    /// It covers the last `calls` collectives, which took `seconds`. `late_seconds` has for each rank
-    /// how much of that at least half of the ranks had made a collective that it had not, or `None`
-    /// if it did not answer.
+    /// It covers the last `calls` collectives and messages, which took `seconds`. `late_seconds` has for
+    /// each rank how much of that it was late, or `None` if it did not answer.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (stats, all) = (detached(py, || self.handle.stats())?, PyDict::new(py));
         let late = stats.late.iter().map(|late| late.map(|late| late.as_secs_f64()));

@@ -67,7 +67,7 @@ impl Control {
         *self.seat.name.lock() = name;
     }
 
-    /// How long each rank has kept the others waiting, in the last few thousand collectives. It is not
+    /// How long each rank has kept the others waiting, in the last few thousand calls. It is not
     /// collective: a thread of each rank answers, and one that does not is given up after 1.5 s.
     pub fn stats(&self) -> Result<Lateness> {
         let group = self.group().filter(|group| !group.origin.forked());

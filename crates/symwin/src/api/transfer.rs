@@ -179,8 +179,7 @@ impl Comm {
     /// Any error fails the communicator, whose back end then never touches a message again.
     #[inline]
     pub(crate) fn complete(&mut self, ticket: u64) -> Result<()> {
-        let outcome = self.backend.complete(ticket);
-        self.group.record.complete(ticket);
+        let outcome = self.group.record.complete(ticket, || self.backend.complete(ticket));
         outcome.map_err(|error| self.fail(error))
     }
 }

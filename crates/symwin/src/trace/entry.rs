@@ -6,11 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::plan::{Algorithm, Kind, Selection, Signature};
 
-pub(super) const WORDS: usize = 6;
+pub(super) const WORDS: usize = 7;
 /// The words that change after an entry has been written.
 pub(super) const HEAD: usize = 0;
 pub(super) const MADE: usize = 3;
 pub(super) const ENDED: usize = 4;
+pub(super) const WAITED: usize = 6;
 
 /// The bit of the head for a call that went into a graph.
 pub(super) const CAPTURED: u64 = 1 << 7;
@@ -59,16 +60,18 @@ pub(crate) struct Entry {
     /// Nanoseconds on the host's clock. Each is zero until it is known.
     pub made: u64,
     pub ended: u64,
-    /// Once it has been joined with its run on a GPU: when its kernel began, and how long that waited
-    /// for peers to come. `ended` is then the kernel's too.
+    /// When its kernel began, once it has been joined with its run on a GPU. `ended` is then the
+    /// kernel's too.
     pub begun: u64,
+    /// How long that kernel waited for peers to come. On the CPU, how long the caller waited for a
+    /// message's end.
     pub waited: u64,
 }
 
 impl Entry {
     #[inline]
     pub fn new(role: Role, number: u64, signature: u64) -> Self {
-        Self { role, peer: None, ..[0, number, signature, 0, 0, 0].into() }
+        Self { role, peer: None, ..[0, number, signature, 0, 0, 0, 0].into() }
     }
 
     /// The bits of the head that stand for an algorithm.
@@ -128,13 +131,13 @@ impl From<Entry> for [u64; WORDS] {
             | entry.algorithm.map_or(0, Entry::bits_of)
             | u64::from(entry.peer.map_or(NO_PEER, |peer| peer as u16)) << 16
             | u64::from(entry.ticket) << 32;
-        [head, entry.number, entry.signature, entry.made, entry.ended, entry.sequence]
+        [head, entry.number, entry.signature, entry.made, entry.ended, entry.sequence, entry.waited]
     }
 }
 
 impl From<[u64; WORDS]> for Entry {
     #[inline]
-    fn from([head, number, signature, made, ended, sequence]: [u64; WORDS]) -> Self {
+    fn from([head, number, signature, made, ended, sequence, waited]: [u64; WORDS]) -> Self {
         let roles = [Role::Collective, Role::Send, Role::Receive, Role::Apart];
         Self {
             role: roles.get((head % CAPTURED) as usize).copied().unwrap_or(Role::Wait),
@@ -148,7 +151,7 @@ impl From<[u64; WORDS]> for Entry {
             ended,
             sequence,
             begun: 0,
-            waited: 0,
+            waited,
         }
     }
 }

@@ -6,32 +6,41 @@
 //!
 //! On a GPU a call counts from when its kernel begins. All kernels of a call stop waiting when the last
 //! one begins, so their waits tell the order with no need for a common clock.
+//!
+//! Messages are [judged apart](super::message_waits), and a rank has the larger of its two shares.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use super::entry::Entry;
 use super::log::Log;
+use super::message_waits::delays;
 
-/// With fewer collectives, lateness is mostly that of the start. Once there are twice as many, those
+/// With fewer calls, lateness is mostly that of the start. Once there are twice as many, those
 /// first ones are left out.
-const LEAST_CALLS: usize = 16;
+pub(super) const LEAST_CALLS: usize = 16;
 
 /// What [`Control::stats`](crate::Control::stats) gives.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Lateness {
-    /// The recent collectives that it covers.
+    /// The recent collectives that it covers, and the messages between its busiest pair of ranks.
     pub calls: usize,
     /// The time from the first of them to the last.
     pub span: Duration,
-    /// For each rank, how much of that time at least half of the ranks had made a collective that it
-    /// had not. `None` if the rank did not answer.
+    /// For each rank, how much of that time it kept others waiting. `None` if it did not answer.
     pub late: Vec<Option<Duration>>,
 }
 
-fn duration(nanoseconds: i64) -> Duration {
-    Duration::from_nanos(nanoseconds.max(0) as u64)
+/// The nanoseconds of `span` that lie in any of `intervals`, which are in order.
+pub(super) fn covered(intervals: impl Iterator<Item = (i64, i64)>, span: &Range<i64>) -> u64 {
+    let (mut sum, mut reached) = (0, span.start);
+    for (from, to) in intervals {
+        sum += to.min(span.end).saturating_sub(from.max(reached)).max(0) as u64;
+        reached = reached.max(to);
+    }
+    sum
 }
 
 /// For each collective that all of `logs` have, when each rank made it, from the first to the last.
@@ -61,6 +70,22 @@ pub(super) fn arrivals(logs: &[&Log]) -> BTreeMap<u64, Vec<(i64, usize)>> {
 impl Lateness {
     /// `logs` are those of one communicator of `size` ranks.
     pub(crate) fn of(size: usize, logs: &[&Log]) -> Self {
+        let (collectives, delays) = (Self::in_collectives(size, logs), delays(logs));
+        let Some(busiest) = delays.iter().map(|delay| delay.messages).max() else {
+            return collectives;
+        };
+        let spans = delays.iter().map(|delay| Duration::from_nanos(delay.span));
+        let span = spans.fold(collectives.span, Duration::max);
+        let late = |rank| {
+            let own = delays.iter().filter(|delay| delay.rank == rank);
+            let shares = own.map(|delay| delay.late as f64 / delay.span as f64);
+            let share = shares.fold(collectives.share(rank).unwrap_or_default(), f64::max);
+            collectives.late[rank].map(|_| span.mul_f64(share))
+        };
+        Self { calls: collectives.calls + busiest, span, late: (0..size).map(late).collect() }
+    }
+
+    fn in_collectives(size: usize, logs: &[&Log]) -> Self {
         let (mut arrivals, mut intervals) = (arrivals(logs), BTreeMap::<_, Vec<_>>::new());
         if arrivals.len() >= 2 * LEAST_CALLS {
             arrivals.retain(|&number, _| number > LEAST_CALLS as u64);
@@ -78,18 +103,14 @@ impl Lateness {
                 wait.peer.inspect(|&rank| intervals.entry(rank).or_default().push(interval));
             }
         }
-        let (mut late, mut end) = (vec![None; size], start);
+        let end = intervals.values().flatten().fold(start, |end, &(_, to)| end.max(to));
+        let mut late = vec![None; size];
         for log in logs.iter().filter(|log| log.rank < size) {
             let mut own = intervals.remove(&log.rank).unwrap_or_default();
             own.sort_unstable();
-            let (mut sum, mut reached) = (Duration::ZERO, start);
-            for (from, to) in own {
-                sum += duration(to.saturating_sub(from.max(reached)));
-                reached = reached.max(to);
-            }
-            (late[log.rank], end) = (Some(sum), end.max(reached));
+            late[log.rank] = Some(Duration::from_nanos(covered(own.into_iter(), &(start..end))));
         }
-        Self { calls: arrivals.len(), span: duration(end.saturating_sub(start)), late }
+        Self { calls: arrivals.len(), span: Duration::from_nanos(end.abs_diff(start)), late }
     }
 
     /// The part of the time for which `rank` was late, if there were enough calls to tell.

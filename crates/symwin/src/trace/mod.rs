@@ -11,6 +11,7 @@ mod gpu_clock;
 pub(crate) mod history;
 mod lateness;
 mod log;
+mod message_waits;
 mod record;
 mod run;
 mod timeline;

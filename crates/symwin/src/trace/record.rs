@@ -15,7 +15,7 @@ use rustix::time::{ClockId, clock_gettime};
 use symwin_hal::host::memory::{self, Mapping};
 
 use super::clock::Clock;
-use super::entry::{CAPTURED, ENDED, Entry, HEAD, MADE, Role, WORDS};
+use super::entry::{CAPTURED, ENDED, Entry, HEAD, MADE, Role, WAITED, WORDS};
 use super::log::Log;
 use super::run::{Label, Run, join};
 use crate::base::{MAX_RANKS_ACROSS_HOSTS, Result, spawn};
@@ -83,6 +83,8 @@ pub(crate) struct Record {
     is_brief: AtomicBool,
     /// The ticket of the last message that was not small.
     last_long: AtomicU32,
+    /// When the wait for a message went beyond a spin, or zero.
+    delayed: AtomicU64,
     /// Calls come from the communicator's one thread, and waits from any.
     writes_wait: Mutex<()>,
     source: OnceLock<Weak<dyn RunSource>>,
@@ -138,7 +140,8 @@ impl Record {
 
     fn in_memory(memory: Mapping, calls: usize, timing: Timing) -> Self {
         let open = AtomicPtr::new(memory.base().wrapping_add(size_of::<Header>()).cast());
-        let (clock, is_brief, last_long, writes_wait, source, fetched) = Default::default();
+        let (clock, is_brief, last_long, delayed, writes_wait, source, fetched) =
+            Default::default();
         Self {
             memory,
             calls,
@@ -147,6 +150,7 @@ impl Record {
             open,
             is_brief,
             last_long,
+            delayed,
             writes_wait,
             source,
             fetched,
@@ -279,6 +283,9 @@ impl Record {
     pub fn note_delay(&self) {
         self.date();
         self.is_brief.store(false, Relaxed);
+        if self.delayed.load(Relaxed) == 0 {
+            self.delayed.store(self.clock.read(), Relaxed);
+        }
     }
 
     #[inline(always)]
@@ -296,13 +303,17 @@ impl Record {
         line.and_then(|line| self.header().messages.get(line)).map(|it| it.fetch_sub(1, Relaxed));
     }
 
-    /// Moves the end of a message to now, when its caller has waited for it.
+    /// Runs the caller's `wait` for a message, and moves the message's end to that of the wait.
     #[inline]
-    pub fn complete(&self, ticket: u64) {
+    pub fn complete<T>(&self, ticket: u64, wait: impl FnOnce() -> T) -> T {
+        let since = if self.timing == Timing::Network { self.clock.read() } else { 0 };
+        self.delayed.store(since, Relaxed);
+        let outcome = wait();
         let is_brief = self.is_brief.load(Relaxed) && ticket as u32 > self.last_long.load(Relaxed);
         if !is_brief && self.timing != Timing::Queued {
             self.end_message(ticket as u32);
         }
+        outcome
     }
 
     fn end_message(&self, ticket: u32) {
@@ -311,7 +322,10 @@ impl Record {
         for index in (end.saturating_sub(MOST_OPEN)..end).rev() {
             let entry = Entry::from(calls.load(index));
             if entry.is_message() && entry.ticket == ticket {
-                return calls.at(index)[ENDED].store(self.clock.renew(), Relaxed);
+                let (slot, now, since) =
+                    (calls.at(index), self.clock.renew(), self.delayed.load(Relaxed));
+                slot[WAITED].store(if since == 0 { 0 } else { now - since }, Relaxed);
+                return slot[ENDED].store(now, Relaxed);
             }
         }
     }
@@ -353,7 +367,9 @@ impl Record {
         let counts = self.header().messages.iter().take(2 * empty.size).map(|it| it.load(Relaxed));
         let messages = counts.enumerate().filter(|&(_, count)| count > 0).collect();
         let (has_graphs, copied) = (self.has_graphs(), Log::clocks());
-        Log { calls, waits, runs, messages, has_graphs, copied, ..empty }
+        let has_lost_waits = self.waits().count.load(Relaxed) > waits.len() as u64;
+        let waits_since = waits.first().filter(|_| has_lost_waits).map_or(0, |wait| wait.made);
+        Log { calls, waits, waits_since, runs, messages, has_graphs, copied, ..empty }
     }
 
     /// The last calls, under the numbers that errors give. With graphs, it asks the GPU for those.

@@ -70,12 +70,12 @@ pub(crate) struct Run {
 
 impl From<Run> for [u64; WORDS] {
     fn from(Run { number, label, signature, begun, ended, waited }: Run) -> Self {
-        [label.0, number, signature, begun, ended, waited]
+        [label.0, number, signature, begun, ended, 0, waited]
     }
 }
 
 impl From<[u64; WORDS]> for Run {
-    fn from([label, number, signature, begun, ended, waited]: [u64; WORDS]) -> Self {
+    fn from([label, number, signature, begun, ended, _, waited]: [u64; WORDS]) -> Self {
         Self { number, label: Label(label), signature, begun, ended, waited }
     }
 }

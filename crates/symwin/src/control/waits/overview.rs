@@ -202,7 +202,7 @@ impl<'a> Group<'a> {
         let most = ranks.iter().filter_map(|&rank| self.lateness.share(rank)).reduce(f64::max)?;
         let slow = || ranks.iter().filter_map(|rank| Some(self.members.get(rank)?.0));
         Some(format!(
-            "{} kept the others waiting for {}{:.1}% of the last {:.1} s ({calls} collectives){}",
+            "{} kept the others waiting for {}{:.1}% of the last {:.1} s ({calls} calls){}",
             capitalized(words.ranks(slow())),
             if ranks.len() > 1 { "up to " } else { "" },
             100.0 * most,

@@ -65,6 +65,7 @@ impl Seat {
             members: self.roster.iter().filter(|_| has_members).map(|who| who.rank).collect(),
             calls: Vec::new(),
             waits: Vec::new(),
+            waits_since: 0,
             runs: Vec::new(),
             messages: Vec::new(),
             has_graphs: false,
