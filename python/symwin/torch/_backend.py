@@ -104,11 +104,12 @@ class Backend(_Base):  # type: ignore[misc]
             return self._run(_first(xs), xs, opts, reductions.all_reduce_list, xs, operator(op))
         x = xs[0]
         is_plain_sum = hash(op) == SUM_HASH and type(x) is Tensor and x.dtype in NATIVE
-        if is_plain_sum and not (opts.asyncOp or x.is_sparse or profiler._is_profiler_enabled):
+        if is_plain_sum and not (x.is_sparse or profiler._is_profiler_enabled):
             # Models make this call between their layers, so its host time counts. It needs no plan.
             group = self.group
             runner = (group.gpus.whole or group.connect(x.device)) if x.is_cuda else group.host
-            return runner.sum_now(x, opts)
+            work = runner.sum(x, opts)
+            return work if self._coalesced is None else self._noted(work)
         return self._run(x, xs, opts, reductions.all_reduce, x, x, operator(op))
 
     allreduce_sparse = allreduce
@@ -182,13 +183,16 @@ class Backend(_Base):  # type: ignore[misc]
         self.barrier(opts).wait()
 
     def _post(self, xs: Tensors, peer: int | None, tag: int, *, sends: bool) -> Work:
+        x = xs[0] if len(xs) == 1 else _only(xs)
         try:
             if profiler._is_profiler_enabled:
-                with annotation("send" if sends else "recv", _only(xs), xs, self.members):
-                    return self._noted(self.group.messenger.post(xs[0], peer, tag, sends))
-            return self._noted(self.group.messenger.post(_only(xs), peer, tag, sends))
+                with annotation("send" if sends else "recv", x, xs, self.members):
+                    work = self.group.messenger.post(x, peer, tag, sends)
+            else:
+                work = self.group.messenger.post(x, peer, tag, sends)
         except symwin.Error as error:
             raise for_torch(error) from None
+        return work if self._coalesced is None else self._noted(work)
 
     def send(self, xs: Tensors, peer: int, tag: int) -> Work:
         return self._post(xs, peer, tag, sends=True)

@@ -25,6 +25,9 @@ class Connections:
         self.whole: GpuRunner | None = None
         # None stands for the whole group's.
         self._pairs: dict[int, GpuRunner | symwin.Creation | None] = {}
+        # What `to` has given for each peer, which never changes.
+        self.ready: dict[int | None, tuple[GpuRunner, int]] = {}
+        self.has_pairs = False
 
     def connect(self, device: torch.device) -> GpuRunner:
         """Collective, the first time."""
@@ -35,6 +38,11 @@ class Connections:
 
     def to(self, peer: int, device: torch.device) -> tuple[GpuRunner, int] | None:
         """The communicator for `peer` and the peer's rank in it, or None until it is ready."""
+        if peer not in self.ready and (link := self._advance(peer, device)):
+            self.ready[peer] = link
+        return self.ready.get(peer)
+
+    def _advance(self, peer: int, device: torch.device) -> tuple[GpuRunner, int] | None:
         members = sorted({self._rank, peer})
         if peer not in self._pairs:
             self._rendezvous.settle(f"pair {members}", _WHOLE if self.whole else None)
@@ -56,6 +64,7 @@ class Connections:
             if not link.done():
                 return None
             link = self._pairs[peer] = GpuRunner(link.wait())
+            self.has_pairs = True
         return link, members.index(peer)
 
     def all(self) -> list[GpuRunner]:

@@ -27,7 +27,7 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
 
 
 class OnStream(Work):
-    """Ends where `stream` ends now. It keeps the call's tensors until it is waited for."""
+    """Ends at an event of `stream`. It keeps the call's tensors until it is waited for."""
 
     _kept: object = None
 
@@ -35,12 +35,12 @@ class OnStream(Work):
         self,
         runner: "GpuRunner",
         stream: torch.Stream,
+        end: torch.Event,
         results: Sequence[Tensor],
         kept: object = None,
     ) -> None:
         super().__init__(results)
-        self._runner, self._kept = runner, kept
-        self._stream, self._end = stream, stream.record_event()
+        self._runner, self._stream, self._end, self._kept = runner, stream, end, kept
 
     def _wait(self, timeout: timedelta) -> None:
         """As with NCCL, only a timeout makes the host wait too."""
@@ -75,22 +75,21 @@ class GpuRunner:
         self.comm, self.device = comm, torch.device("cuda", int(comm.device.split(":")[1]))
         comm.bumps_versions = False  # as with NCCL
         self.stream = torch.Stream(self.device, priority=-1)
+        # `torch.accelerator.current_stream`, without its checks of the argument.
+        self.current_stream = functools.partial(torch._C._accelerator_getStream, self.device.index)
         # The stream that has the last kernel of a message.
-        self.last_message_on: torch.Stream | None = None
+        self._last_message_on: torch.Stream | None = None
         # Held by the thread that uses the communicator.
         self._lock = threading.RLock()
         # Whether the program has been given the communicator's fault.
         self._reported = False
         # The messages that have been started and not waited for, and the receives among them.
-        self.pending_messages = self.pending_receives = 0
+        self.pending_messages = self._pending_receives = 0
 
     @functools.cached_property
     def message_stream(self) -> torch.Stream:
         """For messages that cannot begin on their caller's stream."""
         return torch.Stream(self.device, priority=-1)
-
-    def current_stream(self) -> torch.Stream:
-        return torch.accelerator.current_stream(self.device.index)
 
     def use(self, body: Callable[..., Any], *arguments: object) -> Any:
         """Calls `body(comm, *arguments)`, which no other thread does meanwhile."""
@@ -123,17 +122,67 @@ class GpuRunner:
                 with self.stream:
                     for step in make_plan(comm, *arguments):
                         step(comm)
-                    return OnStream(self, self.stream, results, arguments)
+                return OnStream(self, self.stream, self.stream.record_event(), results, arguments)
         except symwin.Error as error:
             raise self._report(error) from None
 
-    def sum_now(self, x: Tensor, _opts: Any) -> Work:
+    def sum(self, x: Tensor, opts: Any) -> Work:
+        """What `run` does for a sum in place, with no plan."""
         try:
             with self._lock:
-                self.comm.all_reduce(x)
+                if not opts.asyncOp:
+                    self.comm.all_reduce(x)
+                    return FINISHED
+                stream = self.stream
+                stream.wait_stream(self.current_stream())
+                with stream:
+                    self.comm.all_reduce(x)
+                return OnStream(self, stream, stream.record_event(), (x,), x)
         except symwin.Error as error:
             raise self._report(error) from None
-        return FINISHED
+
+    def start_message(
+        self, x: Tensor, peer: int, sends: bool, ready: torch.Event | None = None
+    ) -> symwin.Transfer:
+        """Starts it after `ready`, or else after the work on the current stream.
+
+        Its first kernel waits for no peer, so the current stream can take it. That must not wait
+        for another stream's messages, however, or in a graph for this one.
+        """
+        start = self.comm.isend if sends else self.comm.irecv
+        if ready is None:
+            stream, last = self.current_stream(), self._last_message_on
+            if (last is not None and last != stream) or torch.cuda.is_current_stream_capturing():
+                ready = stream.record_event()
+        try:
+            with self._lock:
+                if ready is None:
+                    transfer = start(x, peer)
+                else:
+                    stream = self.message_stream
+                    with stream:
+                        ready.wait(stream)
+                        transfer = start(x, peer)
+        except symwin.Error as error:
+            raise self._report(error) from None
+        self._last_message_on = stream
+        self.pending_messages += 1
+        self._pending_receives += not sends
+        return transfer
+
+    def await_message(
+        self, transfer: symwin.Transfer, sends: bool
+    ) -> tuple[torch.Stream, torch.Event]:
+        """Makes the current stream wait. Gives that stream, and an event after the wait."""
+        stream = self._last_message_on = self.current_stream()
+        try:
+            with self._lock:
+                transfer.wait()
+        except symwin.Error as error:
+            raise self._report(error) from None
+        self.pending_messages -= 1
+        self._pending_receives -= not sends
+        return stream, stream.record_event()
 
     def check(self) -> None:
         """Raises the fault that the next call would, with no call. `poll` may learn of it later."""
@@ -155,7 +204,7 @@ class GpuRunner:
         """Waits for the calls so far, and leaves. Raises a fault that is news to the program."""
         known = self._reported
         try:
-            if self.pending_receives:
+            if self._pending_receives:
                 # Nothing may ever come for them.
                 for stream in self.stream, self.message_stream, self.current_stream():
                     poll(functools.partial(self.has_reached, stream), math.inf)

@@ -119,8 +119,13 @@ class HostRunner:
         """All that has been queued so far is over when this is."""
         return self._last()
 
-    def sum_now(self, x: Tensor, opts: Any) -> Work:
+    def sum(self, x: Tensor, opts: Any) -> Work:
+        """What `run` does for a sum in place, with no plan unless it has to wait."""
         try:
+            if opts.asyncOp:
+                # The commonest async call has nothing to rehearse.
+                step = (lambda c: c.all_reduce(x)) if x.is_contiguous() else call("all_reduce", x)
+                return self.run(lambda _: [step], (), (x,), opts)
             with self._lock:
                 if self._queue or opts.timeout > NO_LIMIT:
                     return self.run(lambda _: [call("all_reduce", x)], (), (), opts)

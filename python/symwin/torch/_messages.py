@@ -91,67 +91,42 @@ class _Staged(Message):
 class _GpuFabric(Message):
     """It is finished when it has been handed to a communicator."""
 
-    def __init__(
-        self, messenger: Messenger, x: Tensor, peer: int | None, tag: int, sends: bool
-    ) -> None:
-        super().__init__(messenger, x, peer, tag, sends)
-        self._stream = torch.accelerator.current_stream(x.device.index)
-        self._ready: torch.Event | None = None
-        self._end: OnStream | None = None
-        self.device, self.counted = x.device, False
-
-    def defer(self) -> None:
-        self._ready = self._stream.record_event()
+    counted = False
+    # Where its caller's stream was, if it could not start at once.
+    ready: torch.Event | None = None
+    # The stream that has waited for it, and the event after that wait.
+    _end: tuple[torch.Stream, torch.Event] | None = None
 
     def start(self, runner: GpuRunner, peer: int) -> None:
-        """Its first kernel waits for no peer, so the caller's stream can take it. That must not
-        wait for another stream's messages, however, or in a graph for this one.
-        """
-        self._runner, start = runner, symwin.Comm.isend if self.sends else symwin.Comm.irecv
-        last = runner.last_message_on
-        if self._ready is None and (
-            (last is not None and last != self._stream) or torch.cuda.is_current_stream_capturing()
-        ):
-            self.defer()
-        if self._ready is None:
-            self._transfer: symwin.Transfer = runner.use(start, self.tensor, peer)
-            runner.last_message_on = self._stream
-        else:
-            with runner.message_stream:
-                self._ready.wait(runner.message_stream)
-                self._transfer = runner.use(start, self.tensor, peer)
-            runner.last_message_on = runner.message_stream
-        runner.pending_messages += 1
-        runner.pending_receives += not self.sends
-        self.finish()
-
-    def _ending(self, timeout: timedelta) -> OnStream:
-        super()._wait(timeout)
-        if self._end is None:
-            if self.messenger.is_busy_beside(self._runner):
-                self.messenger.await_peer(self, self.is_completed, timeout)
-            stream = self._runner.last_message_on = self._runner.current_stream()
-            self._runner.use(lambda _: self._transfer.wait())
-            self._runner.pending_messages -= 1
-            self._runner.pending_receives -= not self.sends
-            self._end = OnStream(self._runner, stream, self.results)
-        return self._end
+        self._transfer = runner.start_message(self.tensor, peer, self.sends, self.ready)
+        self._runner, self.finished = runner, True
 
     def _wait(self, timeout: timedelta) -> None:
+        if not self.finished or self.error:
+            self.messenger.wait(self, timeout)
         is_first = self._end is None
-        end = self._ending(timeout)
+        if is_first:
+            if self.messenger.is_busy_beside(self._runner):
+                self.messenger.await_peer(self, self.is_completed, timeout)
+            self._end = self._runner.await_message(self._transfer, self.sends)
         if timeout or not is_first:
-            end.wait(timeout)
+            self._ended().wait(timeout)
+
+    def _ended(self) -> OnStream:
+        assert self._end is not None
+        return OnStream(self._runner, *self._end, self.results)
 
     def is_completed(self) -> bool:
         if self._end is not None:
-            return self._end.is_completed()
+            return self._ended().is_completed()
         if not super().is_completed() or self.error is not None:
             return self.finished
         return bool(self._runner.use(lambda _: self._transfer.test()))
 
     def get_future(self) -> Future[Any]:
-        return self._ending(NO_LIMIT).get_future()
+        if self._end is None:
+            self._wait(NO_LIMIT)
+        return self._ended().get_future()
 
 
 class Messenger:
@@ -172,6 +147,18 @@ class Messenger:
         self._thread: threading.Thread | None = None
 
     def post(self, x: Tensor, peer: int | None, tag: int, sends: bool) -> Message:
+        link = self._gpus.ready.get(peer)
+        if link and x.is_cuda and not tag and x.layout is torch.strided:
+            # The usual case, whose host time counts: a known peer, and no message held before it.
+            with self._lock:
+                if not (self._fault or self._unstarted):
+                    direct = _GpuFabric(self, x, peer, tag, sends)
+                    try:
+                        self._count(direct)
+                        direct.start(*link)
+                    except BaseException as error:
+                        raise self._fail(for_torch(error)) from None
+                    return direct
         if peer is not None and not 0 <= peer < self.comm.size:
             raise symwin.InvalidArgument(
                 f"the peer is {peer}, and there are {self.comm.size} ranks"
@@ -183,8 +170,6 @@ class Messenger:
         with self._lock:
             if self._fault:
                 raise self._fault
-            if isinstance(message, _GpuFabric) and self._start_at_once(message):
-                return message
             with self._failing():
                 self.unfinished.add(message)
                 if isinstance(message, _GpuFabric):
@@ -195,23 +180,10 @@ class Messenger:
                     self._mailbox.receive(message)
                 self._step()
                 if isinstance(message, _GpuFabric) and not message.finished:
-                    message.defer()
+                    message.ready = torch.accelerator.current_stream(x.device).record_event()
             if self.unfinished:
                 self._wake()
         return message
-
-    def _start_at_once(self, message: _GpuFabric) -> bool:
-        """The usual case, whose host time counts: a known peer, and no message held before it."""
-        if self._unstarted or message.peer is None:
-            return False
-        try:
-            link = self._gpus.to(message.peer, message.device)
-            if link is not None:
-                self._count(message)
-                message.start(*link)
-        except BaseException as error:
-            raise self._fail(for_torch(error)) from None
-        return link is not None
 
     def advance(self, message: Message | None = None) -> bool:
         """Makes what progress it can, and tells whether `message`, or else all, have finished."""
@@ -258,7 +230,9 @@ class Messenger:
         """Whether a wait on `runner` must be the host's. A kernel that waits moves only its own
         communicator's messages, and could keep those of another from the GPU.
         """
-        others = any(other is not runner and other.pending_messages for other in self._gpus.all())
+        others = self._gpus.has_pairs and any(
+            other is not runner and other.pending_messages for other in self._gpus.all()
+        )
         return (others or bool(self._unstarted)) and not torch.cuda.is_current_stream_capturing()
 
     def _step(self) -> None:
@@ -277,12 +251,14 @@ class Messenger:
             if message.peer is None or not message.counted:
                 unmatched = True
                 continue
-            line, link = (message.peer, message.sends), self._gpus.to(message.peer, message.device)
+            line = message.peer, message.sends
+            link = self._gpus.to(message.peer, message.tensor.device)
             if link is None or line in held:
                 held.add(line)
             else:
                 self._unstarted.remove(message)
                 message.start(*link)
+                self.unfinished.discard(message)
 
     def _count(self, message: _GpuFabric) -> None:
         if message.peer is None:

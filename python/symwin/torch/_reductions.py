@@ -58,10 +58,6 @@ def all_reduce(comm: Comm, out: Tensor, x: Tensor, op: Operator) -> Plan:
         if op is not _SUM:
             raise InvalidArgument("sparse tensors can only be summed")
         return [functools.partial(_sum_sparse, out, x)]
-    if op is _SUM and out is x and type(x) is Tensor and x.dtype in NATIVE and x.is_contiguous():
-        return [
-            lambda comm: comm.all_reduce(x)
-        ]  # The commonest async call has nothing to rehearse.
     return [call("all_reduce", bits(x), out=None if out is x else bits(out), **_keywords(x, op))]
 
 
