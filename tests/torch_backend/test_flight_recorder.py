@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 import pickle
+import re
 import subprocess
 import sys
 import time
@@ -74,6 +75,23 @@ def test_it_finds_the_rank_that_has_skipped_a_collective(ranks, forked, device, 
     ]
     names = "broadcast reduce all_gather reduce_scatter all_to_all gather scatter all_reduce"
     assert {it.collective_name for it in found} >= {f"nccl:{name}" for name in names.split()}
+
+
+def test_a_group_has_one_table_in_the_status(ranks, device):
+    @ranks(3, **bound(device))
+    def _(rank, size, device):
+        pair, x = dist.new_group([1, 2], group_desc="pair"), torch.ones(6, device=device)
+        if rank == 0:
+            text = ""
+            while not re.search(r"1 .*waiting .* recv.*\n.*2 .*waiting .* all_reduce", text):
+                text = subprocess.check_output([*SYMWIN, "status", str(os.getpid())], text=True)
+            titles = re.findall(r"(?m)^(.*) \(\d ranks on", text)
+            assert titles == ["world", "the group pair of global ranks [1, 2]"]
+            dist.send(x, 1, tag=1)
+        elif rank == 1:
+            dist.recv(x, 0, tag=1)
+        dist.all_reduce(x.cpu())
+        dist.destroy_process_group(pair)
 
 
 MISMATCH = """

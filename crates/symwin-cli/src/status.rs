@@ -74,7 +74,14 @@ fn job(groups: &[GroupStatus]) -> String {
         counted(count, "rank"),
         counted(hosts, "host")
     )];
-    blocks.extend(groups.iter().map(table));
+    let mut shared: Vec<Vec<&GroupStatus>> = Vec::new();
+    for group in groups {
+        match shared.iter_mut().find(|others| are_one_group(others[0], group)) {
+            Some(others) => others.push(group),
+            None => shared.push(vec![group]),
+        }
+    }
+    blocks.extend(shared.iter().map(|communicators| table(communicators)));
     let verdict =
         |group: &GroupStatus| Some(format!("{}: {}.", group.name, group.verdict.as_ref()?));
     let verdicts: Vec<_> = groups.iter().filter_map(verdict).collect();
@@ -82,8 +89,27 @@ fn job(groups: &[GroupStatus]) -> String {
     [blocks, verdicts].concat().join("\n\n")
 }
 
-fn table(group: &GroupStatus) -> String {
-    let row = |rank: &RankStatus| {
+/// Whether two communicators have the same name and ranks, as those of one group of torch do.
+fn are_one_group(a: &GroupStatus, b: &GroupStatus) -> bool {
+    let who = |rank: &RankStatus| (rank.rank, rank.global_rank, rank.pid);
+    (&a.name, a.size) == (&b.name, b.size) && a.ranks.iter().map(who).eq(b.ranks.iter().map(who))
+}
+
+/// Least for the communicator in which a rank waits, or else is in a call, or else has made its last.
+fn staleness(rank: &RankStatus) -> impl PartialOrd {
+    let since = rank.call.as_ref().and(rank.seconds).unwrap_or(f64::INFINITY);
+    (rank.state != "waiting", rank.finished != Some(false), since)
+}
+
+/// The table of one group's communicators.
+fn table(communicators: &[&GroupStatus]) -> String {
+    let group = communicators[0];
+    let row = |index: usize| {
+        let places = || communicators.iter().map(|it| &it.ranks[index]);
+        let rank = places().fold(&group.ranks[index], |best, rank| {
+            if staleness(rank) < staleness(best) { rank } else { best }
+        });
+        let lateness = places().filter_map(|rank| rank.lateness).reduce(f64::max);
         let call = match (&rank.call, rank.seconds, rank.finished) {
             (Some(call), Some(seconds), Some(false)) => format!("in {call} for {seconds:.1} s"),
             (Some(call), Some(seconds), Some(true)) => {
@@ -101,18 +127,20 @@ fn table(group: &GroupStatus) -> String {
             host.clone(),
             pid.to_string(),
             state.to_string(),
-            rank.lateness.map_or("-".into(), |share| format!("{:.1}%", 100.0 * share)),
+            lateness.map_or("-".into(), |share| format!("{:.1}%", 100.0 * share)),
             call,
         ]
     };
     let head = ["rank", "global", "host", "process", "state", "late", "call"].map(String::from);
-    let rows: Vec<_> = [head].into_iter().chain(group.ranks.iter().map(row)).collect();
+    let rows: Vec<_> = [head].into_iter().chain((0..group.ranks.len()).map(row)).collect();
     let widths: [_; 7] =
         std::array::from_fn(|i| rows.iter().map(|row| row[i].len()).max().unwrap_or(0));
     let line = |row: &[String; 7]| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("  {cell:width$}"));
         format!("\n{}", cells.collect::<String>().trim_end())
     };
-    let title = format!("{} ({} on {})", group.name, counted(group.size, "rank"), group.device);
+    let devices = BTreeSet::from_iter(communicators.iter().map(|it| it.device.as_str()));
+    let devices = Vec::from_iter(devices).join(" and ");
+    let title = format!("{} ({} on {devices})", group.name, counted(group.size, "rank"));
     title + &rows.iter().map(line).collect::<String>()
 }

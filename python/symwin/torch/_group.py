@@ -43,7 +43,7 @@ class Group:
         members: Sequence[int],
         options: Mapping[str, Any],
     ) -> None:
-        name = f"in the group of global ranks {list(members)}" if members else None
+        name = f"the group of global ranks {list(members)}" if members else None
         self._options: dict[str, Any] = {**options, "timeout": timeout, "name": name}
         self._members, self.is_world = list(members), not members
         with _waiting_for(members, rank):
@@ -105,7 +105,7 @@ class Group:
     def describe(self, description: str | None) -> None:
         """Names a subgroup as torch does. A device mesh gives the name of its dimension."""
         if self._members and description and not description.startswith("undefined"):
-            self._options["name"] = f"in the group {description} of global ranks {self._members}"
+            self._options["name"] = f"the group {description} of global ranks {self._members}"
             for comm in *self._on_cpu(), *(runner.comm for runner in self.gpus.all()):
                 comm.name = self._options["name"]
 
