@@ -1,21 +1,24 @@
-"""Test files of a checkout of torch, on the CPU: what passes with gloo must pass on symwin.
+"""Test files of torch's source, on the CPU: what passes with gloo must pass on symwin.
 
-    python tests/torch_backend/checkout.py CHECKOUT/test/distributed/tensor/test_redistribute.py ...
+    python tests/torch_backend/checkout.py SOURCE/test/distributed/test_device_mesh.py ...
 
-The checkout should be of the torch that is installed. In the second of two runs, every process
-group that would be gloo's is symwin's. Tests that make a `ProcessGroupGloo` themselves are not
-changed by that.
+Every process group that would be gloo's is symwin's, and the tests that fail run again with gloo.
+A test counts only if it has made such a group, which leaves out those that use threads for ranks
+or make a `ProcessGroupGloo` themselves. PYTEST_ADDOPTS can select tests.
 """
 
 import json
 import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+
+FORK = multiprocessing.get_context("fork")
+# While symwin stands in for gloo, this variable names a file that each of its groups creates.
+WITNESS = "CHECKOUT_WITNESS"
 
 
 def replace_gloo():
@@ -23,56 +26,71 @@ def replace_gloo():
 
     import symwin.torch  # noqa: F401
 
-    make_group = distributed_c10d._new_process_group_helper
+    make_group, witness = distributed_c10d._new_process_group_helper, Path(os.environ[WITNESS])
 
     def on_symwin(size, rank, members, backend, *rest, **named):
-        is_gloo = "gloo" in backend or backend == "undefined"
-        return make_group(size, rank, members, "symwin" if is_gloo else backend, *rest, **named)
+        if "gloo" in backend or backend == "undefined":
+            witness.touch()
+            backend = "symwin"
+        return make_group(size, rank, members, backend, *rest, **named)
 
     distributed_c10d._new_process_group_helper = on_symwin
 
 
-class Passes(list):
+class Outcomes(dict):
+    """A plug-in of pytest. It has the outcome of each test that counts, by name."""
+
+    def __init__(self, witness):
+        self.witness = witness
+
+    def pytest_runtest_logstart(self):
+        if self.witness:
+            self.witness.unlink(missing_ok=True)
+
     def pytest_runtest_logreport(self, report):
-        if report.when == "call" and report.passed:
-            self.append(report.nodeid)
+        if report.when == "call" and (not self.witness or self.witness.exists()):
+            self[report.nodeid.partition("::")[2]] = report.outcome
 
 
-def run_here(file, output):
-    from torch.testing._internal.common_distributed import MultiProcessTestCase
+def run(tests, backend):
+    def run_here(folder):
+        outcomes = Outcomes(folder / "witness" if backend == "symwin" else None)
+        if outcomes.witness:
+            os.environ[WITNESS] = str(outcomes.witness)
+            replace_gloo()
+        options = ["-q", "--tb=short", "--noconftest", "-p", "no:cacheprovider", "-c", os.devnull]
+        pytest.main([*tests, *options], plugins=[outcomes])
+        (folder / "outcomes").write_text(json.dumps(outcomes))
 
-    # Ranks that are forked need not import torch again.
-    fork = multiprocessing.get_context("fork").Process
-    MultiProcessTestCase._spawn_processes = lambda self: self._start_processes(fork)
-    passes = Passes()
-    pytest.main([file, "-q", "--tb=short", "--noconftest", "-c", os.devnull], plugins=[passes])
-    Path(output).write_text(json.dumps(passes))
-
-
-def passed_with(backend, file):
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    environment |= {"GLOO_SOCKET_IFNAME": "lo", "SYMWIN_TEST_BACKEND": backend}
-    with tempfile.NamedTemporaryFile("r") as output:
-        subprocess.run([sys.executable, __file__, file, output.name], env=environment, check=True)
-        return set(json.load(output))
+    with tempfile.TemporaryDirectory() as folder:
+        process = FORK.Process(target=run_here, args=[Path(folder)])
+        process.start()
+        process.join()
+        return json.loads(Path(folder, "outcomes").read_text())
 
 
 def main(files):
-    with_gloo, broken = set(), set()
+    os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    # Processes that are forked need not import torch again.
+    from torch.testing._internal.common_distributed import MultiProcessTestCase
+
+    MultiProcessTestCase._spawn_processes = lambda self: self._start_processes(FORK.Process)
+    passed, broken = 0, []
     for file in files:
-        with_gloo |= (passed := passed_with("gloo", file))
-        broken |= passed - passed_with("symwin", file)
-    print(*(f"fails on symwin alone: {name}" for name in sorted(broken)), sep="\n")
-    print(f"{len(with_gloo)} pass with gloo, and {len(with_gloo - broken)} of them on symwin")
-    return bool(broken) or not with_gloo
+        ours = run([file], "symwin")
+        failed = [f"{file}::{name}" for name, outcome in ours.items() if outcome == "failed"]
+        theirs = run(failed, "gloo") if failed else {}
+        alone = [name for name, outcome in theirs.items() if outcome == "passed"]
+        count = list(ours.values()).count("passed")
+        print(f"{file}: {count} pass, {len(failed) - len(alone)} fail with gloo too")
+        print(*(f"fails on symwin alone: {file}::{name}\n" for name in alone), sep="", flush=True)
+        passed, broken = passed + count, broken + alone
+    print(f"{passed} pass on symwin, and {len(broken)} more pass only with gloo")
+    return bool(broken) or not passed
 
-
-# Ranks that are spawned import this file too.
-if os.environ.get("SYMWIN_TEST_BACKEND") == "symwin":
-    replace_gloo()
 
 if __name__ == "__main__":
-    if "SYMWIN_TEST_BACKEND" in os.environ:
-        run_here(*sys.argv[1:])
-    else:
-        sys.exit(main(sys.argv[1:]) if sys.argv[1:] else __doc__)
+    sys.exit(main(sys.argv[1:]) if sys.argv[1:] else __doc__)
+# Ranks that are spawned import this file too.
+if WITNESS in os.environ:
+    replace_gloo()
