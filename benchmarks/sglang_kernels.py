@@ -1,9 +1,11 @@
-"""An all-reduce of bfloat16 in a graph, beside the fastest of SGLang's own kernels at each size.
+"""An all-reduce of bfloat16 in a graph, beside the kernels of SGLang, FlashInfer and vLLM.
 
     python benchmarks/sglang_kernels.py build
     python benchmarks/sglang_kernels.py 2        also 4 or 8 ranks
 
-Building needs nvcc, and `pip install --no-deps sglang==1.0.1 apache-tvm-ffi`. SGLang's kernels wait
+Each peer that has been built gets its fastest kernel at each size. A second table has the fused
+norm beside FlashInfer's. Building needs nvcc, and
+`pip install --no-deps sglang==1.0.1 apache-tvm-ffi flashinfer-python==0.7.8`. These kernels wait
 without a limit, so the ranks are streams of one process, which can be ended safely. Do not use MPS.
 """
 
@@ -15,7 +17,8 @@ import itertools
 import os
 import statistics
 import subprocess
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import ClassVar
@@ -27,72 +30,93 @@ import symwin
 from tables import binary, print_table
 
 HERE = Path(__file__).parent
-PEER = HERE.parent / ".peers/sglang_kernels.so"
+SGLANG, FLASHINFER = (HERE.parent / f".peers/{n}_kernels.so" for n in ("sglang", "flashinfer"))
 SIZES = (1 << 10, 16 << 10, 128 << 10, 1 << 20, 4 << 20, 16 << 20)
-ALGORITHMS = ("one-shot push", "two-shot push", "one-shot pull", "two-shot pull")
-THREADS = (128, 512, 1024)
+HIDDEN, TOKENS = (4096, 8192), (1, 16, 64, 256)
 # The most that a push takes.
 SLOT_BYTES = 4 << 20
 CALLS, REPEATS = 100, 5
 
+# A kernel's name, and its microseconds.
+Timings = Iterator[tuple[str, float]]
 
-class Call(ctypes.Structure):
-    _fields_: ClassVar = [
-        *((name, ctypes.c_int) for name in ("algorithm", "rank", "ranks", "blocks", "threads")),
-        *((name, ctypes.c_int) for name in ("vectors", "slot_bytes")),
-        *((name, ctypes.c_void_p) for name in ("input", "output", "counter", "inputs", "stream")),
-        *((name, ctypes.c_void_p * 8) for name in ("slots", "semaphores")),
-    ]
+
+def package(name: str) -> Path:
+    return Path(importlib.util.find_spec(name).submodule_search_locations[0])
+
+
+def compile_peer(library: Path, flags: list[str]) -> None:
+    library.parent.mkdir(exist_ok=True)
+    command = ["nvcc", "-std=c++20", "-O3", "--expt-relaxed-constexpr", "-arch=sm_90a", "-shared"]
+    command += ["-Xcompiler=-fPIC", HERE / f"{library.stem}.cu", *flags, "-o", library]
+    subprocess.run(command, check=True)
 
 
 def build() -> None:
-    sglang, ffi = (
-        Path(importlib.util.find_spec(name).submodule_search_locations[0])
-        for name in ("sglang", "tvm_ffi")
-    )
-    PEER.parent.mkdir(exist_ok=True)
-    command = ["nvcc", "-std=c++20", "-O3", "--expt-relaxed-constexpr", "-arch=sm_90a", "-shared"]
-    command += ["-DSGL_CUDA_ARCH=900", "-Xcompiler=-fPIC", f"-I{ffi}/include"]
-    command += [f"-I{sglang}/kernels/jit/{folder}" for folder in ("include", "csrc")]
-    command += [HERE / "sglang_kernels.cu", f"-L{ffi}/lib", "-ltvm_ffi", "-o", PEER]
-    subprocess.run([*command, f"-Xlinker=-rpath,{ffi}/lib"], check=True)
+    jit, ffi = package("sglang") / "kernels/jit", package("tvm_ffi")
+    flags = ["-DSGL_CUDA_ARCH=900", f"-I{ffi}/include", f"-I{jit}/include", f"-I{jit}/csrc"]
+    compile_peer(SGLANG, [*flags, f"-L{ffi}/lib", "-ltvm_ffi", f"-Xlinker=-rpath,{ffi}/lib"])
+    data = package("flashinfer") / "data"
+    flags = ["-DNDEBUG", "-use_fast_math", f"-I{data}/include", f"-I{data}/spdlog/include"]
+    compile_peer(FLASHINFER, flags)
 
 
 def addresses(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     return tuple(x.data_ptr() for x in tensors)
 
 
+def heads(memory: list[Tensor], nbytes: int) -> list[Tensor]:
+    return [x[: nbytes // 2] for x in memory]
+
+
+def launch(function: Callable[..., int], call: ctypes.Structure) -> None:
+    if code := function(ctypes.byref(call)):
+        raise SystemExit(f"a peer's launch failed with CUDA's error {code}")
+
+
 class Contest:
+    """The ranks, their tensors, and symwin's side."""
+
     def __init__(self, size: int) -> None:
-        self.ranks, self.sms, self.library = range(size), min(64, 128 // size), ctypes.CDLL(PEER)
+        self.size, self.ranks, self.sms = size, range(size), min(64, 128 // size)
         self.comms = symwin.Comm.local(size, device="cuda:0", timeout=15.0, max_sms=self.sms)
         self.streams, self.pool = (
             [torch.cuda.Stream() for _ in self.ranks],
             ThreadPoolExecutor(size),
         )
-        most = SIZES[-1] // 2
-        windows = self.pool.map(lambda comm: comm.window(most, "bfloat16"), self.comms)
+        windows = self.pool.map(lambda comm: comm.window(SIZES[-1] // 2, "bfloat16"), self.comms)
         self.windows = [torch.from_dlpack(window.local) for window in windows]
-        self.plain, self.outs, self.slots, self.semaphores, self.counters = (
-            [torch.zeros(count, device="cuda", dtype=torch.bfloat16) for _ in self.ranks]
-            for count in (most, most, size * SLOT_BYTES, 1 << 15, 4)
-        )
-        self.inputs = torch.tensor(addresses(self.plain), device="cuda")
+        self.plain, self.outs, self.residuals = (self.zeros(SIZES[-1]) for _ in range(3))
+        self.weight = torch.ones(max(HIDDEN), device="cuda", dtype=torch.bfloat16)
+        # Room for eight ranks, which is what vLLM reads.
+        self.inputs = torch.tensor(addresses(self.plain) + (0,) * (8 - size), device="cuda")
 
-    def time(self, reduce: Callable[[int], object], xs: list[Tensor], outs: list[Tensor]) -> float:
+    def zeros(self, nbytes: int) -> list[Tensor]:
+        return [torch.zeros(nbytes // 2, device="cuda", dtype=torch.bfloat16) for _ in self.ranks]
+
+    def time(
+        self,
+        reduce: Callable[[int], object],
+        xs: list[Tensor],
+        outs: list[Tensor],
+        is_norm: bool = False,
+    ) -> float:
         """Checks a rank's call, and gives its microseconds on the slowest rank."""
-        for rank, x in enumerate(xs):
-            x.fill_(rank + 1)
+        for rank in self.ranks:
+            outs[rank].zero_(), self.residuals[rank].zero_(), xs[rank].fill_(rank + 1)
         torch.cuda.synchronize()
         list(self.pool.map(reduce, self.ranks))
         torch.cuda.synchronize()
-        if not all((out == sum(self.ranks) + len(xs)).all() for out in outs):
-            raise SystemExit("a sum is wrong")
+        expected = 1 if is_norm else sum(self.ranks) + self.size
+        if not all((out == expected).all() for out in outs):
+            raise SystemExit("a result is wrong")
         graphs = [torch.cuda.CUDAGraph() for _ in self.ranks]
         for rank, graph in enumerate(graphs):
             with torch.cuda.graph(graph, stream=self.streams[rank]):
                 for _ in range(CALLS):
                     reduce(rank)
+        # symwin registers a graph's buffers in the background, where engines wait for that.
+        time.sleep(0.06)
         return statistics.median(self.replay(graphs, xs) for _ in range(REPEATS))
 
     def replay(self, graphs: list[torch.cuda.CUDAGraph], xs: list[Tensor]) -> float:
@@ -108,32 +132,157 @@ class Contest:
         torch.cuda.synchronize()
         return max(start.elapsed_time(end) for start, end in spans) * 1e3 / CALLS
 
-    def ours(self, memory: list[Tensor], nbytes: int) -> float:
-        xs = [x[: nbytes // 2] for x in memory]
+    def all_reduce(self, memory: list[Tensor], nbytes: int) -> float:
+        xs = heads(memory, nbytes)
         return self.time(lambda r: self.comms[r].all_reduce(xs[r], stream=self.streams[r]), xs, xs)
 
-    def theirs(self, nbytes: int, algorithm: str, threads: int) -> float:
-        memories = self.plain, self.plain if algorithm == "two-shot pull" else self.outs
-        xs, outs = ([x[: nbytes // 2] for x in memory] for memory in memories)
-        vectors = nbytes // 16
-        shape = len(xs), min(self.sms, max(2, vectors // threads)), threads, vectors, SLOT_BYTES
+    def norm(self, tokens: int, hidden: int) -> float:
+        xs, residuals, outs = (
+            [x.view(tokens, hidden) for x in heads(memory, 2 * tokens * hidden)]
+            for memory in (self.plain, self.residuals, self.outs)
+        )
+        weight = self.weight[:hidden]
+
+        def reduce(r: int) -> None:
+            comm, stream = self.comms[r], self.streams[r]
+            comm.all_reduce_rms_norm(xs[r], residuals[r], weight, out=outs[r], stream=stream)
+
+        return self.time(reduce, xs, outs, is_norm=True)
+
+
+class SGLangCall(ctypes.Structure):
+    _fields_: ClassVar = [
+        *((name, ctypes.c_int) for name in ("algorithm", "rank", "ranks", "blocks", "threads")),
+        *((name, ctypes.c_int) for name in ("vectors", "slot_bytes")),
+        *((name, ctypes.c_void_p) for name in ("input", "output", "counter", "inputs", "stream")),
+        *((name, ctypes.c_void_p * 8) for name in ("slots", "semaphores")),
+    ]
+
+
+class SGLang:
+    ALGORITHMS = ("one-shot push", "two-shot push", "one-shot pull", "two-shot pull")
+
+    def __init__(self, contest: Contest) -> None:
+        self.contest, self.function = contest, ctypes.CDLL(SGLANG).all_reduce
+        sizes = 2 * contest.size * SLOT_BYTES, 1 << 16, 8
+        self.slots, self.semaphores, self.counters = map(contest.zeros, sizes)
+
+    def time(self, nbytes: int, algorithm: str, threads: int) -> float:
+        c, vectors = self.contest, nbytes // 16
+        xs = heads(c.plain, nbytes)
+        outs = xs if algorithm == "two-shot pull" else heads(c.outs, nbytes)
+        shape = c.size, min(c.sms, max(2, vectors // threads)), threads, vectors, SLOT_BYTES
 
         def reduce(rank: int) -> None:
-            own = addresses([xs[rank], outs[rank], self.counters[rank], self.inputs])
-            peers = addresses(self.slots), addresses(self.semaphores)
-            stream = self.streams[rank].cuda_stream
-            call = Call(ALGORITHMS.index(algorithm), rank, *shape, *own, stream, *peers)
-            self.library.all_reduce(ctypes.byref(call))
+            own = addresses([xs[rank], outs[rank], self.counters[rank], c.inputs])
+            rest = c.streams[rank].cuda_stream, addresses(self.slots), addresses(self.semaphores)
+            number = self.ALGORITHMS.index(algorithm)
+            launch(self.function, SGLangCall(number, rank, *shape, *own, *rest))
 
-        return self.time(reduce, xs, outs)
+        return c.time(reduce, xs, outs)
 
-    def row(self, nbytes: int) -> list[str]:
-        fitting = [name for name in ALGORITHMS if "pull" in name or nbytes <= SLOT_BYTES]
-        choices, time = itertools.product(fitting, THREADS), functools.partial(self.theirs, nbytes)
-        best, algorithm = min((time(*choice), choice[0]) for choice in choices)
-        ours = [self.ours(memory, nbytes) for memory in (self.windows, self.plain)]
-        cells = [cell for time in ours for cell in (f"{time:.2f}", f"{best / time:.2f}x")]
-        return [str(len(self.ranks)), binary(nbytes), algorithm, f"{best:.2f}", *cells]
+    def all_reduce(self, nbytes: int) -> Timings:
+        fitting = [name for name in self.ALGORITHMS if "pull" in name or nbytes <= SLOT_BYTES]
+        for algorithm, threads in itertools.product(fitting, (128, 512, 1024)):
+            yield algorithm, self.time(nbytes, algorithm, threads)
+
+
+class FlashInferCall(ctypes.Structure):
+    _fields_: ClassVar = [
+        *((name, ctypes.c_int) for name in ("is_one_shot", "rank", "ranks", "sms", "count")),
+        ("hidden", ctypes.c_int),
+        *((name, ctypes.c_void_p) for name in ("input", "output", "residual", "weight", "table")),
+        ("stream", ctypes.c_void_p),
+        ("signals", ctypes.c_void_p * 8),
+    ]
+
+
+def time_in_flashinfer(
+    c: Contest, function: Callable[..., int], nbytes: int, **fields: object
+) -> float:
+    """`tables` among the call's `fields` has one for each rank."""
+    xs, outs, tables = heads(c.plain, nbytes), heads(c.outs, nbytes), fields.pop("tables")
+
+    def reduce(rank: int) -> None:
+        call = FlashInferCall(rank=rank, ranks=c.size, sms=c.sms, count=nbytes // 2, **fields)
+        own = xs[rank], outs[rank], c.residuals[rank], tables[rank]
+        call.input, call.output, call.residual, call.table = addresses(own)
+        call.stream = c.streams[rank].cuda_stream
+        launch(function, call)
+
+    return c.time(reduce, xs, outs, is_norm=bool(fields.get("weight")))
+
+
+class FlashInfer:
+    def __init__(self, contest: Contest) -> None:
+        self.contest, self.function = contest, ctypes.CDLL(FLASHINFER).flashinfer_all_reduce
+        part = contest.size * SLOT_BYTES
+        # The two-shot's data and flags, and the one-shot's three buffers, which begin as -0.0.
+        self.memory = [contest.zeros(nbytes) for nbytes in (2 * SIZES[-1], 1 << 16, 3 * part)]
+        for buffers in self.memory[-1]:
+            buffers.fill_(-0.0)
+        self.states = [torch.tensor([0, 0, 0, part, 0]).int().cuda() for _ in contest.ranks]
+        shared = [x for each in self.memory for x in each]
+        self.tables = [torch.tensor(addresses([*shared, own])).cuda() for own in self.states]
+
+    def kernels(self, nbytes: int, hidden: int, weight: int | None) -> Timings:
+        time = functools.partial(time_in_flashinfer, self.contest, self.function, nbytes)
+        fields = {"hidden": hidden, "weight": weight, "tables": self.tables}
+        if nbytes <= SLOT_BYTES:
+            yield "one-shot", time(is_one_shot=True, **fields)
+        if nbytes // 2 // hidden > self.contest.size:
+            yield "two-shot", time(is_one_shot=False, **fields)
+
+    def all_reduce(self, nbytes: int) -> Timings:
+        return self.kernels(nbytes, min(nbytes // 2, HIDDEN[0]), None)
+
+    def norm(self, tokens: int, hidden: int) -> Timings:
+        return self.kernels(2 * tokens * hidden, hidden, self.contest.weight.data_ptr())
+
+
+class vLLM:
+    def __init__(self, contest: Contest) -> None:
+        self.contest, self.function = contest, ctypes.CDLL(FLASHINFER).vllm_all_reduce
+        # A two-shot keeps its sums behind the signals.
+        self.signals = contest.zeros(SIZES[-1])
+
+    def all_reduce(self, nbytes: int) -> Timings:
+        c = self.contest
+        fields = {"tables": [c.inputs] * c.size, "signals": addresses(self.signals)}
+        for name, is_one_shot in ("one-shot", True), ("two-shot", False):
+            yield (
+                name,
+                time_in_flashinfer(c, self.function, nbytes, is_one_shot=is_one_shot, **fields),
+            )
+
+
+def fastest(timings: Timings) -> tuple[float, str]:
+    return min((us, name) for name, us in timings)
+
+
+def compare_all_reduce(contest: Contest, peers: list[SGLang | FlashInfer | vLLM]) -> None:
+    names, rows = [type(peer).__name__ for peer in peers], []
+    for nbytes in SIZES:
+        theirs = [fastest(peer.all_reduce(nbytes)) for peer in peers]
+        (best, kernel), name = min(zip(theirs, names, strict=True))
+        row = [str(contest.size), binary(nbytes), *(f"{us:.2f}" for us, _ in theirs)]
+        ours = [contest.all_reduce(memory, nbytes) for memory in (contest.windows, contest.plain)]
+        cells = [cell for us in ours for cell in (f"{us:.2f}", f"{best / us:.2f}x")]
+        rows.append([*row, f"{name}'s {kernel}", *cells])
+    print(f"all_reduce of bfloat16 on an {torch.cuda.get_device_name()}; µs, and ratios")
+    header = ["ranks", "size", *names, "fastest kernel", "symwin window", "ratio, window"]
+    print_table([*header, "symwin plain", "ratio, plain"], rows)
+
+
+def compare_norm(contest: Contest, peer: FlashInfer) -> None:
+    rows = []
+    for hidden, tokens in itertools.product(HIDDEN, TOKENS):
+        (best, kernel), ours = fastest(peer.norm(tokens, hidden)), contest.norm(tokens, hidden)
+        cells = [kernel, f"{best:.2f}", f"{ours:.2f}", f"{best / ours:.2f}x"]
+        rows.append([*map(str, (contest.size, hidden, tokens)), *cells])
+    print(f"all_reduce_rms_norm of bfloat16 on an {torch.cuda.get_device_name()}; µs, and ratios")
+    header = ["ranks", "hidden", "tokens", "FlashInfer's best kernel", "FlashInfer", "symwin"]
+    print_table([*header, "ratio"], rows)
 
 
 def main() -> None:
@@ -142,11 +291,15 @@ def main() -> None:
     ranks = parser.parse_args().ranks
     if ranks == "build":
         return build()
+    kinds = [SGLang] * SGLANG.exists() + [FlashInfer, vLLM] * FLASHINFER.exists()
+    if not kinds:
+        parser.error("no peer has been built; run this with `build` first")
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
-    rows = list(map(Contest(int(ranks)).row, SIZES))
-    print(f"all_reduce of bfloat16 on an {torch.cuda.get_device_name()}; µs, and ratios")
-    header = ["ranks", "size", "SGLang's best kernel", "SGLang", "symwin window", "ratio, window"]
-    print_table([*header, "symwin plain", "ratio, plain"], rows)
+    contest = Contest(int(ranks))
+    peers = {kind: kind(contest) for kind in kinds}
+    compare_all_reduce(contest, list(peers.values()))
+    if FlashInfer in peers:
+        compare_norm(contest, peers[FlashInfer])
 
 
 if __name__ == "__main__":
