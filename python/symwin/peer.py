@@ -6,7 +6,7 @@ Communicators and windows need none of this. It is for memory that you allocate 
 from dataclasses import dataclass, field
 
 import symwin._peer as _peer
-from symwin._peer import Event, Memory, copy, disable_access, enable_access, export, open
+from symwin._peer import Event, Memory, copy, disable_access, enable_access, export, open, share
 
 __all__ = [
     "Event",
@@ -20,6 +20,7 @@ __all__ = [
     "export",
     "link",
     "open",
+    "share",
 ]
 
 

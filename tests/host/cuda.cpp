@@ -422,6 +422,7 @@ int cuMemcpyAsync(void* to, void* from, size_t bytes, Stream* stream) {
   return exclusive(), issue(resolve(stream), [=] { memcpy(to, from, bytes); });
 }
 
+// The first export moves the memory to a file, and loses what a kernel writes to it meanwhile.
 int cuIpcGetMemHandle(Shared* handle, u64 address) {
   return with_range(address, [&](u64 base, Range& range) {
     if (range.kind != kPlain) return kInvalid;

@@ -34,6 +34,7 @@ settings! {
     P2p = "SYMWIN_P2P",
     Record = "SYMWIN_RECORD",
     Pcie = "SYMWIN_PCIE",
+    Register = "SYMWIN_REGISTER",
     Log = "SYMWIN_LOG",
     Cache = "SYMWIN_CACHE",
     CudaLibrary = "SYMWIN_CUDA_LIBRARY",

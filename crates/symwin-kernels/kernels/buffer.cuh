@@ -119,8 +119,10 @@ SW_FN bool are_whole(const Buffer& buffer, u64 first, u32 count) {
   return (buffer.stride ? buffer.bytes % buffer.stride : buffer.bytes) / sizeof(Pack) - first >= count;
 }
 
-// The address of what `peer` has at `word`, and whether that is in the same window as `own`.
+// The address of what `peer` has at `word`, and whether that is in the same window as `own`, or both
+// are registered.
 SW_FN bool locate(const Place& own, u32 peer, u64 word, Pack*& address) {
+  if (own.word & kRegistered) return address = (Pack*)(word * sizeof(Pack)), word & kRegistered;
   bool listed = own.word != 0 && own.window.stride == 0;
   address = (Pack*)(listed ? ((char**)own.window.base)[peer] : own.window.base + peer * own.window.stride);
   address += word & ((1ull << 40) - 1);

@@ -127,6 +127,19 @@ class Call {
     ok_ = false;
   }
 
+  // The note that tells `peer` where a buffer is, or zero. For a registered one it is the peer's own address
+  // in packs. The host may enter that at any moment, and all blocks must send the same. So the first call
+  // that sees it only leaves its mark, and it counts from the next.
+  SW_FN u64 offer(const Place& place, u32 peer) const {
+    if (!(place.word & kRegistered)) return place.word;
+    Registration& entry = *(Registration*)place.window.base;
+    Pair head = arch::load_relaxed(&entry.head);
+    u64 address = arch::load_relaxed(&entry.addresses[peer]);
+    if (head.first != place.window.stride || head.second == mark_of(number_)) return 0;
+    if (head.second) return place.word + address / sizeof(Pack);
+    return arch::store_relaxed(&entry.head.second, mark_of(number_)), 0;
+  }
+
   // Tells every rank what this one is calling, with `notes(peer)`, and that its earlier kernels
   // have finished. Only a header that `kReleases` also orders what those stored in peers' memory.
   template <bool kReleases = false, class Team, class Write>

@@ -140,11 +140,22 @@ struct Layout {
   i64 strides[kMaxDims];
 };
 
+// One of this rank's own allocations that every peer has mapped. The host writes the id last.
+struct Registration {
+  // Its id, and a mark of the first call that has seen that.
+  Pair head;
+  // Where each rank has it.
+  u64 addresses[kMaxRanks];
+};
+
+constexpr u64 kRegistered = 1ull << 63;
+
 // Where peers may reach a buffer directly.
 struct Place {
-  // Zero if they may not; else the window's id above 40 bits of offset in packs.
+  // Zero if they may not; else the window's id, or kRegistered, above 40 bits of offset in packs.
   u64 word;
-  // A registered window has no stride, and its base is a table of the parts' addresses.
+  // A registered window has no stride, and its base is a table of the parts' addresses. With
+  // kRegistered, the base is where its Registration will be, and the stride is the id of that.
   Symmetric window;
 };
 

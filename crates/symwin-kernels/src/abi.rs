@@ -41,6 +41,8 @@ pub const GATED: u32 = 256;
 pub const EXCLUSIVE: u32 = 512;
 pub const ONLY_WRITES: u32 = 1024;
 
+pub const REGISTERED: u64 = 1 << 63;
+
 pub const AWAITED: u32 = 0;
 pub const NEEDED: u32 = 1;
 pub const OPTIONAL: u32 = 2;
@@ -277,6 +279,7 @@ pub(crate) fn assertions() -> String {
         ("kForwards", FORWARDS as usize),
         ("kPushes", PUSHES as usize),
         ("kOnlyWrites", ONLY_WRITES as usize),
+        ("kRegistered >> 32", (REGISTERED >> 32) as usize),
         ("kScaleOnDevice", SCALE_ON_DEVICE as usize),
         ("kTransfer", TRANSFER as usize),
         ("kResumes", RESUMES as usize),

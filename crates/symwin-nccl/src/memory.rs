@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 
 use parking_lot::Mutex;
-use symwin::{Comm, DType, Error, RawWindow, Result, View};
-use symwin_hal::gpu::{Allocation, Driver, Gpu};
+use symwin::peer::SharedAllocation;
+use symwin::{Comm, DType, Device, Error, RawWindow, Result, View};
+use symwin_hal::gpu::Driver;
 
 use crate::abi::{self, Out};
 use crate::group;
@@ -14,7 +15,7 @@ use crate::rank::Key;
 /// An allocation of whole pages of this size is on such a boundary, and shares them with no other.
 const PAGE_BYTES: usize = 2 << 20;
 
-static ALLOCATIONS: Mutex<BTreeMap<usize, Allocation>> = Mutex::new(BTreeMap::new());
+static ALLOCATIONS: Mutex<BTreeMap<usize, SharedAllocation>> = Mutex::new(BTreeMap::new());
 
 pub struct Window {
     address: usize,
@@ -28,11 +29,12 @@ export! {
         if bytes == 0 {
             return Ok(());
         }
-        let current = Gpu::open(Driver::get()?.current_ordinal()?)?.enter_beside_captures()?;
+        let driver = Driver::get()?;
+        let device = Device::of(driver.vendor, driver.current_ordinal()?);
         let pages = bytes.checked_next_multiple_of(PAGE_BYTES).unwrap_or(bytes);
-        let memory = Allocation::new(&current, pages)?;
-        address.set(memory.address() as usize)?;
-        ALLOCATIONS.lock().insert(memory.address() as usize, memory);
+        let memory = SharedAllocation::new(device, pages)?;
+        address.set(memory.address())?;
+        ALLOCATIONS.lock().insert(memory.address(), memory);
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 #![allow(unexpected_cfgs, reason = "the macro behind `multiple-pymethods` names a newer target")]
 
+mod allocator;
 mod array;
 mod batch;
 mod call;

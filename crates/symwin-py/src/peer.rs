@@ -94,6 +94,16 @@ fn export(x: Object<'_>) -> PyResult<Object<'_>> {
     class(py, "MemoryHandle")?.call1((bytes, handle.offset_bytes, shape, dtype, exporter))
 }
 
+/// Lets large collectives skip staging on the whole allocation that `x` lies in, until that is freed.
+///
+/// It is a hint from this rank alone, and does nothing for memory that peers cannot map.
+#[pyfunction]
+fn share(x: Object<'_>) -> PyResult<()> {
+    let array = Streams::new(None)?.borrow_any(&x)?;
+    let view = array.view();
+    detached(x.py(), || peer::share(view))
+}
+
 /// Memory from `open`. Wrap it, without a copy, with any library's `from_dlpack`.
 #[pyclass(frozen, module = "symwin.peer")]
 struct Memory {
@@ -235,5 +245,7 @@ pub fn register(py: Python<'_>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(export, &module)?)?;
     module.add_function(wrap_pyfunction!(link, &module)?)?;
     module.add_function(wrap_pyfunction!(open, &module)?)?;
+    module.add_function(wrap_pyfunction!(share, &module)?)?;
+    module.add_function(wrap_pyfunction!(crate::allocator::allocator_functions, &module)?)?;
     py.import("sys")?.getattr("modules")?.set_item("symwin._peer", module)
 }

@@ -8,11 +8,11 @@ import torch.distributed as dist
 from symwin.torch import _legacy, _recovery
 from symwin.torch._backend import NAME, Backend
 from symwin.torch._comm import comm_from_group
-from symwin.torch._memory import empty
+from symwin.torch._memory import all_reduce_hook, empty, mem_pool
 from symwin.torch._options import Options, comm_options
 from symwin.torch._recovery import ranks_at_fault
 
-__all__ = ["Options", "comm_from_group", "empty", "ranks_at_fault"]
+__all__ = ["Options", "all_reduce_hook", "comm_from_group", "empty", "mem_pool", "ranks_at_fault"]
 
 
 def _create(group: Any, pg_options: object) -> Any:

@@ -13,6 +13,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 import symwin
+from symwin.torch import _memory as memory
 from symwin.torch import _moves as moves
 from symwin.torch import _recovery as recovery
 from symwin.torch import _reductions as reductions
@@ -264,8 +265,22 @@ class Backend(_Base):  # type: ignore[misc]
 
     getBackendName = name
 
-    def supports_tensor_alloc(self, device: object) -> bool:
-        return False
+    @property
+    def mem_allocator(self) -> Any:
+        return memory.allocator()
+
+    def register_mem_pool(self, pool: torch.cuda.MemPool, symm: bool = False) -> None:
+        memory.register_pool(pool)
+
+    def deregister_mem_pool(self, pool: torch.cuda.MemPool) -> None:
+        """Peers let go of memory when it is freed."""
+
+    def supports_tensor_alloc(self, device: torch.device | int) -> bool:
+        """DDP gives the index of a device, which is negative for the CPU."""
+        return device >= 0 if isinstance(device, int) else device.type == "cuda"
+
+    def allocate_tensor(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return self.group.tensors.empty(size, dtype, device)
 
     def _set_sequence_number_for_group(self) -> None:
         """The communicators number their calls themselves."""

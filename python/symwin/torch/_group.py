@@ -21,6 +21,7 @@ from symwin.torch._connections import Connections
 from symwin.torch._errors import torch_errors
 from symwin.torch._gpu import GpuRunner
 from symwin.torch._host import HostRunner
+from symwin.torch._memory import TensorPool
 from symwin.torch._messages import Messenger
 from symwin.torch._plan import Plan
 from symwin.torch._rendezvous import Rendezvous
@@ -52,6 +53,7 @@ class Group:
             self.messenger = Messenger(self._join_on_cpu("messages"), self.gpus)
             self.host = HostRunner(self._join_on_cpu("collectives"), self.messenger.rehearse)
         self._barriers = self.host
+        self.tensors = TensorPool()
         # Communicators of others, which are aborted with the group.
         self.dependents: weakref.WeakSet[symwin.Comm] = weakref.WeakSet()
         self._is_aborted = False
@@ -144,6 +146,7 @@ class Group:
         self._barriers.close()
         self.messenger.close(aborted=self._is_aborted)
         with contextlib.ExitStack() as stack:
+            stack.callback(self.tensors.close)
             for runner in self.gpus.all():
                 stack.callback(runner.close)
 

@@ -31,6 +31,33 @@ impl Current {
         Ok((status != CU_STREAM_CAPTURE_STATUS_NONE).then_some(id))
     }
 
+    /// Gives `value` to the graph that `stream` is capturing. It is dropped once that graph and its copies
+    /// have been destroyed and their replays have run. That happens on the driver's thread, where it may
+    /// neither block nor call the driver.
+    pub fn keep_with_graph<T: Send + 'static>(&self, stream: Stream, value: T) -> Result<()> {
+        let (graph, _) = self.capture_end(stream)?;
+        // SAFETY: the graph is being captured.
+        unsafe { self.give_to_graph(graph, Box::into_raw(Box::new(value))) }
+    }
+
+    /// # Safety
+    /// `graph` is alive, and `boxed` is a box that nobody else frees.
+    pub(super) unsafe fn give_to_graph<T: Send>(&self, graph: Handle, boxed: *mut T) -> Result<()> {
+        unsafe extern "C" fn free<T>(boxed: *mut T) {
+            // SAFETY: it was a box, and the driver calls this once, when no graph needs it.
+            drop(unsafe { Box::from_raw(boxed) });
+        }
+        let (driver, free) = (self.gpu.driver, free::<T> as *const () as usize);
+        // SAFETY: the caller vouches for both, and the output is a local.
+        unsafe {
+            let owner = call!(
+                driver,
+                cuUserObjectCreate(=> out, boxed.cast(), free, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
+            )?;
+            call!(driver, cuGraphRetainUserObject(graph, owner, 1, CU_GRAPH_USER_OBJECT_MOVE))
+        }
+    }
+
     /// The graph that `stream` is capturing, and the nodes that its next work would follow.
     pub(super) fn capture_end(&self, stream: Stream) -> Result<(Handle, Vec<Handle>)> {
         let (mut status, mut id, mut graph, mut nodes, mut count) = (0, 0, 0, null(), 0);

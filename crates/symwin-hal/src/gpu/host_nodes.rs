@@ -36,11 +36,6 @@ impl<F: Fn() -> bool> Guarded<F> {
             }
         }
     }
-
-    unsafe extern "C" fn free(this: *mut c_void) {
-        // SAFETY: it was a box, and the driver calls this once, when no graph needs it.
-        drop(unsafe { Box::from_raw(this.cast::<Self>()) });
-    }
 }
 
 fn nodes_of(current: &Current, graph: Handle) -> Result<Vec<Handle>> {
@@ -91,15 +86,8 @@ impl GraphSnapshot {
                 call!(driver, cuGraphHostNodeGetParams(node, &raw mut original))?;
                 let data =
                     Box::into_raw(Box::new(Guarded { original, condition: condition.clone() }));
-                let [run, free] = [Guarded::<F>::run as HostFunction, Guarded::<F>::free];
-                let owner = call!(
-                    driver,
-                    cuUserObjectCreate(=> out, data.cast(), free as _, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC)
-                )?;
-                call!(
-                    driver,
-                    cuGraphRetainUserObject(self.graph, owner, 1, CU_GRAPH_USER_OBJECT_MOVE)
-                )?;
+                current.give_to_graph(self.graph, data)?;
+                let run = Guarded::<F>::run as HostFunction;
                 let guarded = CUDA_HOST_NODE_PARAMS { r#fn: run as _, userData: data as _ };
                 call!(driver, cuGraphHostNodeSetParams(node, &raw const guarded))?;
             }

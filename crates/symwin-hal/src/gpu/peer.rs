@@ -104,6 +104,11 @@ impl Current {
         })
     }
 
+    /// Whether an allocation has not been freed. Another may be at its address.
+    pub fn is_allocated(&self, extent: Extent) -> bool {
+        self.pointer_attribute(CU_POINTER_ATTRIBUTE_BUFFER_ID, extent.base) == Ok(extent.id)
+    }
+
     /// Why the memory at `address` has no IPC handle, if the driver tells.
     pub fn unshareable(&self, address: u64) -> Option<Unshareable> {
         let is = |id| self.pointer_attribute(id, address).ok().map(|value| value != 0);

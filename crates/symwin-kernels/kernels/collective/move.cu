@@ -75,7 +75,8 @@ class Bulk {
 
   SW_FN Notes<Spans::kNotes> notes(u32 peer) const {
     Span span = pushes() ? spans_.from(peer) : spans_.to(peer);
-    Notes<Spans::kNotes> notes{{place().word ? place().word + span.start / sizeof(Pack) : 0}};
+    u64 word = call_.offer(place(), peer);
+    Notes<Spans::kNotes> notes{{word ? word + span.start / sizeof(Pack) : 0}};
     if constexpr (kUneven) notes.at[1] = signature_of(span), notes.at[2] = bit_cast<u64>(spans_.staging(peer));
     return notes;
   }

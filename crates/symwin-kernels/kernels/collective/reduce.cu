@@ -339,8 +339,10 @@ SW_FN void bulk(Call& call) {
   const Launch& launch = call.launch;
   Block block;
   Peers& peers = arch::block_shared<Peers>();
-  call.send_headers(block, [&](u32) {
-    BulkNotes notes{{launch.input_place.word, launch.output_place.word}};
+  call.send_headers(block, [&](u32 peer) {
+    const Place &in = launch.input_place, &out = launch.output_place;
+    u64 input = call.offer(in, peer);
+    BulkNotes notes{{input, in.word == out.word && in.window.base == out.window.base ? input : call.offer(out, peer)}};
     if constexpr (kScaled) notes.at[BulkNotes::kCount - 1] = own_scale(launch);
     return notes;
   });

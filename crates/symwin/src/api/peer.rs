@@ -16,7 +16,7 @@ pub use symwin_hal::gpu::Link;
 use symwin_hal::gpu::{self, Gpu};
 
 pub use crate::gpu::ipc::{Event, EventHandle, IpcHandle, Memory, MemoryHandle, export, open};
-pub use crate::gpu::{Exporter, disable_access, enable_access, link};
+pub use crate::gpu::{Exporter, SharedAllocation, disable_access, enable_access, link, share};
 
 use crate::base::{Result, Stream, View, ViewMut};
 

@@ -8,8 +8,7 @@ use super::parameters::{misfit, strided_layout};
 use super::rank::GpuRank;
 use crate::base::{Geometry, MAX_RANKS, Result, View};
 use crate::engine::{Collective, Scale};
-use crate::memory::Windows;
-use crate::plan::{Algorithm, Selection, Signature, Spans, Tiling};
+use crate::plan::{Algorithm, InWindow, Selection, Signature, Spans, Tiling};
 
 impl GpuRank {
     /// Queues the kernel that only compares the ranks' signatures.
@@ -53,8 +52,10 @@ impl GpuRank {
             spare_root(&mut launch, call);
         }
         let offsets = request.counts.map(|counts| describe_uneven(&mut launch, request, counts));
-        if selection.algorithm == Algorithm::Direct {
-            offer_windows(&mut launch, request, &self.windows);
+        match selection.algorithm {
+            Algorithm::Direct => offer(&mut launch, request, |view| self.place_in_window(view)),
+            Algorithm::Staged => self.offer_own_memory(current, &mut launch, request),
+            _ => {}
         }
         let kernel = self.kernel_to_launch(current, (program, name), Some(&launch))?;
         let admission =
@@ -78,6 +79,33 @@ impl GpuRank {
                 }
                 None => self.launch_admitted(current, admission, kernel, &launch, call),
             }
+        }
+    }
+
+    fn place_in_window(&self, view: &View<'_>) -> Option<abi::Place> {
+        let place = Some(self.windows.place(view)).filter(|place| place.word != 0)?;
+        let window = abi::Symmetric { base: place.base as u64, stride: place.stride as u64 };
+        Some(abi::Place { word: place.word, window })
+    }
+
+    /// Where a call would be direct in windows, offers the buffers that peers can map instead.
+    fn offer_own_memory(&self, current: &Current, launch: &mut Launch, request: &Collective<'_>) {
+        let Some(registrar) = &self.registrar else { return };
+        let is_direct = |input, output| {
+            let selection = self.topology.select(request.signature, || InWindow { input, output });
+            selection.algorithm == Algorithm::Direct
+        };
+        if !is_direct(true, true) {
+            return;
+        }
+        offer(launch, request, |view| {
+            self.place_in_window(view)
+                .or_else(|| registrar.place(current, view, self.queue.stream()))
+        });
+        if is_direct(launch.input_place.word != 0, launch.output_place.word != 0) {
+            self.group().record.note_algorithm(Algorithm::Direct);
+        } else {
+            (launch.input_place, launch.output_place) = Default::default();
         }
     }
 }
@@ -139,7 +167,11 @@ fn spare_root(launch: &mut Launch, call: Signature) {
 }
 
 /// Says where the buffers are that peers may reach, if this rank's side suits the direct path.
-fn offer_windows(launch: &mut Launch, request: &Collective<'_>, windows: &Windows) {
+fn offer(
+    launch: &mut Launch,
+    request: &Collective<'_>,
+    place_of: impl Fn(&View<'_>) -> Option<abi::Place>,
+) {
     let (kind, pushes) = (request.signature.kind, launch.flags & abi::PUSHES != 0);
     let is_plain =
         |buffer: &abi::Buffer| buffer.misfit == 0 && buffer.bytes.is_multiple_of(PACK_BYTES as u64);
@@ -151,15 +183,14 @@ fn offer_windows(launch: &mut Launch, request: &Collective<'_>, windows: &Window
                 && !(kind.exchanges() && request.input.is(request.output))
         }
     };
-    let place = |view, offered: bool| {
-        let place = if suits && offered { windows.place(view) } else { Default::default() };
-        abi::Place {
-            word: place.word,
-            window: abi::Symmetric { base: place.base as u64, stride: place.stride as u64 },
-        }
+    let place = |view, is_offered: bool| (suits && is_offered).then(|| place_of(view)).flatten();
+    let (input, writes) = (place(request.input, !pushes), kind.forwards() && kind.is_common());
+    let output = match input {
+        Some(_) if writes && request.input.is(request.output) => input,
+        _ => place(request.output, pushes || writes),
     };
-    launch.input_place = place(request.input, !pushes);
-    launch.output_place = place(request.output, pushes || kind.forwards() && kind.is_common());
+    (launch.input_place, launch.output_place) =
+        (input.unwrap_or_default(), output.unwrap_or_default());
 }
 
 /// Gives where each rank's span begins in the input, and in the output.

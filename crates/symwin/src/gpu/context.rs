@@ -208,7 +208,15 @@ impl GpuContext {
 
     /// Stops launches if nothing is in flight: of `group`, or of any.
     pub fn quiet(&self, group: Option<&LocalGroup>) -> Result<Option<RwLockWriteGuard<'_, ()>>> {
-        let stopped = self.launches.write();
+        self.if_idle(self.launches.write(), group)
+    }
+
+    /// The same for a thread of symwin's, which must not keep launches waiting behind one that is blocked.
+    pub fn quiet_now(&self) -> Result<Option<RwLockWriteGuard<'_, ()>>> {
+        self.launches.try_write().map_or(Ok(None), |stopped| self.if_idle(stopped, None))
+    }
+
+    fn if_idle<T>(&self, stopped: T, group: Option<&LocalGroup>) -> Result<Option<T>> {
         let current = self.gpu.enter_beside_captures()?;
         let timelines: Vec<_> = self.timelines.lock().iter().filter_map(Weak::upgrade).collect();
         for timeline in

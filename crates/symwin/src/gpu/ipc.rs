@@ -127,18 +127,23 @@ fn explain_open(mut error: Error) -> Error {
 }
 
 /// One view's share of a mapping.
-struct IpcLease {
+pub(super) struct IpcLease {
     gpu: &'static Gpu,
     handle: IpcHandle,
-    base: u64,
+    pub base: u64,
 }
 
 impl IpcLease {
-    fn new(gpu: &'static Gpu, current: &Current, handle: IpcHandle) -> Result<Self> {
+    pub fn new(
+        gpu: &'static Gpu,
+        current: &Current,
+        gpu::IpcHandle(bytes): gpu::IpcHandle,
+    ) -> Result<Self> {
+        let handle = IpcHandle(bytes);
         let (key, mut opened) = ((handle, gpu.ordinal), OPENED.lock());
         let (base, views) = match opened.get(&key) {
             Some(&known) => known,
-            None => (current.open_memory(gpu::IpcHandle(handle.0)).map_err(explain_open)?, 0),
+            None => (current.open_memory(gpu::IpcHandle(bytes)).map_err(explain_open)?, 0),
         };
         opened.insert(key, (base, views + 1));
         Ok(Self { gpu, handle, base })
@@ -150,7 +155,7 @@ impl Drop for IpcLease {
         let (key, mut opened) = ((self.handle, self.gpu.ordinal), OPENED.lock());
         match opened.remove(&key) {
             Some((base, views @ 2..)) => drop(opened.insert(key, (base, views - 1))),
-            // SAFETY: this was the last view, and it is deferred until queued work has run.
+            // SAFETY: this was the last view, and its holder drops it only after the work that uses it.
             _ => unsafe { self.gpu.close_memory(self.base) },
         }
     }
@@ -178,7 +183,8 @@ pub unsafe fn open(handle: &MemoryHandle, dtype: DType, device: Device) -> Resul
         Some((_, home, extent)) if home == device => (extent, None),
         Some((_, home, extent)) => (enable_access(device, home).map(|()| extent)?, None),
         None => {
-            let lease = Deferred::new(gpu, IpcLease::new(gpu, &current, allocation)?);
+            let lease =
+                Deferred::new(gpu, IpcLease::new(gpu, &current, gpu::IpcHandle(allocation.0))?);
             (current.extent_of(lease.base)?, Some(lease))
         }
     };

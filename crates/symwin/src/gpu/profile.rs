@@ -22,6 +22,8 @@ pub(crate) struct GpuProfile {
     pub(super) sm_budget: usize,
     /// Whether the user has said that PCIe joins the GPUs.
     pub(super) is_on_pcie: bool,
+    /// Whether the user lets peers map this rank's own allocations.
+    pub(super) registers: bool,
 }
 
 impl GpuProfile {
@@ -32,7 +34,8 @@ impl GpuProfile {
         check_runtime(Driver::get()?)?;
         let sm_budget = GpuContext::of(gpu).sm_budget()?;
         let is_on_pcie = Setting::Pcie.switch()?.unwrap_or(false);
-        Ok(Self { gpu: gpu.properties.clone(), max_sms, sm_budget, is_on_pcie })
+        let registers = Setting::Register.switch()?.unwrap_or(true);
+        Ok(Self { gpu: gpu.properties.clone(), max_sms, sm_budget, is_on_pcie, registers })
     }
 }
 

@@ -13,6 +13,7 @@ use super::gate::{Admission, Gate};
 use super::modules::{Module, PlacedKernel};
 use super::profile::{GpuProfile, copy_blocks, has_atomics, link_of, sharing, topology_of};
 use super::queue::Queue;
+use super::registrar::Registrar;
 use super::stamps::Stamps;
 use super::status::KernelStatus;
 use super::watch::Watch;
@@ -37,6 +38,8 @@ pub(crate) struct GpuRank {
     last_blocks: usize,
     /// None if calls are not recorded.
     pub stamps: Option<Arc<Stamps>>,
+    /// None where peers cannot use its own allocations. It is dropped while the queue still counts.
+    pub registrar: Option<Arc<Registrar>>,
     pub queue: Queue,
     pub status: Arc<KernelStatus>,
     /// What every launch begins with. Only its [label](Self::label) changes.
@@ -88,7 +91,10 @@ impl GpuRank {
         let atomics = has_atomics(group, gpus, link);
         let state = allocator.state_apart(&counts(calls), peers)??;
         let memory = (scratch, state, channels, Watch::new(&allocator, atomics, peers)?);
-        let status = Arc::new(KernelStatus::new(gpu, current, group, memory, queue.timeline())?);
+        let registrar = Registrar::new(context, group, (gpus, link), peers)?;
+        let mut status = KernelStatus::new(gpu, current, group, memory, queue.timeline())?;
+        status.registrar = registrar.as_ref().map(Arc::downgrade).unwrap_or_default();
+        let status = Arc::new(status);
         (base.status, base.state) = (status.address, status.alarm - ALARM_OFFSET as u64);
         context.watcher.watch(&status)?;
         Ok(Self {
@@ -100,6 +106,7 @@ impl GpuRank {
             sm_budget: context.sm_budget()?,
             last_blocks: 0,
             stamps,
+            registrar,
             queue,
             status,
             base,

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -13,6 +13,7 @@ use symwin_kernels::device::ALARM_OFFSET;
 use super::allocator::Parts;
 use super::context::{Deferred, Timeline};
 use super::marks::MoreMarks;
+use super::registrar::Registrar;
 use super::siblings::DriverProbe;
 use super::watch::Watch;
 use crate::base::{Error, Ranks, Result, spawn};
@@ -52,6 +53,7 @@ pub(crate) struct KernelStatus {
     pub network_wait: Arc<Mutex<Duration>>,
     pub(super) looks_while_held: AtomicU32,
     pub(super) driver_probe: DriverProbe,
+    pub(super) registrar: Weak<Registrar>,
 }
 
 impl KernelStatus {
@@ -86,6 +88,7 @@ impl KernelStatus {
             network_wait: Arc::default(),
             looks_while_held: AtomicU32::new(0),
             driver_probe: DriverProbe::new(gpu),
+            registrar: Weak::new(),
         };
         status.page().warning_ns.store(REPORT_AFTER.as_nanos() as u64, Relaxed);
         status.refresh_hold_time();
@@ -200,6 +203,7 @@ impl KernelStatus {
             }
             wait.review(&self.group, self.has_unreported_fault());
         }
+        self.registrar.upgrade().iter().for_each(Registrar::review);
         if failed {
             page.stop.store(1, Relaxed);
         }

@@ -2,6 +2,7 @@
 //! handles by which kernels and other hosts reach it.
 
 mod counter;
+mod directory;
 mod exposed;
 mod handle;
 pub(crate) mod host;
@@ -11,6 +12,7 @@ mod symmetric;
 mod windows;
 
 pub(crate) use self::counter::{add_count, count_at, has_reached};
+pub(crate) use self::directory::{Directory, SLOTS};
 pub(crate) use self::exposed::{ExposedPart, ExposedWindows, WindowLease};
 pub use self::handle::DeviceHandle;
 pub(crate) use self::handle::{HandleSource, refuse_kernel_argument};

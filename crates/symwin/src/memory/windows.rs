@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use super::symmetric::Symmetric;
 use crate::base::{Result, View, invalid};
 
-/// A window's id takes 24 bits of a place, and an offset the other 40.
+/// An offset takes 40 bits of a place, and a window's id the next 23. The last marks a registered buffer.
 const OFFSET_BITS: u32 = 40;
 pub(crate) const ALIGNMENT: usize = 16;
 /// The most bytes of a rank's part.
@@ -61,7 +61,7 @@ impl Windows {
     /// The id of the next window, which is the same on every rank.
     pub fn next_id(&mut self) -> Result<u64> {
         self.made += 1;
-        if self.made >> (u64::BITS - OFFSET_BITS) != 0 {
+        if self.made >> (u64::BITS - 1 - OFFSET_BITS) != 0 {
             return Err(invalid!("a communicator can make {} windows in its life", self.made - 1));
         }
         Ok(self.made)

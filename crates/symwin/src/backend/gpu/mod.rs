@@ -245,7 +245,8 @@ impl Backend for GpuBackend {
     fn usage(&self) -> Usage {
         let scratch = self.rank.base.scratch.stride as usize;
         let stamps = self.rank.stamps.as_ref().map_or(0, |stamps| stamps.device_bytes());
-        let persistent = self.rank.status.channels.stride + stamps;
+        let table = self.rank.registrar.as_ref().map_or(0, |registrar| registrar.device_bytes());
+        let persistent = self.rank.status.channels.stride + stamps + table;
         let kept = if self.rank.topology.link == Interconnect::HostMemory { scratch } else { 0 };
         Usage { scratch: scratch - kept, persistent: persistent + kept, ..Usage::default() }
     }
@@ -296,6 +297,7 @@ impl Backend for GpuBackend {
         // Its last call was the group's own, which every rank began after those of NCCL.
         let (has_met, context) = (self.rank.group().has_closed(), self.rank.context);
         self.switch.iter_mut().for_each(|nccl| nccl.end(has_met));
+        self.rank.registrar.take().into_iter().for_each(|registrar| registrar.close());
         drop(self);
         context.collect_garbage();
     }

@@ -1,0 +1,271 @@
+"""Large collectives on a rank's own allocations, which peers map for a graph or on a hint."""
+
+import ctypes
+import functools
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import symwin
+from harness import cuda
+from harness.rank import Buffer, await_fault, meet_on_host
+from harness.reference import assert_same_bits, reduce, sample
+from symwin import peer
+from symwin._peer import allocator_functions
+
+pytestmark = [pytest.mark.only("mock", "cuda"), pytest.mark.one_host, pytest.mark.needs_p2p]
+
+# Nothing else on the mock has this size, so its mappings can be counted.
+BYTES = 301 * 4096
+COUNT = 150_001
+
+
+def allocate(r):
+    """An allocation that the test frees itself, with a first call that has loaded the kernels."""
+    r.comm.all_reduce(r.array(np.zeros(4, np.float32)))
+    r.sync()
+    return Buffer(r, cuda.make("cuMemAlloc_v2", BYTES), np.empty(BYTES, np.uint8))
+
+
+def floats(memory, start, count=COUNT):
+    return memory[start : start + 4 * count].like(lambda x: x.view(np.float32))
+
+
+def imported(*own):
+    """For each peer's allocation that is mapped here, on the mock, whether it has been used."""
+    entry = r"^(\w+)-\w+ rw-s .*memfd:mock.*\nSize: +(\d+)(?:.*\n)+?Rss: +(\d+)"
+    found = re.findall(entry, Path("/proc/self/smaps").read_text(), re.MULTILINE)
+    starts = {memory.address for memory in own}
+    ours = [(int(at, 16), int(rss)) for at, size, rss in found if int(size) == BYTES >> 10]
+    return [rss > 0 for at, rss in ours if at not in starts]
+
+
+@pytest.fixture
+def can_see(world):
+    """Whether ranks can see their mappings."""
+    return world.mode == "processes" and not world.real_gpu
+
+
+def repeat_until(r, can_see, holds, step=lambda turn: None):
+    """Ranks that cannot see whether it holds just go on for a while."""
+    flag, since = r.array(np.zeros(1, np.float32)), time.monotonic()
+    for turn in range(1 << 30):
+        step(turn)
+        time.sleep(0.03)
+        is_over = holds() if can_see else turn >= 7
+        if r.comm.all_reduce(flag.write(is_over)).read() == r.size:
+            return
+        assert time.monotonic() - since < 60
+
+
+def summing(r, x, run):
+    def step(turn):
+        data = [sample((turn, rank), x.view.size, "float32") for rank in range(r.size)]
+        x.write(data[r.rank])
+        run()
+        assert_same_bits(x.read(), reduce(data))
+
+    return step
+
+
+def captured(r, call):
+    with r.stream.capture() as replay:
+        call()
+    return replay
+
+
+def destroy_graphs(r):
+    while r.stream.graphs:
+        cuda.call("cuGraphExecDestroy", r.stream.graphs.pop())
+
+
+def free(r, tmp_path, name, *memories):
+    """A free waits for the GPU, which ranks in one process share."""
+    r.sync()
+    meet_on_host(tmp_path, r, f"before {name}")
+    for memory in memories:
+        cuda.call("cuMemFree_v2", memory.address)
+    meet_on_host(tmp_path, r, f"after {name}")
+
+
+@pytest.mark.also_on("processes")
+def test_a_graph_comes_to_use_its_peers_buffers_and_lets_go_of_them(world, can_see, tmp_path):
+    @world.ranks(3)
+    def _(r):
+        for life in range(2):
+            # The second allocation usually has the address of the first.
+            memory = allocate(r).write(0xA5)
+            start = 4096 + 528 * r.rank
+            x = floats(memory, start)
+            step = summing(r, x, captured(r, lambda x=x: r.comm.all_reduce(x)))
+            repeat_until(r, can_see, lambda m=memory: imported(m) == [True, True], step)
+            assert (np.delete(memory.read(), np.s_[start : start + 4 * COUNT]) == 0xA5).all()
+            destroy_graphs(r)
+            if life:
+                repeat_until(r, can_see, lambda m=memory: not imported(m))
+            free(r, tmp_path, life, memory)
+
+
+@pytest.mark.only("processes")
+@pytest.mark.parametrize("other", ["eager", "window", "unshareable", "unaligned"])
+def test_a_call_is_staged_unless_every_rank_offers_its_buffer(world, can_see, tmp_path, other):
+    @world.ranks(2)
+    def _(r):
+        own, window = allocate(r), r.memory(BYTES, "window")
+        managed = Buffer(r, cuda.make("cuMemAllocManaged", BYTES, 1), np.empty(BYTES, np.uint8))
+        memory = {"window": window, "unshareable": managed}.get(other, own) if r.rank else own
+        x = floats(memory, 4 * (r.rank and other == "unaligned"))
+        is_eager = r.rank and other == "eager"
+        call = functools.partial(r.comm.all_reduce, x)
+        step = summing(r, x, call if is_eager else captured(r, call))
+        repeat_until(r, can_see, lambda: len(imported(own)) == r.rank, step)
+        for turn in range(4):
+            step(turn)
+        assert not any(imported(own))
+        destroy_graphs(r)
+        free(r, tmp_path, "end", own, managed)
+
+
+@pytest.mark.only("processes")
+def test_a_rank_captures_while_its_peer_waits_in_the_same_call(world, can_see, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        memory = allocate(r)
+        x = floats(memory, 0).write(r.rank + 1)
+        if r.rank:
+            r.comm.all_reduce(x)
+        meet_on_host(tmp_path, r)
+        replay = captured(r, lambda: r.comm.all_reduce(x)) if not r.rank else None
+        if replay:
+            replay()
+        assert (x.read() == 3).all()
+        # The other rank captures much later, and the first graph then gains too.
+        step = summing(r, x, replay or captured(r, lambda: r.comm.all_reduce(x)))
+        repeat_until(r, can_see, lambda: imported(memory) == [True], step)
+        destroy_graphs(r)
+        free(r, tmp_path, "end", memory)
+
+
+@pytest.mark.only("processes")
+def test_peers_map_and_unmap_during_a_capture_without_spoiling_it(world, can_see, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        memory = allocate(r)
+        x = floats(memory, 0)
+
+        def linger():
+            r.comm.all_reduce(x)
+            for count in 1, 0:
+                meet_on_host(tmp_path, r, f"go {count}")
+                while can_see and len(imported(memory)) != count:
+                    time.sleep(0.01)
+                time.sleep(0 if can_see else 0.2)
+                meet_on_host(tmp_path, r, f"seen {count}")
+
+        if r.rank:
+            replay = captured(r, linger)
+        else:
+            for count in 1, 0:
+                captured(r, lambda: r.comm.all_reduce(x)) if count else destroy_graphs(r)
+                meet_on_host(tmp_path, r, f"go {count}")
+                meet_on_host(tmp_path, r, f"seen {count}")
+            replay = captured(r, lambda: r.comm.all_reduce(x))
+        repeat_until(r, can_see, lambda: imported(memory) == [True], summing(r, x, replay))
+        destroy_graphs(r)
+        free(r, tmp_path, "end", memory)
+
+
+@pytest.mark.only("processes")
+def test_memory_is_let_go_once_it_is_freed_although_a_graph_still_names_it(
+    world, can_see, tmp_path
+):
+    @world.ranks(2)
+    def _(r):
+        memory = allocate(r)
+        x = floats(memory, 0)
+        step = summing(r, x, captured(r, lambda: r.comm.all_reduce(x)))
+        repeat_until(r, can_see, lambda: imported(memory) == [True], step)
+        free(r, tmp_path, "end", memory)
+        repeat_until(r, can_see, lambda: not imported())
+
+
+@pytest.mark.also_on("processes")
+def test_every_collective_works_on_shared_memory_outside_graphs(world, can_see, tmp_path):
+    part = 80_000
+
+    @world.ranks(3)
+    def _(r):
+        memories = allocate(r), allocate(r)
+        for memory in memories:
+            peer.share(memory[100:200])
+        x, out = (floats(memory, 16 * r.rank, 3 * part) for memory in memories)
+        data = np.stack([sample(rank, 3 * part, "float32") for rank in range(3)])
+        total, mine = reduce(list(data)), np.s_[r.rank * part : (r.rank + 1) * part]
+        step = summing(r, x, lambda: (r.comm.all_reduce(x, out=out), r.comm.all_reduce(x)))
+        repeat_until(r, can_see, lambda: imported(*memories) == [True] * 4, step)
+        x.write(data[r.rank])
+        assert_same_bits(r.comm.all_reduce(x, out=out).read(), total)
+        assert_same_bits(r.comm.reduce_scatter(x, out[:part]).read(), total[mine])
+        assert_same_bits(r.comm.all_gather(x[:part], out).read(), data[:, :part].ravel())
+        assert_same_bits(r.comm.all_to_all(x, out).read(), data[:, mine].ravel())
+        assert_same_bits(r.comm.broadcast(x, root=1).read(), data[1])
+        assert_same_bits(r.comm.all_to_all(x, x).read(), np.tile(data[1, mine], 3))
+        free(r, tmp_path, "end", *memories)
+        repeat_until(r, can_see, lambda: not imported())
+        # Whatever now has those addresses is not shared.
+        memory = allocate(r)
+        x = floats(memory, 0)
+        for turn in range(3):
+            summing(r, x, lambda: r.comm.all_reduce(x))(turn)
+            assert not imported()
+        free(r, tmp_path, "last", memory)
+
+
+@pytest.mark.only("processes")
+def test_the_allocator_for_torch_gives_memory_that_is_shared(world, can_see):
+    @world.ranks(2)
+    def _(r):
+        word, (first, second) = ctypes.c_size_t, allocator_functions()
+        allocate = ctypes.CFUNCTYPE(word, word, ctypes.c_int, word)(first)
+        free = ctypes.CFUNCTYPE(None, word, word, ctypes.c_int, word)(second)
+        assert allocate(1 << 50, 0, 0) == 0
+        memory = Buffer(r, allocate(BYTES, 0, 0), np.empty(BYTES, np.uint8))
+        x = floats(memory, 0)
+        step = summing(r, x, lambda: r.comm.all_reduce(x))
+        repeat_until(r, can_see, lambda: imported(memory) == [True], step)
+        free(memory.address, BYTES, 0, 0)
+        repeat_until(r, can_see, lambda: not imported())
+
+
+@pytest.mark.only("processes")
+def test_a_fault_spoils_a_registered_output_and_closing_unmaps_it(world, can_see, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        memory = allocate(r)
+        x = floats(memory, 0)
+        replay = captured(r, lambda: r.comm.all_reduce(x))
+        repeat_until(r, can_see, lambda: imported(memory) == [True], summing(r, x, replay))
+        r.comm.all_reduce(x, op="max") if r.rank else replay()
+        assert isinstance(await_fault(r), symwin.Mismatch)
+        assert (x.read().view(np.int32) == -1).all()
+        destroy_graphs(r)
+        meet_on_host(tmp_path, r)
+        with pytest.raises(symwin.Mismatch):
+            r.comm.close()
+        assert not imported(memory)
+        cuda.call("cuMemFree_v2", memory.address)
+
+
+@pytest.mark.only("processes")
+@pytest.mark.only("mock")
+def test_a_variable_turns_it_off(world):
+    @world.setting(SYMWIN_REGISTER="0").ranks(2)
+    def _(r):
+        x = floats(r.memory(BYTES), 0)
+        peer.share(x)
+        for turn in range(3):
+            summing(r, x, lambda: r.comm.all_reduce(x))(turn)
+            assert not imported()
