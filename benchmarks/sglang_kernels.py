@@ -220,7 +220,7 @@ class FlashInfer:
         # The two-shot's data and flags, and the one-shot's three buffers, which begin as -0.0.
         self.memory = [contest.zeros(nbytes) for nbytes in (2 * SIZES[-1], 1 << 16, 3 * part)]
         for buffers in self.memory[-1]:
-            buffers.fill_(-0.0)
+            buffers.view(torch.int16).fill_(-0x8000)
         self.states = [torch.tensor([0, 0, 0, part, 0]).int().cuda() for _ in contest.ranks]
         shared = [x for each in self.memory for x in each]
         self.tables = [torch.tensor(addresses([*shared, own])).cuda() for own in self.states]

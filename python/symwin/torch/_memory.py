@@ -69,8 +69,9 @@ class TensorPool:
 
     def empty(self, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         with torch.cuda.device(device), self._lock:
+            has_pools = torch.cuda.get_allocator_backend() == "native"
             # A graph's memory must come from its own pool, and is registered anyway.
-            if torch.cuda.is_current_stream_capturing():
+            if torch.cuda.is_current_stream_capturing() or not has_pools:
                 return torch.empty(count, dtype=dtype, device=device)
             if (index := torch.cuda.current_device()) not in self._pools:
                 self._pools[index] = mem_pool()
