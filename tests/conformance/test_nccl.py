@@ -1,5 +1,6 @@
 """GPUs that NCCL joins: on several hosts, or on a switch."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -306,6 +307,84 @@ def test_started_messages_wait_for_no_peer_on_the_host(world, tmp_path):
         for handle in handles:
             handle.wait(stream=r.stream)
         assert_same_bits(out[::2].read(), numbers(200_000, 1 - r.rank))
+
+
+@across_hosts
+@pytest.mark.only("mock")
+@pytest.mark.parametrize("eager", ["0", "1"])
+def test_communicators_for_messages_are_made_by_their_two_ranks_when_needed(world, eager, tmp_path):
+    @world.setting(SYMWIN_EAGER_CONNECT=eager).ranks(3, layout=[0, 1, 2])
+    def made(r):
+        nccl, x = ctypes.CDLL(os.environ["SYMWIN_NCCL_LIBRARY"]), r.array(numbers(9, r.rank))
+        before, aborted = nccl.mock_made(), nccl.mock_aborted()
+        with r.comm.split(0) as group:
+            group.barrier(stream=r.stream)
+            found = [nccl.mock_made() - before]
+            for source, target in (0, 2), (0, 2), (2, 0):
+                if r.rank != 1:
+                    group.send(x, target) if r.rank == source else group.recv(x, source)
+                    assert_same_bits(x.read(), numbers(9))
+                found.append(nccl.mock_made() - before)
+            # Rank 1 has made no call meanwhile.
+            meet_on_host(tmp_path, r)
+        assert nccl.mock_aborted() - aborted >= found[-1]
+        return found
+
+    pair, bystander = [1, 2, 2, 3], [1, 1, 1, 1]
+    assert made == ([[3, 3, 3, 3]] * 3 if eager == "1" else [pair, bystander, pair])
+
+
+@across_hosts
+@pytest.mark.parametrize("first", ["eager", "captured", "shared"])
+def test_a_batch_with_every_peer_runs_from_its_first_use_on(world, first):
+    # Rank 0 has more links on a lane than run at once. Each message is more than fits between two ranks.
+    size, count = 6 if first == "eager" else 3, 3_000_000 if world.large else 70_000
+    world = world.setting(SYMWIN_EAGER_CONNECT=str(int(first == "shared")))
+
+    @world.ranks(size, layout=range(size), timeout=120.0)
+    def _(r):
+        peers = [peer for peer in range(size) if peer != r.rank]
+        x, inboxes = r.array(numbers(count)), {peer: r.array(numbers(count)) for peer in peers}
+
+        def trade():
+            with r.comm.batch():
+                for peer in np.random.default_rng(r.rank).permutation(peers).tolist():
+                    r.comm.recv(inboxes[peer], peer), r.comm.send(x, peer)
+
+        def check(call, turn):
+            x.write(numbers(count, r.rank + turn))
+            call()
+            for peer, inbox in inboxes.items():
+                assert_same_bits(inbox.read(), numbers(count, peer + turn))
+
+        if first != "captured":
+            check(trade, 10)
+        with r.stream.capture() as replay:
+            trade()
+        check(replay, 20)
+        with cuda.one_queue() if first == "eager" else contextlib.nullcontext():
+            check(trade, 30)
+
+
+@across_hosts
+@pytest.mark.parametrize("form", ["batch", "graph"])
+def test_a_first_message_names_the_peer_that_never_comes_to_connect(world, form, tmp_path):
+    @world.ranks(3, layout=[0, 1, 2])
+    def _(r):
+        x, y = r.array(numbers(8, r.rank)), r.array(numbers(8))
+        r.comm.send(x, 0) if r.rank == 2 else r.rank or r.comm.recv(y, 2)
+        r.sync()
+        meet_on_host(tmp_path, r)
+        if r.rank == 0:
+            r.comm.timeout = 0.5
+            capture = r.stream.capture() if form == "graph" else contextlib.nullcontext()
+            with pytest.raises(symwin.Timeout, match="send/recv timed out") as caught:
+                with capture:
+                    r.comm.recv(y, 1)
+                r.sync()
+            assert caught.value.ranks == [1]
+        await_fault(r)
+        r.comm.__exit__(Exception, None, None)
 
 
 @pytest.mark.only("mock")

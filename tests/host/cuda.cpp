@@ -260,8 +260,8 @@ static int allocate(u64* address, size_t bytes, Kind kind) {
 
 extern "C" {
 
-// For the mock of NCCL.
-int mock_launch(Stream* stream, Work work) { return exclusive(), resolve(stream)->push(work); }
+// For the mock of NCCL. The real one has a stream of its own wait for each kernel, which holds a hardware queue.
+int mock_launch(Stream* stream, Work work) { return exclusive(), issue(resolve(stream), work, true); }
 
 int mock_limit_sms(bool limit) { return state.limits_sms = limit, kOk; }
 int mock_limit_queues(bool limit) { return state.limits_queues = limit, kOk; }

@@ -132,6 +132,8 @@ static F* driver(const char* name) {
 
 // Whether sends and receives stand still.
 static std::atomic<bool> is_stalled;
+// The communicators that this process has begun to make, and those that it has aborted.
+static std::atomic<int> made, aborted;
 
 static bool is_capturing(void* stream) {
   u64 status = 0, id;
@@ -200,6 +202,8 @@ static int reduce(char* from, char* to, size_t count, int type, int op, bool sca
 extern "C" {
 
 void mock_stall_messages(bool stall) { is_stalled = stall; }
+int mock_made() { return made; }
+int mock_aborted() { return aborted; }
 
 int ncclGetVersion(int* version) { return *version = 22800, kOk; }
 const char* ncclGetErrorString(int) { return "refused by the mock"; }
@@ -218,6 +222,7 @@ int ncclCommInitRankConfig(Comm** comm, int size, Id id, int rank, Config* confi
   if (close(fd)) return kSystemError;
   driver<int(int*)>("cuCtxGetDevice")(&gpu);
   State* state = (*comm = new Comm(new State{board, rank, size, gpu}))->get();
+  ++made;
   auto places = board->places;
   places[rank] = std::hash<std::string>()(getenv("NCCL_HOSTID") ?: "") << 8 | (gpu + 1);
   state->thread = std::thread([=] {
@@ -234,7 +239,7 @@ int ncclCommAbort(Comm* comm) {
   state.stop = true, state.board->aborted[state.rank] = 1;
   state.thread.join();
   while (state.running) usleep(200);
-  return delete comm, kOk;
+  return delete comm, ++aborted, kOk;
 }
 
 int ncclGroupStart() { return ++group.depth, kOk; }

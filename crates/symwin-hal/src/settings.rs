@@ -32,6 +32,7 @@ settings! {
     Reproducible = "SYMWIN_REPRODUCIBLE",
     MaxSms = "SYMWIN_MAX_SMS",
     P2p = "SYMWIN_P2P",
+    EagerConnect = "SYMWIN_EAGER_CONNECT",
     Record = "SYMWIN_RECORD",
     Pcie = "SYMWIN_PCIE",
     Register = "SYMWIN_REGISTER",

@@ -84,8 +84,8 @@ impl GpuBackend {
         {
             return Ok(());
         }
-        match peers.share(NcclTransport::make_ids(&self.rank))? {
-            Ok(ids) => self.switch = Some(NcclTransport::new(&self.rank, &ids[0], 0)?),
+        match peers.share(NcclTransport::make_ids(&self.rank, false))? {
+            Ok(ids) => self.switch = Some(NcclTransport::new(&self.rank, &ids[0], None, 0)?),
             Err(error) => symwin_hal::log!(DEBUG, "reductions stay with symwin's kernels: {error}"),
         }
         self.rank.topology.allows_nccl = self.switch.is_some();

@@ -164,8 +164,8 @@ impl NcclCall<'_> {
         let (state, subject) = (&self.transport.state, Subject::Call(self.number, self.step.label));
         // SAFETY: the communicator is ready between calls, a per-thread stream has been left, and
         // the buffers are the request's, the state's memory or blocks of the pool.
-        unsafe { state.submit(self.current, (CALLS, subject), operations, stream) }?;
-        state.await_ready(CALLS, subject)
+        unsafe { state.submit(self.current, (&state.links.calls, subject), operations, stream) }?;
+        state.await_ready(&state.links.calls, subject)
     }
 
     /// Drops the empty sends and receives, and tells whether anything is left. That follows a gate.

@@ -1,11 +1,11 @@
 //! Sends and receives through NCCL.
 //!
 //! NCCL runs the groups of a communicator one at a time. So messages to higher ranks have a *lane*,
-//! a communicator with a stream, and those to lower ranks another: then a receive holds up neither
-//! a send to the same peer nor a collective. One of NCCL's groups has the messages of a batch on a
-//! lane, or one that is started. Each message is its signature, and then its bytes.
+//! a stream with [links](super::link) of its own, and those to lower ranks another: then a receive holds
+//! up neither a send to the same peer nor a collective. One of NCCL's groups has the messages of a batch
+//! on a link, or one that is started. Each message is its signature, and then its bytes.
 //!
-//! NCCL connects to a peer when both first need it, and until then takes no other group. So a
+//! Two ranks connect when both first need it, and until then their link takes no group. So a
 //! progress thread launches the started messages, and the caller does not wait for that.
 
 use std::sync::Arc;
@@ -21,6 +21,7 @@ use symwin_kernels::network::{Note, Step};
 
 use super::NcclTransport;
 use super::call::note_operation;
+use super::groups::{Group, GroupQueue};
 use super::pool::PoolBlock;
 use super::state::{LANES, NcclState, with_output};
 use super::watchdog::NOTED;
@@ -29,6 +30,9 @@ use crate::control::{Deadline, Subject};
 use crate::engine::Message;
 use crate::gpu::{GpuContext, GpuRank, Timeline, Traffic};
 use crate::trace::Label;
+
+/// The most links of a lane that run at once. Each takes a few SMs, and should have a hardware queue.
+const WIDTH: usize = 4;
 
 /// A message, with the contiguous copy of a strided buffer.
 struct Prepared(Message, Option<Arc<PoolBlock>>);
@@ -45,6 +49,12 @@ struct Lane {
     timeline: Arc<Timeline>,
 }
 
+/// A stream for further links of a batch, which leaves the lane's and comes back.
+struct Branch {
+    stream: OwnedStream,
+    event: Event,
+}
+
 struct StartedMessage {
     ticket: u64,
     lane: usize,
@@ -55,6 +65,7 @@ struct StartedMessage {
 
 pub(super) struct NcclMessages {
     lanes: Vec<Arc<Lane>>,
+    branches: [Vec<Branch>; LANES],
     threads: [Option<ServiceThread<Arc<StartedMessage>>>; LANES],
     /// For each lane, the last ticket that its thread was given.
     handed: [u64; LANES],
@@ -72,11 +83,20 @@ pub(crate) struct Launching {
     /// The first and the last of each lane.
     tickets: [Option<(u64, u64)>; LANES],
     in_graph: bool,
+    /// The number of each lane's branches that are out.
+    branches: [usize; LANES],
+}
+
+impl Launching {
+    /// Those that have messages.
+    fn lanes(&self) -> Vec<usize> {
+        (0..LANES).filter(|&lane| !self.by_lane[lane].is_empty()).collect()
+    }
 }
 
 impl Lane {
-    /// The first half of a launch, up to NCCL's group.
-    fn begin(&self, current: &Current, step: Step, messages: &[Prepared]) -> Result<()> {
+    /// The first half of a launch, up to NCCL's groups, which it gives in the order that all ranks keep.
+    fn begin(&self, current: &Current, step: Step, messages: &[Prepared]) -> Result<Vec<Group>> {
         let (state, stream) = (&*self.state, self.stream.get());
         let word = |Prepared(message, _): &Prepared| {
             let (word, peer) = (message.signature.pack() | NOTED, message.peer as u64);
@@ -84,18 +104,24 @@ impl Lane {
         };
         state.write_notes(current, step, &messages.iter().map(word).collect::<Vec<_>>(), stream)?;
         self.shuffle(current, messages, true)?;
-        let operations = operations(step.notes, messages);
-        // SAFETY: the lane's last launch has ended, the stream is its own, and whoever posts a
-        // message vouches for its buffer.
-        unsafe { state.submit(current, (1 + self.index, Subject::Transfer), &operations, stream) }
+        let (me, mut groups) = (state.group.own_rank(), Vec::<Group>::new());
+        let mut numbered = Vec::from_iter(messages.iter().enumerate());
+        numbered.sort_by_key(|(_, Prepared(it, _))| (it.peer.abs_diff(me), it.peer.min(me)));
+        for (index, message) in numbered {
+            let (link, peer) = state.links.of(state.nccl, self.index, &message.0);
+            let operations =
+                message.operations(step.notes + (index * size_of::<Note>()) as u64, peer);
+            match groups.last_mut().filter(|last| Arc::ptr_eq(&last.link, &link)) {
+                Some(last) => last.operations.extend(operations),
+                None => groups.push(Group { link, operations, stream }),
+            }
+        }
+        Ok(groups)
     }
 
     /// The second half. It poisons what was to be received if anything has failed.
     fn end(&self, current: &Current, step: Step, messages: &[Prepared]) -> Result<()> {
         let (state, stream) = (&*self.state, self.stream.get());
-        // A started message may idle for ever, until somebody waits for it.
-        let subject = if step.label == 0 { Subject::Transfer } else { Subject::Apart("send/recv") };
-        let queued = state.await_ready(1 + self.index, subject);
         self.shuffle(current, messages, false)?;
         let step = Step { note_count: messages.len() as u32, is_last: 0, ..step };
         let received = messages.iter().filter(|message| !message.0.sends);
@@ -105,7 +131,7 @@ impl Lane {
             // SAFETY: whoever posts a message vouches for its buffer.
             unsafe { state.launch(current, KernelName::NcclEnd, &end, stream) }?;
         }
-        queued
+        Ok(())
     }
 
     /// Packs the strided sends, or unpacks the strided receives.
@@ -146,8 +172,12 @@ impl Lane {
         );
         let step = self.state.labelled(step, Label::of_messages(started.ticket, started.ticket));
         started.fork.precede(current, stream)?;
-        let launched =
-            self.begin(current, step, message).and_then(|()| self.end(current, step, message));
+        let launched = self.begin(current, step, message).and_then(|groups| {
+            // A started message may idle for ever, until somebody waits for it.
+            // SAFETY: the lane's last launch has ended, and whoever posts a message vouches for its buffer.
+            let groups = unsafe { GroupQueue::new(groups, false, Subject::Apart("send/recv")) };
+            groups.finish(&self.state, current).and(self.end(current, step, message))
+        });
         self.timeline.last_call(Traffic::Calls).record(current, stream)?;
         started.done.record(current, stream).and(launched)
     }
@@ -178,18 +208,17 @@ impl Lane {
     }
 }
 
-fn operations(notes: u64, messages: &[Prepared]) -> Vec<Operation> {
-    let mut operations = Vec::new();
-    for (index, Prepared(Message { view, peer, sends, .. }, block)) in messages.iter().enumerate() {
+impl Prepared {
+    /// Those for the note at `note` and for the bytes, where the peer has the rank `peer`.
+    fn operations(&self, note: u64, peer: usize) -> Vec<Operation> {
+        let Self(Message { view, sends, .. }, block) = self;
         let data = block.as_ref().map_or(view.address as u64, |block| block.address());
-        let (bytes, peer) = (view.bytes(), *peer);
-        operations.push(note_operation(notes + (index * size_of::<Note>()) as u64, peer, *sends));
-        operations.extend((bytes > 0).then_some(match sends {
-            true => Operation::Send { from: data, bytes, peer },
-            false => Operation::Recv { to: data, bytes, peer },
-        }));
+        let body = (!view.is_empty()).then_some(match (sends, view.bytes()) {
+            (true, bytes) => Operation::Send { from: data, bytes, peer },
+            (false, bytes) => Operation::Recv { to: data, bytes, peer },
+        });
+        [note_operation(note, peer, *sends)].into_iter().chain(body).collect()
     }
-    operations
 }
 
 impl NcclMessages {
@@ -203,21 +232,20 @@ impl NcclMessages {
             Ok(Arc::new(Lane { state, index, stream, fork, join, launched, timeline }))
         };
         let lanes = (0..LANES).map(lane).collect::<Result<_>>()?;
-        let (threads, handed, posted, open) = Default::default();
-        Ok(Self { lanes, threads, handed, posted, open })
+        let (branches, threads, handed, posted, open) = Default::default();
+        Ok(Self { lanes, branches, threads, handed, posted, open })
     }
 
     /// Sends this rank a word. The first launch of NCCL's kernel for messages waits for the whole
     /// GPU, so it must not come while a collective waits for a rank that needs the message.
     pub fn warm_up(&self, current: &Current) -> Result<()> {
         let Lane { state, index, stream, .. } = &*self.lanes[0];
-        let (note, me) = (state.note(1 + index, 0), state.group.own_rank());
+        let (note, me, link) =
+            (state.note(1 + index, 0), state.group.own_rank(), &state.links.calls);
         let operations = [true, false].map(|sends| note_operation(note, me, sends));
-        // SAFETY: the lane is new, and the note is in the state's memory.
-        unsafe {
-            state.submit(current, (1 + index, Subject::Creation), &operations, stream.get())
-        }?;
-        state.await_ready(1 + index, Subject::Creation)
+        // SAFETY: the link and the lane are new, and the note is in the state's memory.
+        unsafe { state.submit(current, (link, Subject::Creation), &operations, stream.get()) }?;
+        state.await_ready(link, Subject::Creation)
     }
 
     pub fn has_started(&self) -> bool {
@@ -242,11 +270,32 @@ impl NcclMessages {
         Some((&self.lanes[started.lane], started))
     }
 
-    fn launches<'a>(
-        &'a self,
-        launching: &'a Launching,
-    ) -> impl Iterator<Item = (&'a Arc<Lane>, &'a Vec<Prepared>)> {
-        self.lanes.iter().zip(&launching.by_lane).filter(|(_, messages)| !messages.is_empty())
+    /// Deals a lane's groups out to its stream and its branches, and tells how many of those it used.
+    fn branch_out(
+        &mut self,
+        current: &Current,
+        lane: usize,
+        groups: &mut [Group],
+    ) -> Result<usize> {
+        let (branches, lane) = (&mut self.branches[lane], &self.lanes[lane]);
+        let count = groups.len().min(WIDTH) - 1;
+        while branches.len() < count {
+            let current = &lane.state.gpu.enter_beside_captures()?;
+            branches.push(Branch {
+                stream: OwnedStream::urgent(current)?,
+                event: Event::new(current)?,
+            });
+        }
+        for (index, Branch { stream, event }) in branches[..count].iter().enumerate() {
+            event.record(current, lane.stream.get())?;
+            event.precede(current, stream.get())?;
+            groups
+                .iter_mut()
+                .skip(1 + index)
+                .step_by(WIDTH)
+                .for_each(|it| it.stream = stream.get());
+        }
+        Ok(count)
     }
 }
 
@@ -259,7 +308,7 @@ impl NcclTransport {
         let block =
             is_strided.then(|| self.pool.take(self.state.gpu, message.view.bytes(), in_graph));
         let prepared = Prepared(message, block.transpose()?);
-        self.count(&operations(0, std::slice::from_ref(&prepared)));
+        self.count(&prepared.operations(0, prepared.0.peer));
         Ok((lane, prepared))
     }
 
@@ -295,13 +344,17 @@ impl NcclTransport {
     }
 
     /// The lanes leave the rank's stream, with the posted messages.
-    pub fn begin_posted(&mut self, gpu_rank: &mut GpuRank, current: &Current) -> Result<Launching> {
+    pub fn begin_posted(
+        &mut self,
+        gpu_rank: &mut GpuRank,
+        current: &Current,
+    ) -> Result<(Launching, GroupQueue)> {
         let in_graph = current.capture_id(gpu_rank.queue.stream())?.is_some();
         if in_graph && self.state.group.record.is_on() {
             self.state.group.record.note_graph();
         }
-        let (by_lane, notes, tickets) = Default::default();
-        let mut launching = Launching { by_lane, notes, tickets, in_graph };
+        let (by_lane, notes, tickets, branches) = Default::default();
+        let mut launching = Launching { by_lane, notes, tickets, in_graph, branches };
         for (ticket, message) in std::mem::take(&mut self.messages.posted) {
             let (lane, message) = self.prepare(message, in_graph)?;
             launching.by_lane[lane].push(message);
@@ -316,15 +369,23 @@ impl NcclTransport {
                 )?);
             }
         }
-        for (lane, messages) in self.messages.launches(&launching) {
+        let mut all = Vec::new();
+        for index in launching.lanes() {
+            let (lane, messages) = (&self.messages.lanes[index], &launching.by_lane[index]);
             lane.await_launch(self.messages.handed[lane.index]);
             gpu_rank
                 .queue
                 .enqueue(current, Traffic::Messages, |stream| lane.fork.record(current, stream))?;
             lane.fork.precede(current, lane.stream.get())?;
-            lane.begin(current, lane.posted_step(&launching), messages)?;
+            let mut groups = lane.begin(current, lane.posted_step(&launching), messages)?;
+            launching.branches[index] = self.messages.branch_out(current, index, &mut groups)?;
+            all.append(&mut groups);
         }
-        Ok(launching)
+        // SAFETY: the lanes' threads have launched all that they had, and whoever posts a message vouches
+        // for its buffer.
+        let mut groups = unsafe { GroupQueue::new(all, in_graph, Subject::Transfer) };
+        self.state.note_error(groups.advance(&self.state, current));
+        Ok((launching, groups))
     }
 
     /// The lanes come back.
@@ -332,10 +393,17 @@ impl NcclTransport {
         &self,
         gpu_rank: &mut GpuRank,
         current: &Current,
-        launching: Launching,
+        (launching, groups): (Launching, GroupQueue),
     ) -> Result<()> {
-        let mut outcome = Ok(());
-        for (lane, messages) in self.messages.launches(&launching) {
+        let mut outcome = groups.finish(&self.state, current);
+        for index in launching.lanes() {
+            let (lane, messages) = (&self.messages.lanes[index], &launching.by_lane[index]);
+            for Branch { stream, event } in
+                &self.messages.branches[index][..launching.branches[index]]
+            {
+                event.record(current, stream.get())?;
+                event.precede(current, lane.stream.get())?;
+            }
             outcome = outcome.and(lane.end(current, lane.posted_step(&launching), messages));
             lane.join.record(current, lane.stream.get())?;
             gpu_rank

@@ -5,6 +5,8 @@
 
 mod call;
 mod exit;
+mod groups;
+mod link;
 mod messages;
 mod native;
 mod pipeline;
@@ -16,10 +18,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use symwin_hal::gpu::nccl::{Communicator, Id, Nccl};
+use symwin_hal::gpu::nccl::{Id, Nccl};
 
 pub(crate) use self::call::NcclCall;
 use self::exit::LINGER;
+use self::link::Links;
 use self::messages::NcclMessages;
 pub(crate) use self::pipeline::{Piece, SLOTS, Task};
 use self::pool::BlockPool;
@@ -29,6 +32,7 @@ use self::watchdog::start_watchdog;
 use crate::base::{Error, Ranks, Result, ServiceThread, invalid};
 use crate::control::Subject;
 use crate::gpu::{GpuRank, relayed_fault};
+use crate::transport::ucx::RmaEndpoints;
 
 pub(crate) struct NcclTransport {
     messages: NcclMessages,
@@ -40,12 +44,12 @@ pub(crate) struct NcclTransport {
     peers: std::collections::BTreeSet<usize>,
 }
 
-/// What rank 0 tells the others: an id for each of NCCL's communicators, in hex.
+/// What rank 0 tells the others: the ids of NCCL's communicators that all ranks make, in hex.
 pub(crate) type NcclIds = Vec<String>;
 
 impl NcclTransport {
-    /// Loads NCCL, and on rank 0 makes the ids. Only ranks on several hosts need it for messages.
-    pub fn make_ids(gpu_rank: &GpuRank) -> Result<NcclIds> {
+    /// Loads NCCL, and on rank 0 makes the ids. A group that `is_eager` has some for messages too.
+    pub fn make_ids(gpu_rank: &GpuRank, is_eager: bool) -> Result<NcclIds> {
         let (group, _current) = (gpu_rank.group(), gpu_rank.gpu.enter_beside_captures()?);
         let nccl = Nccl::of(gpu_rank.gpu.properties.architecture.vendor())?;
         if gpu_rank.queue.has_siblings() {
@@ -54,30 +58,33 @@ impl NcclTransport {
                 nccl.name
             )));
         }
-        let count = if group.membership.is_some() { 1 + LANES } else { 1 };
+        let count = if is_eager { 1 + LANES } else { 1 };
         let count = if group.own_rank() == 0 { count } else { 0 };
         (0..count).map(|_| Ok(hex::encode(nccl.unique_id()?.0))).collect()
     }
 
-    /// Collective. The next collective is number `calls + 1`. An error fails the communicator.
-    pub fn new(gpu_rank: &GpuRank, ids: &NcclIds, calls: u64) -> Result<Self> {
-        let current = &gpu_rank.gpu.enter_beside_captures()?;
-        let state = Arc::new(NcclState::new(gpu_rank, current, calls)?);
-        let (group, nccl) = (&*state.group, Nccl::of(state.gpu.properties.architecture.vendor())?);
+    /// Collective. The next collective is number `calls + 1`. Only ranks on several hosts have a
+    /// `network`, and need NCCL for messages. An error fails the communicator.
+    pub fn new(
+        gpu_rank: &GpuRank,
+        ids: &NcclIds,
+        network: Option<RmaEndpoints>,
+        calls: u64,
+    ) -> Result<Self> {
+        let (current, has_messages) = (&gpu_rank.gpu.enter_beside_captures()?, network.is_some());
+        let links = Links::new(network.filter(|_| ids.len() == 1).map(Arc::new));
+        let state = Arc::new(NcclState::new(gpu_rank, current, links, calls)?);
         let (messages, watchdog) =
             (NcclMessages::new(&state, current)?, Some(start_watchdog(&state)?));
-        for (index, (place, text)) in state.comms.iter().zip(ids).enumerate() {
+        let of_lanes = (0..LANES).map(|lane| state.links.of_all_peers(lane));
+        for (text, link) in ids.iter().zip([state.links.calls.clone()].into_iter().chain(of_lanes))
+        {
             let mut id = Id([0; _]);
             hex::decode_to_slice(text, &mut id.0).map_err(|_| invalid!("rank 0 sent no id"))?;
-            let ranks = (group.own_rank(), group.world_size());
-            // The watchdog only finds it if it is in its place before a fault.
-            let mut place = place.lock();
-            group.check()?;
-            *place = state.note_error(Communicator::begin(nccl, current, id, ranks));
-            drop(place);
-            state.await_ready(index, Subject::Creation)?;
+            state.begin_link(&link, id, (state.group.own_rank(), state.group.world_size()));
+            state.await_ready(&link, Subject::Creation)?;
         }
-        if ids.len() > LANES {
+        if has_messages {
             messages.warm_up(current)?;
         }
         state.progress().good.store(calls, Relaxed);

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use symwin_hal::gpu::nccl::{Communicator, Operation};
+use symwin_hal::gpu::nccl::{Nccl, Operation};
 use symwin_hal::gpu::{Allocation, Current, Gpu, GraphSnapshot, OwnedStream, Pinned};
 use symwin_kernels::abi::{self, Launch, MAX_MESSAGES, PACK_BYTES};
 use symwin_kernels::network::{
@@ -15,6 +15,7 @@ use symwin_kernels::network::{
 };
 use symwin_kernels::{KernelName, Program};
 
+use super::link::{Link, Links};
 use super::pipeline::NetworkStream;
 use crate::base::{Error, Result, Stream, View};
 use crate::control::{Deadline, LocalGroup, Subject};
@@ -22,9 +23,9 @@ use crate::gpu::{Deferred, GpuRank, Module, Stamps, Timeline, misfit, strided_la
 use crate::plan::{Kind, Signature};
 use crate::trace::Label;
 
-/// The track of the collectives, which is also the index of their communicator.
+/// The track of the collectives.
 pub(super) const CALLS: usize = 0;
-/// Messages to higher ranks have a communicator and a stream, and so do those to lower ranks.
+/// Messages to higher ranks have a lane, with its own stream, and so do those to lower ranks.
 pub(super) const LANES: usize = 2;
 /// Where the notes begin in the state's memory. The counts come before them.
 const NOTES: usize = 256;
@@ -40,8 +41,8 @@ pub(crate) struct Cut {
 pub(super) struct NcclState {
     pub group: Arc<LocalGroup>,
     pub gpu: &'static Gpu,
-    /// NCCL lets one thread at a time use a communicator. The watchdog takes them to abort them.
-    pub comms: [Arc<Mutex<Option<Communicator>>>; 1 + LANES],
+    pub nccl: &'static Nccl,
+    pub links: Links,
     /// The first error that NCCL gave, and when.
     pub first_error: OnceLock<(Error, Instant)>,
     /// For each lane, the last started message that somebody waits for.
@@ -71,7 +72,7 @@ pub(super) struct NcclState {
 
 impl NcclState {
     /// The next collective is number `calls + 1`.
-    pub fn new(gpu_rank: &GpuRank, current: &Current, calls: u64) -> Result<Self> {
+    pub fn new(gpu_rank: &GpuRank, current: &Current, links: Links, calls: u64) -> Result<Self> {
         let module = gpu_rank.context.modules.load(Program::Nccl)?;
         let (gpu, group, side) =
             (gpu_rank.gpu, gpu_rank.status.group.clone(), OwnedStream::new(current)?);
@@ -80,12 +81,13 @@ impl NcclState {
         let pinned = Deferred::new(gpu, Pinned::new(current, size_of::<Progress>())?);
         // SAFETY: the memory is new, and begins with the count.
         unsafe { gpu_rank.context.initialize(memory.address(), bytes, &calls.to_ne_bytes()) }?;
-        let (comms, first_error, awaited, shunned, was_captured) = Default::default();
+        let (first_error, awaited, shunned, was_captured) = Default::default();
         let threads = gpu_rank.topology.threads.min(abi::BULK_THREADS);
         Ok(Self {
             group,
             gpu,
-            comms,
+            nccl: Nccl::of(gpu.properties.architecture.vendor())?,
+            links,
             first_error,
             awaited,
             shunned,
@@ -215,39 +217,41 @@ impl NcclState {
         unsafe { current.launch(self.module.kernel(kernel), shape, &shuffle, stream) }
     }
 
-    /// Hands `operations` to a communicator. What comes of it is for [`await_ready`](Self::await_ready).
+    /// Hands `operations` to a link. What comes of it is for [`await_ready`](Self::await_ready).
     ///
     /// NCCL gives a graph host functions, which pass work to its proxy thread and wait for room there.
     /// That thread ends with an error or an abort, so from then on a replay skips them.
     ///
     /// # Safety
-    /// As for [`Communicator::submit`].
+    /// As for [`Communicator::submit`](symwin_hal::gpu::nccl::Communicator::submit).
     pub unsafe fn submit(
         &self,
         current: &Current,
-        (index, subject): (usize, Subject),
+        (link, subject): (&Arc<Link>, Subject),
         operations: &[Operation],
         stream: Stream,
     ) -> Result<()> {
         let graph = GraphSnapshot::take(current, stream)?;
         self.was_captured.fetch_or(graph.is_some(), Relaxed);
-        if let Some(comm) = self.comms[index].lock().as_mut().filter(|_| self.is_well()) {
+        if let Some(comm) = link.comm.lock().as_mut().filter(|_| self.is_well()) {
             // SAFETY: the caller vouches for it.
             let submitted = unsafe { comm.submit(current, operations, stream) };
             self.note_error(submitted);
         }
         let Some(graph) = graph else { return Ok(()) };
         // NCCL adds to the graph from a thread of its own, and only one thread at a time may.
-        let _ = self.await_ready(index, subject);
-        let comm = self.comms[index].clone();
+        let _ = self.await_ready(link, subject);
+        let link = link.clone();
         let has_proxy = move || {
-            comm.try_lock().is_none_or(|mut it| it.as_mut().is_some_and(|it| it.is_ready().is_ok()))
+            link.comm
+                .try_lock()
+                .is_none_or(|mut it| it.as_mut().is_some_and(|it| it.is_ready().is_ok()))
         };
         // SAFETY: the caller's capture goes on, and NCCL has finished with it.
         unsafe { graph.guard_new_host_nodes(current, has_proxy) }
     }
 
-    fn is_well(&self) -> bool {
+    pub fn is_well(&self) -> bool {
         self.first_error.get().is_none() && self.group.check().is_ok()
     }
 
@@ -256,27 +260,35 @@ impl NcclState {
         outcome.map_err(|error| self.first_error.set((error, Instant::now()))).ok()
     }
 
-    /// Waits until a communicator has queued what it was given, which takes a peer the first time.
-    /// After an error it will queue nothing more.
-    pub fn await_ready(&self, index: usize, subject: Subject) -> Result<()> {
+    /// Waits until a link has queued what it was given, which takes a peer the first time.
+    pub fn await_ready(&self, link: &Link, subject: Subject) -> Result<()> {
+        self.await_nccl(subject, || (!self.is_ready(link)).then(Vec::new))
+    }
+
+    /// Polls until NCCL is done, or has been aborted and so will queue nothing more. Until then
+    /// `missing` gives the ranks that it is known to wait for.
+    pub fn await_nccl(
+        &self,
+        subject: Subject,
+        mut missing: impl FnMut() -> Option<Vec<usize>>,
+    ) -> Result<()> {
         let group = &*self.group;
         let mut deadline = Deadline::new(group, subject);
         while self.progress().released.load(Acquire) == 0 {
-            let ready = self.comms[index].lock().as_mut().map(Communicator::is_ready);
-            if ready.and_then(|ready| self.note_error(ready)) == Some(true) && self.is_well() {
-                return Ok(());
-            }
+            let Some(missing) = missing() else { return Ok(()) };
             // In a capture no kernel runs, so the watchdog sees no wait.
             let waited = deadline.waited().saturating_sub(Duration::from_secs(2));
             if !matches!(subject, Subject::Apart(_)) && waited >= group.limits.timeout() {
                 let _ = group.check().map(|()| {
                     group.fail(
-                        subject.stall(&group.limits, Vec::new(), group.limits.timeout()).timeout(),
+                        subject
+                            .stall(&group.limits, missing.clone(), group.limits.timeout())
+                            .timeout(),
                     )
                 });
             }
             if !matches!(subject, Subject::Apart(_)) {
-                deadline.publish(Vec::new());
+                deadline.publish(missing);
             }
             deadline.pause();
         }

@@ -11,6 +11,7 @@ use symwin_kernels::abi::{self, MAX_MESSAGES};
 use symwin_kernels::network::{Note, TRACKS};
 
 use super::exit::{ExitGuard, LINGER};
+use super::link::Link;
 use super::state::{CALLS, LANES, NcclState};
 use crate::base::{Error, Result, ServiceThread, spawn};
 use crate::control::{Deadline, Subject, TICK, dispute};
@@ -192,9 +193,14 @@ impl Watchdog<'_> {
                 return Ok(());
             }
         };
-        let comm = if index == CALLS { CALLS } else { 1 + (index - 1) % LANES };
-        if let Some(comm) = state.comms[comm].try_lock().as_deref_mut().and_then(Option::as_mut) {
-            state.note_error(comm.is_ready());
+        let lane = index.saturating_sub(1) % LANES;
+        let links = if index == CALLS {
+            vec![state.links.calls.clone()]
+        } else {
+            state.links.of_lane(lane)
+        };
+        for mut comm in links.iter().filter_map(|link| link.comm.try_lock()) {
+            state.poll(&mut comm);
         }
         let (mut lost, left) = state.gone_ranks();
         let (subject, missing) = if index == CALLS {
@@ -206,7 +212,7 @@ impl Watchdog<'_> {
             (Subject::Call(number, label), Vec::new())
         } else {
             let missing = step.look_at_messages(state, index)?;
-            if label > state.awaited[comm - 1].load(Relaxed)
+            if label > state.awaited[lane].load(Relaxed)
                 && !GpuContext::of(state.gpu).modules.is_loading()
             {
                 step.deadline.restart();
@@ -234,7 +240,8 @@ impl Watchdog<'_> {
         is_busy
     }
 
-    /// Each communicator gets a thread, since freeing one may wait for the kernels of another.
+    /// Each communicator gets a thread, since freeing one may wait for the kernels of another, and
+    /// so may the thread that is making one.
     fn abort(&self) {
         let (state, progress) = (&self.state, self.state.progress());
         progress.failed.store(1, SeqCst);
@@ -242,13 +249,15 @@ impl Watchdog<'_> {
         if state.group.check().is_err() {
             std::thread::sleep(NOTICE);
         }
-        let start = |comm: symwin_hal::gpu::nccl::Communicator| {
+        let start = |link: Arc<Link>| {
             let gpu = state.gpu;
-            let abort = move || gpu.enter_beside_captures().and_then(|it| comm.abort(&it));
+            let abort = move || {
+                let comm = link.comm.lock().take();
+                comm.map(|comm| comm.abort(&gpu.enter_beside_captures()?))
+            };
             spawn("abort", abort).ok()
         };
-        let comms = state.comms.iter().filter_map(|comm| comm.lock().take());
-        let threads: Vec<_> = comms.filter_map(start).collect();
+        let threads: Vec<_> = state.links.all().filter_map(start).collect();
         let await_threads = |most: Duration| {
             let since = Instant::now();
             while !threads.iter().all(JoinHandle::is_finished) && since.elapsed() < most {

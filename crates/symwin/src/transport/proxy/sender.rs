@@ -9,10 +9,9 @@ use symwin_kernels::proxy::PUT;
 
 use super::command::Command;
 use crate::base::Result;
-use crate::transport::ucx::RmaEndpoints;
+use crate::transport::ucx::{ActiveMessage, RmaEndpoints};
 
-/// The id of the active messages.
-pub(super) const COMMANDS: u64 = 2;
+pub(super) const COMMANDS: u64 = ActiveMessage::ProxyCommands as u64;
 /// A message takes no more commands once it is this long.
 const MESSAGE_BYTES: usize = 192 << 10;
 /// With this much unsent, the ring is left to fill.

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use symwin_msg::{Buffer, BufferMut, Endpoint, Match, Poller, Span, Wait, Worker, WorkerAddress};
 
+use super::endpoints::RmaEndpoints;
 use super::tasks::Tasks;
 use crate::base::{Error, Result, await_sole_owner, spawn};
 use crate::control::{Deadline, GRACE, LocalGroup, Membership, Subject, TICK, check_descriptors};
@@ -90,6 +91,11 @@ impl Network {
     /// The ranks that it has a connection to.
     pub fn peers(&self) -> std::collections::BTreeSet<usize> {
         self.endpoints.keys().copied().collect()
+    }
+
+    /// The same ranks, for threads other than the caller's.
+    pub fn for_other_threads(&self) -> RmaEndpoints {
+        RmaEndpoints::new(&self.group, &self.membership, &self.worker, self.addresses())
     }
 
     pub fn addresses(&self) -> Vec<WorkerAddress> {

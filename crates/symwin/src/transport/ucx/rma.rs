@@ -11,15 +11,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use symwin_msg::{Handler, Message, Wait};
 
+use super::ActiveMessage;
 use super::endpoints::RmaEndpoints;
 use super::network::RawBuffer;
 use crate::base::{Result, await_sole_owner, invalid};
 use crate::control::{LocalGroup, Membership};
 use crate::memory::{ExposedPart, ExposedWindows, add_count, count_at};
 
-/// The ids of active messages.
-const REQUEST: u64 = 0;
-const REPLY: u64 = 1;
+const REQUEST: u64 = ActiveMessage::RmaRequest as u64;
+const REPLY: u64 = ActiveMessage::RmaReply as u64;
 
 /// The header of a request. A window is named by its id, and zero is none.
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]

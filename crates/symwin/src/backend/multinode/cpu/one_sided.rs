@@ -26,16 +26,7 @@ pub(crate) struct RemoteWindows {
 
 impl MultinodeCpu {
     pub fn rma(&mut self) -> Arc<RmaEndpoints> {
-        let network = &self.network;
-        let open = || {
-            RmaEndpoints::new(
-                &network.group,
-                &network.membership,
-                &network.worker,
-                network.addresses(),
-            )
-        };
-        self.windows.rma.get_or_insert_with(|| open().into()).clone()
+        self.windows.rma.get_or_insert_with(|| self.network.for_other_threads().into()).clone()
     }
 
     /// The bytes sent over the network, and the number of ranks connected to.

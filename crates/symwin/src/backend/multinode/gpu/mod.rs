@@ -12,6 +12,7 @@ mod round;
 use std::sync::Arc;
 
 use serde_json::Value;
+use symwin_hal::settings::Setting;
 
 use self::collectives::Position;
 use self::one_sided::RunningProxy;
@@ -50,11 +51,14 @@ impl MultinodeGpu {
     ) -> Result<BackendHandle> {
         let (group, calls, barrier) =
             (host.network.group.clone(), config.calls_made, Signature::of(Kind::Barrier));
-        let own =
-            NcclTransport::make_ids(&local.rank).map_err(|error| on_rank(error, group.own_rank()));
+        let own = Setting::EagerConnect
+            .switch()
+            .and_then(|is_eager| NcclTransport::make_ids(&local.rank, is_eager == Some(true)));
+        let own = own.map_err(|error| on_rank(error, group.own_rank()));
         let ids =
             host.share_value(calls, barrier, &own)?.into_iter().collect::<Result<Vec<_>>>()?;
-        let nccl = NcclTransport::new(&local.rank, &ids[0], calls.wrapping_sub(1));
+        let network = Some(host.network.for_other_threads());
+        let nccl = NcclTransport::new(&local.rank, &ids[0], network, calls.wrapping_sub(1));
         let nccl = nccl.map_err(|error| group.give_up(error))?;
         let topology = Topology::new(group.world_size(), Interconnect::GpuNetwork(group.size));
         let topology = Topology { allows_nccl: !config.resolve_reproducible()?, ..topology };
