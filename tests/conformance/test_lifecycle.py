@@ -107,28 +107,32 @@ def test_a_stopped_rank_is_named_excluded_and_told_so(world, tmp_path):
         os.kill(int((tmp_path / "1").read_text()), signal.SIGCONT)
 
 
-@pytest.mark.only("cpu")
-@pytest.mark.also_on("hosts")
-def test_an_excluded_rank_cannot_write_to_the_old_windows(world, tmp_path):
-    @world.ranks(3)
+@pytest.mark.parametrize("p2p", ["1", "0"])
+@pytest.mark.also_on("hosts", "processes", p2p="1")
+def test_an_excluded_rank_cannot_write_to_the_old_windows(world, p2p, tmp_path):
+    if p2p == "0" and world.device == "cpu":
+        pytest.skip("only GPUs have that route")
+
+    @world.setting(SYMWIN_P2P=p2p).ranks(3)
     def _(r):
         window = r.comm.window(5000, "int32")
-        own = np.from_dlpack(window.local)
-        own[:] = r.rank
-        r.barrier()
+        own, late = r.part(window.local).write(r.rank), r.array(np.full(5000, -1, np.int32))
+        r.barrier(), r.sync()
+        meet_on_host(tmp_path, r, "ready")
         if r.rank == 1:
             meet_on_host(tmp_path, r, "shrunk")
+            r.part(window.peer(0) if 0 in r.comm.mapped_ranks else window.local).write(-1)
             with contextlib.suppress(symwin.PeerLost, symwin.Aborted):
                 for peer in (0, 2):
-                    window.put(peer, np.full(5000, -1, np.int32))
+                    window.put(peer, late)
                 r.sync()
             meet_on_host(tmp_path, r, "written")
             return r.comm.__exit__(Exception, None, None)
         with r.comm.shrink(exclude=[1]) as comm:
             meet_on_host(tmp_path, r, "shrunk")
             meet_on_host(tmp_path, r, "written")
-            assert (own == r.rank).all()
-            assert (comm.all_reduce(own) == 2).all()
+            assert (own.read() == r.rank).all()
+            assert (comm.all_reduce(own).read() == 2).all()
 
 
 def test_shrink_after_a_mismatch_keeps_everyone(world):

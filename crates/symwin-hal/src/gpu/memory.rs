@@ -193,16 +193,38 @@ impl AddressRange {
     pub unsafe fn append(&mut self, _current: &Current, handle: u64) -> Result<()> {
         assert!(self.mapped < self.parts);
         let (driver, address) = (self.gpu.driver, self.part(self.mapped));
-        let access = CUmemAccessDesc {
-            location: self.gpu.location(),
-            flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
         // SAFETY: the addresses are reserved and free, and the caller vouches for the handle.
         unsafe {
             call!(driver, cuMemMap(address, self.part_bytes, 0, handle, 0))?;
             self.mapped += 1;
-            call!(driver, cuMemSetAccess(address, self.part_bytes, &access, 1))
+            self.allow_access(address)
         }
+    }
+
+    /// Maps other memory in the place of the part `index`.
+    ///
+    /// # Safety
+    /// As for [`append`](Self::append), and no work on the GPU uses the part meanwhile.
+    pub unsafe fn replace(&self, _current: &Current, index: usize, handle: u64) -> Result<()> {
+        assert!(index < self.mapped);
+        let (driver, address) = (self.gpu.driver, self.part(index));
+        // SAFETY: the part is mapped, and the caller vouches for the rest.
+        unsafe {
+            call!(driver, cuMemUnmap(address, self.part_bytes))?;
+            call!(driver, cuMemMap(address, self.part_bytes, 0, handle, 0))?;
+            self.allow_access(address)
+        }
+    }
+
+    /// # Safety
+    /// A part is mapped at `address`.
+    unsafe fn allow_access(&self, address: u64) -> Result<()> {
+        let access = CUmemAccessDesc {
+            location: self.gpu.location(),
+            flags: CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        // SAFETY: the caller vouches for the address.
+        unsafe { call!(self.gpu.driver, cuMemSetAccess(address, self.part_bytes, &access, 1)) }
     }
 
     /// Unmaps every part, and keeps the addresses.

@@ -198,7 +198,7 @@ impl Comm {
         let mut table = self.array::<u64>(words.len())?;
         self.copy(&words, &mut table)?;
         let base = table.memory.base;
-        Ok((parts, Symmetric { base, stride: 0, _mapping: Box::new((table, leases)) }))
+        Ok((parts, Symmetric { base, stride: 0, mapping: Box::new((table, leases)) }))
     }
 
     fn map(

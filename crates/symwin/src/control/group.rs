@@ -201,6 +201,12 @@ impl LocalGroup {
         named
     }
 
+    /// Whether any of `ranks`, by their numbers in the communicator, is of this group and has not died.
+    pub fn has_living(&self, ranks: &[usize]) -> bool {
+        let dead = self.comm_ranks(self.dead());
+        ranks.iter().any(|rank| self.ranks().contains(rank) && !dead.contains(rank))
+    }
+
     /// The number by which a wait knows a rank of the communicator. For one of this group it is its
     /// number there, and the others follow in a ring.
     pub fn relative_rank(&self, rank: usize) -> usize {

@@ -88,7 +88,7 @@ impl Allocator<'_> {
         Ok(self.parts(bytes, &[], peers)?.map(|parts| Symmetric {
             base: parts.part(0) as usize,
             stride: parts.part_bytes(),
-            _mapping: Box::new(Deferred::new(self.context.gpu, parts)),
+            mapping: Box::new(Deferred::new(self.context.gpu, parts)),
         }))
     }
 
@@ -139,6 +139,32 @@ impl Allocator<'_> {
         match parts {
             Parts::OnGpus(range) => Ok(self.fill(range, prefix, peers)?.map_err(Error::from)),
             Parts::OnHost(_) => peers.confirm(Ok(())),
+        }
+    }
+
+    /// Moves this rank's part of `memory`, which [`symmetric`](Self::symmetric) has made, to memory at
+    /// the same address that no other rank maps.
+    ///
+    /// # Safety
+    /// No work on the GPU uses `memory` meanwhile.
+    pub unsafe fn unshare(&self, memory: &Symmetric) -> Result<()> {
+        let (current, rank) = (&self.context.gpu.enter_beside_captures()?, self.group.rank);
+        let range = match memory.mapping.downcast_ref::<Deferred<Parts>>().map(|parts| &**parts) {
+            Some(Parts::OnGpus(range)) => range,
+            // SAFETY: the caller vouches for it.
+            Some(Parts::OnHost(pinned)) => return unsafe { pinned.unshare(current, self.group) },
+            None => return Err(invalid!("it is not symwin's own memory")),
+        };
+        let (bytes, stream) = (range.part_bytes(), self.context.stream(current)?);
+        let (new, mut copy) =
+            (Physical::new(current, bytes)?, AddressRange::reserve(current, bytes, 1)?);
+        // SAFETY: the new memory is as large as a part, the copy is waited for, and the caller vouches
+        // that nothing else uses the old.
+        unsafe {
+            copy.append(current, new.handle())?;
+            current.copy(range.part(rank), copy.part(0), bytes, stream)?;
+            current.drain(stream)?;
+            range.replace(current, rank, new.handle())
         }
     }
 

@@ -161,6 +161,16 @@ impl GpuContext {
         unsafe { current.copy(count, count + WORD as u64, WORD, self.stream(current)?) }
     }
 
+    /// The same, unless the last copy has not run. `last` follows that.
+    pub fn probe(&self, last: &Event) -> Result<()> {
+        let current = &self.gpu.enter_beside_captures()?;
+        if last.is_reached(current)? {
+            self.launch_nothing()?;
+            last.record(current, self.stream(current)?)?;
+        }
+        Ok(())
+    }
+
     /// Fills new memory with `prefix` and then zeros, and waits for that.
     ///
     /// # Safety
@@ -185,7 +195,7 @@ impl GpuContext {
         // SAFETY: the memory has just been allocated.
         unsafe { self.initialize(memory.address(), bytes, &[]) }?;
         let base = memory.address() as usize;
-        Ok(Symmetric { base, stride: bytes, _mapping: Box::new(Deferred::new(self.gpu, memory)) })
+        Ok(Symmetric { base, stride: bytes, mapping: Box::new(Deferred::new(self.gpu, memory)) })
     }
 
     pub fn add(&self, timeline: &Arc<Timeline>) {

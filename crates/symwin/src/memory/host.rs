@@ -69,5 +69,5 @@ pub(crate) fn private(bytes: usize) -> Result<Symmetric> {
 }
 
 fn owned(mapping: Mapping, stride: usize) -> Symmetric {
-    Symmetric { base: mapping.base().expose_provenance(), stride, _mapping: Box::new(mapping) }
+    Symmetric { base: mapping.base().expose_provenance(), stride, mapping: Box::new(mapping) }
 }

@@ -3,6 +3,7 @@
 //! An atomic operation on it is only atomic among the threads of one GPU. Kernels make none on a
 //! word that another rank writes, except on signals, which then take a lock of loads and stores.
 
+use parking_lot::Mutex;
 use symwin_hal::gpu::{Current, Registration};
 
 use super::host;
@@ -16,7 +17,8 @@ pub(crate) struct PinnedParts {
     pub base: u64,
     pub stride: usize,
     /// In this order, so that the pages are unpinned before they are unmapped.
-    _pages: (Registration, Symmetric),
+    registration: Mutex<Option<Registration>>,
+    pages: Symmetric,
 }
 
 impl PinnedParts {
@@ -47,7 +49,28 @@ impl PinnedParts {
             ))
         });
         peers.confirm(registration.and_then(|registration| {
-            Ok(Self { base: registration.address(current)?, stride, _pages: (registration, pages) })
+            let base = registration.address(current)?;
+            Ok(Self { base, stride, registration: Some(registration).into(), pages })
         }))
+    }
+
+    /// Takes this rank's part out of every other rank's reach, with its contents.
+    ///
+    /// # Safety
+    /// No work on the GPU uses any part meanwhile.
+    pub unsafe fn unshare(&self, current: &Current, group: &LocalGroup) -> Result<()> {
+        if self.base != self.pages.base as u64 {
+            let why = "its pages would get other addresses on this GPU if they were pinned again";
+            return Err(Error::Unsupported(why.into()));
+        }
+        let (mut registration, first) =
+            (self.registration.lock(), std::ptr::with_exposed_provenance_mut(self.pages.base));
+        *registration = None;
+        // SAFETY: the pages are from `host::symmetric`, and stay mapped as long as the registration.
+        unsafe {
+            let moved = host::unshare(&self.pages, group.rank, group.size);
+            *registration = Some(Registration::new(current, first, self.stride * group.size)?);
+            moved
+        }
     }
 }

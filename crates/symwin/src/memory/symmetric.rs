@@ -13,7 +13,7 @@ pub(crate) struct Symmetric {
     pub base: usize,
     pub stride: usize,
     /// Unmaps when dropped.
-    pub _mapping: Box<dyn Any + Send + Sync>,
+    pub mapping: Box<dyn Any + Send + Sync>,
 }
 
 impl Symmetric {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::comm::Comm;
-use crate::base::{Error, Ranks, Result, invalid};
+use crate::base::{Device, Error, Ranks, Result, invalid};
 use crate::control::{ATTEMPTS, Deadline, LocalGroup, Subject, UniqueId};
 
 /// What [`Comm::shrink`] gives. Every survivor gets the same `lost` and `last_completed`.
@@ -56,7 +56,16 @@ impl Comm {
             Some(membership) => self.shrink_across(membership, exclude, completed, aborts),
             None => self.shrink_on_host(excluded, completed, aborts),
         };
-        shrunk.inspect(|shrunk| self.backend.shut_out(&shrunk.lost))
+        let shrunk = shrunk?;
+        self.backend.shut_out(&shrunk.lost);
+        // That needs an idle GPU, so no survivor may make a call before those that share it are done.
+        if self.device != Device::Cpu && !shrunk.lost.is_empty() {
+            let Comm { bootstrap, group, .. } = &shrunk.comm;
+            let met =
+                bootstrap.peers(Deadline::new(group, Subject::Apart("shrink"))).confirm(Ok(()));
+            let _ = met.map_err(|error| group.fail(error));
+        }
+        Ok(shrunk)
     }
 
     fn shrink_on_host(&self, excluded: Ranks, completed: u64, aborts: u64) -> Result<Shrunk> {

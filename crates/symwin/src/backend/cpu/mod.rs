@@ -179,8 +179,8 @@ impl Backend for CpuBackend {
 
     /// Their mappings cannot be taken away, so this rank's parts move to other pages.
     fn shut_out(&mut self, lost: &[usize]) {
-        let (group, dead) = (&self.group, self.group.comm_ranks(self.group.dead()));
-        if !lost.iter().any(|rank| group.ranks().contains(rank) && !dead.contains(rank)) {
+        let group = &self.group;
+        if !group.has_living(lost) {
             return;
         }
         for window in self.windows().allocated() {

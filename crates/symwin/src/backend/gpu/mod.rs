@@ -13,7 +13,7 @@ use symwin_hal::gpu::Current;
 
 use self::messages::GpuMessages;
 use crate::base::{Config, Device, Error, Result, Stream, View, invalid};
-use crate::control::{LocalGroup, Peers};
+use crate::control::{Deadline, LocalGroup, Peers, Subject};
 use crate::engine::{Backend, Collective, Upcoming, Usage, Work};
 use crate::gpu::{GpuProfile, GpuRank, MappingError, sharing};
 use crate::memory::{HandleSource, Symmetric, Windows};
@@ -22,6 +22,8 @@ use crate::transport::nccl::NcclTransport;
 
 /// The first barrier is also the test that stores reach the peers. It takes microseconds.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a shrink waits for the calls of other communicators, which may be stuck on the same rank.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct GpuBackend {
     /// With `reproducible=False`, where NCCL's large sums are faster.
@@ -90,6 +92,23 @@ impl GpuBackend {
         }
         self.rank.topology.allows_nccl = self.switch.is_some();
         Ok(())
+    }
+
+    /// Other ranks' mappings cannot be taken away, so this rank's parts move to other memory. They have
+    /// none for an instant, which must come while the GPU is idle.
+    fn unshare(&self, windows: &[Arc<Symmetric>]) -> Result<()> {
+        let deadline = Deadline::new(self.rank.group(), Subject::GPU);
+        while deadline.waited() < IDLE_TIMEOUT {
+            if let Some(_stopped) = self.rank.context.quiet(None)? {
+                self.rank.gpu.enter_beside_captures()?.synchronize()?;
+                // SAFETY: the GPU is idle, and symwin launches nothing until this returns.
+                return windows
+                    .iter()
+                    .try_for_each(|it| unsafe { self.rank.allocator().unshare(it) });
+            }
+            deadline.sleep(Duration::from_millis(2));
+        }
+        Err(Error::Unsupported("another communicator has a call in flight on this GPU".into()))
     }
 
     #[inline]
@@ -273,6 +292,16 @@ impl Backend for GpuBackend {
         match self.rank.status.failed_call().into_iter().chain(on_switch).min() {
             Some(number) => Ok(number.saturating_sub(1)),
             None => Ok(self.rank.finished_calls()?.unwrap_or(self.suspended_at)),
+        }
+    }
+
+    fn shut_out(&mut self, lost: &[usize]) {
+        let windows = Vec::from_iter(self.rank.windows.allocated());
+        if !windows.is_empty()
+            && self.rank.group().has_living(lost)
+            && let Err(error) = self.unshare(&windows)
+        {
+            symwin_hal::log!(WARN, "a rank that was left out still reaches a window: {error}");
         }
     }
 

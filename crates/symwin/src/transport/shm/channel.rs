@@ -93,7 +93,7 @@ impl Channel {
 
     /// No step may follow until [`take_slots`](Self::take_slots).
     pub fn release_slots(&mut self) {
-        self.slots.memory = Symmetric { base: 0, stride: 0, _mapping: Box::new(()) };
+        self.slots.memory = Symmetric { base: 0, stride: 0, mapping: Box::new(()) };
     }
 
     /// Collective.

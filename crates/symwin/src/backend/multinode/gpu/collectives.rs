@@ -12,8 +12,7 @@ use symwin_kernels::network::{subtree, widening};
 
 use super::round::{Round, one_row};
 use crate::base::{DType, Result};
-use crate::memory::Windows;
-use crate::plan::{Algorithm, Kind, NETWORK_ROUND_BYTES, Signature, Topology, no_data};
+use crate::plan::{Algorithm, Kind, NETWORK_ROUND_BYTES, Signature, no_data};
 use crate::transport::nccl::{Cut, NcclCall, Piece, SLOTS, Task};
 
 /// Rows are a multiple of this.
@@ -27,7 +26,6 @@ pub(super) struct Position<'a> {
     pub local_ranks: Range<usize>,
     pub rank: usize,
     pub size: usize,
-    pub topology: Topology,
 }
 
 impl Position<'_> {
@@ -42,9 +40,9 @@ impl Position<'_> {
     }
 
     /// Queues what follows the handshake.
-    pub fn run(&self, call: &mut NcclCall<'_>) -> Result<()> {
+    pub fn run(&self, call: &mut NcclCall<'_>, algorithm: Algorithm) -> Result<()> {
         let signature = call.request.signature;
-        match call.request.select(self.topology, &Windows::default()).algorithm {
+        match algorithm {
             Algorithm::Barrier => Ok(()),
             Algorithm::Nccl => call.native(self.rank),
             Algorithm::Direct if signature.kind.has_root() => {

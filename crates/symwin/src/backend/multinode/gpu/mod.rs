@@ -83,28 +83,26 @@ impl MultinodeGpu {
         request: &Collective<'_>,
         body: impl Fn(&Position<'_>, &mut NcclCall<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.with_puts(
-            request.signature.kind,
-            |Self { nccl, local, host, group, topology, .. }| {
-                let (hosts, rank, size) =
-                    (&host.network.membership.hosts, group.own_rank(), group.world_size());
-                let position =
-                    Position { hosts, local_ranks: group.ranks(), rank, size, topology: *topology };
-                nccl.call(&mut local.rank, number, request, |call| body(&position, call))
-            },
-        )
+        self.with_puts(request.signature.kind, |Self { nccl, local, host, group, .. }| {
+            let (hosts, rank, size) =
+                (&host.network.membership.hosts, group.own_rank(), group.world_size());
+            let position = Position { hosts, local_ranks: group.ranks(), rank, size };
+            nccl.call(&mut local.rank, number, request, |call| body(&position, call))
+        })
     }
 
     fn queue(&mut self, number: u64, work: Work<'_>) -> Result<()> {
         if !matches!(work, Work::Message(_)) {
             self.flush()?;
         }
+        // No algorithm between hosts asks whether a buffer is in a window.
+        let topology = self.topology;
+        let select = |call: &Collective<'_>| call.select(topology, &Windows::default()).algorithm;
         match work {
             Work::Collective(collective) => {
-                let algorithm =
-                    self.topology.select(collective.signature, Default::default).algorithm;
+                let algorithm = select(&collective);
                 self.group.record.note_algorithm(algorithm);
-                self.call(number, &collective, |position, call| position.run(call))
+                self.call(number, &collective, |position, call| position.run(call, algorithm))
             }
             Work::ReduceNorm(norm) => {
                 let whole = Collective {
@@ -114,7 +112,7 @@ impl MultinodeGpu {
                     ..Collective::bare(norm.signature())
                 };
                 self.call(number, &whole, |position, call| {
-                    call.sum_and_normalize(norm, |sum| position.run(sum))
+                    call.sum_and_normalize(norm, |sum| position.run(sum, select(sum.request)))
                 })
             }
             Work::Message(message) => self.post(number, message),
@@ -141,6 +139,7 @@ impl Backend for MultinodeGpu {
         fn collect_garbage(&) -> ();
         fn copy(&mut, from: &View<'_>, to: &View<'_>) -> Result<()>;
         fn suspend(&mut) -> Result<()>;
+        fn shut_out(&mut, lost: &[usize]) -> ();
     }
 
     fn topology(&self) -> Topology {
