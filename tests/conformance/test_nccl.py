@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 import symwin
 from harness import cuda
 from harness.collectives import COLLECTIVES, check
-from harness.rank import await_fault, die_among, meet_on_host
+from harness.rank import await_fault, die_among, meet_on_host, warm_up
 from harness.reference import assert_same_bits, bits, reduce, sample
 
 pytestmark = pytest.mark.only("mock", "cuda")
@@ -337,7 +338,7 @@ def test_communicators_for_messages_are_made_by_their_two_ranks_when_needed(worl
 @across_hosts
 @pytest.mark.parametrize("first", ["eager", "captured", "shared"])
 def test_a_batch_with_every_peer_runs_from_its_first_use_on(world, first):
-    # Rank 0 has more links on a lane than run at once. Each message is more than fits between two ranks.
+    # Rank 0 has more links on a lane than run at once. No message fits between two ranks.
     size, count = 6 if first == "eager" else 3, 3_000_000 if world.large else 70_000
     world = world.setting(SYMWIN_EAGER_CONNECT=str(int(first == "shared")))
 
@@ -424,3 +425,60 @@ def test_first_calls_run_beside_a_receive_from_another_host_that_waits_for_them(
         assert all((array.read() == 2).all() for array in arrays)
         r.comm.send(x, 0) if r.rank == 2 else r.rank or started.wait(stream=r.stream)
         assert_same_bits(x.read(), numbers(8, r.rank or 2))
+
+
+@across_hosts
+def test_a_small_send_needs_no_receive_once_its_ranks_have_connected(world, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        x, out = warm_up(r, r.comm).write(r.rank), r.array(np.zeros(4, np.float32))
+        r.comm.send(x, 1 - r.rank)
+        r.sync()
+        meet_on_host(tmp_path, r)
+        assert (r.comm.recv(out, 1 - r.rank).read() == 1 - r.rank).all()
+
+
+@across_hosts
+def test_a_first_message_connects_before_a_free_can_hold_it_up(world, tmp_path):
+    @world.ranks(2, timeout=120.0)
+    def _(r):
+        x, y = r.array(numbers(200_000, r.rank)), r.comm.all_reduce(r.array(numbers(9)))
+        r.sync()
+        garbage = cuda.make("cuMemAlloc_v2", 8 << 20)
+        meet_on_host(tmp_path, r)
+        time.sleep(0.3 * r.rank)
+        since, started = time.monotonic(), r.comm.recv(x, 0) if r.rank else r.comm.isend(x, 1)
+        r.comm.all_reduce(y)
+        # On a busy machine the peer may be so late that the collective has stopped waiting.
+        if time.monotonic() - since >= 2:
+            r.sync()
+        cuda.call("cuMemFree_v2", garbage)
+        r.rank or started.wait(stream=r.stream)
+        assert_same_bits(x.read(), numbers(200_000))
+        assert_same_bits(y.read(), 4 * numbers(9))
+
+
+@across_hosts
+@pytest.mark.parametrize("peer", ["is late", "waits for it"])
+def test_a_free_beside_a_pending_receive_is_an_error_only_if_it_cannot_end(world, peer, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        x, garbage = warm_up(r, r.comm).write(r.rank), cuda.make("cuMemAlloc_v2", 8 << 20)
+        if r.rank == 0:
+            started = r.comm.irecv(x, 1)
+        # That sees the receive onto the GPU.
+        r.barrier(), r.stream.drain()
+        if peer == "is late":
+            time.sleep(6 * r.rank)
+            r.comm.send(x, 0) if r.rank else cuda.call("cuMemFree_v2", garbage)
+            r.rank or started.wait(stream=r.stream)
+            assert (x.read() == 1).all()
+            return
+        cure = "rank 0 has a message .* CUDA_MODULE_LOADING=EAGER .* form a cycle"
+        with pytest.raises(symwin.InvalidUsage, match=cure):
+            if r.rank == 0:
+                # The failed receive holds the GPU, and so the free, until the program is told.
+                threading.Thread(target=await_fault, args=[r]).start()
+                cuda.call("cuMemFree_v2", garbage)
+            r.barrier(), r.sync()
+        meet_on_host(tmp_path, r)

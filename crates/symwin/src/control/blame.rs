@@ -64,6 +64,8 @@ pub(crate) struct Stall {
     pub causes: Vec<GlobalRank>,
     /// As in "after 2 s of waiting for rank 1", with all that explains it.
     pub text: String,
+    /// The end of that: the sentences about other ranks' waits, each after a full stop.
+    pub details: String,
     /// The last calls of the ranks concerned, as lines of a table.
     pub history: String,
 }

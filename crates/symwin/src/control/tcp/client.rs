@@ -95,6 +95,7 @@ impl<'a> RoundWait<'a> {
                     those, set SYMWIN_INTERFACE for the process that makes the id";
             }
             Stall {
+                details: String::new(),
                 history: String::new(),
                 subject: Subject::Creation.to_string(),
                 ranks: Vec::new(),

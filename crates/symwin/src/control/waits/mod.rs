@@ -102,6 +102,7 @@ pub(super) fn investigate(
         ranks: verdict.ranks(|who| seat.rank_of(who)),
         causes: verdict.causes().into_iter().cloned().collect(),
         text: seat.words().stall(&verdict, &own, waited),
+        details: seat.words().details(&verdict),
         history: group.map(|it| last_calls(&it, &verdict, own.kind)).unwrap_or_default(),
     }
 }

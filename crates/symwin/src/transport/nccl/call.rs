@@ -52,6 +52,7 @@ impl NcclTransport {
         body: impl FnOnce(&mut NcclCall<'_>) -> Result<()>,
     ) -> Result<()> {
         let (current, signature) = (&gpu_rank.gpu.enter()?, request.signature);
+        self.messages.give_head_start();
         // NCCL launches from a thread of its own, where this handle is another stream.
         let forks = gpu_rank.queue.stream().is_per_thread();
         if forks {

@@ -20,7 +20,6 @@ use crate::transport::ucx::{ActiveMessage, RmaEndpoints};
 
 /// The two ranks of a new link, until both have come.
 struct Meeting {
-    peer: usize,
     sends: bool,
     id: Pin<Box<dyn Future<Output = Result<Id>> + Send>>,
 }
@@ -31,12 +30,14 @@ pub(super) struct Link {
     /// NCCL lets one thread at a time use a communicator. The watchdog takes it to abort it.
     pub comm: Mutex<Option<Communicator>>,
     meeting: Mutex<Option<Meeting>>,
+    /// Apart from that, since the watchdog must not wait for whoever polls it.
+    absent_peer: Mutex<Option<usize>>,
 }
 
 impl Link {
     /// The peer, while it has not come to its first message on this link.
     pub fn absent_peer(&self) -> Option<usize> {
-        self.meeting.lock().as_ref().map(|meeting| meeting.peer)
+        *self.absent_peer.lock()
     }
 }
 
@@ -63,11 +64,16 @@ impl Links {
         let Message { peer, sends, .. } = *message;
         let Some(network) = &self.network else { return (self.of_all_peers(lane), peer) };
         let new = || {
-            let meeting =
-                Meeting { peer, sends, id: Box::pin(meet(nccl, network.clone(), peer, sends)) };
-            Arc::new(Link { comm: Mutex::default(), meeting: Some(meeting).into() })
+            let meeting = Meeting { sends, id: Box::pin(meet(nccl, network.clone(), peer, sends)) };
+            let (meeting, absent_peer) = (Some(meeting).into(), Some(peer).into());
+            Arc::new(Link { comm: Mutex::default(), meeting, absent_peer })
         };
         (self.lanes[lane].lock().entry(Some(peer)).or_insert_with(new).clone(), sends.into())
+    }
+
+    /// Whether a link is a pair's, and both its ranks have come to it.
+    pub fn has_met(&self, link: &Link) -> bool {
+        self.network.is_some() && link.absent_peer().is_none()
     }
 
     pub fn of_lane(&self, lane: usize) -> Vec<Arc<Link>> {
@@ -118,6 +124,7 @@ impl NcclState {
     fn poll_meeting(&self, link: &Link) -> Option<(Id, usize)> {
         let (mut meeting, context) = (link.meeting.lock(), &mut Context::from_waker(Waker::noop()));
         let Poll::Ready(id) = meeting.as_mut()?.id.as_mut().poll(context) else { return None };
+        *link.absent_peer.lock() = None;
         let rank = usize::from(!meeting.take()?.sends);
         Some((self.note_error(id)?, rank))
     }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::mpsc::Receiver;
+use std::time::Duration;
 
 use symwin_hal::gpu::nccl::Operation;
 use symwin_hal::gpu::{Current, Event, OwnedStream};
@@ -33,6 +34,9 @@ use crate::trace::Label;
 
 /// The most links of a lane that run at once. Each takes a few SMs, and should have a hardware queue.
 const WIDTH: usize = 4;
+
+/// How long a collective waits for a started message to be launched: for its peer, and once that has come.
+const HEAD_START: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(20)];
 
 /// A message, with the contiguous copy of a strided buffer.
 struct Prepared(Message, Option<Arc<PoolBlock>>);
@@ -69,6 +73,8 @@ pub(super) struct NcclMessages {
     threads: [Option<ServiceThread<Arc<StartedMessage>>>; LANES],
     /// For each lane, the last ticket that its thread was given.
     handed: [u64; LANES],
+    /// For each lane, the last ticket that a collective has stopped waiting for.
+    overtaken: [u64; LANES],
     /// Those that wait to be launched together, with their tickets.
     posted: Vec<(u64, Message)>,
     /// Started ones, until they are waited for or seen to be done.
@@ -232,8 +238,8 @@ impl NcclMessages {
             Ok(Arc::new(Lane { state, index, stream, fork, join, launched, timeline }))
         };
         let lanes = (0..LANES).map(lane).collect::<Result<_>>()?;
-        let (branches, threads, handed, posted, open) = Default::default();
-        Ok(Self { lanes, branches, threads, handed, posted, open })
+        let (branches, threads, handed, overtaken, posted, open) = Default::default();
+        Ok(Self { lanes, branches, threads, handed, overtaken, posted, open })
     }
 
     /// Sends this rank a word. The first launch of NCCL's kernel for messages waits for the whole
@@ -246,6 +252,29 @@ impl NcclMessages {
         // SAFETY: the link and the lane are new, and the note is in the state's memory.
         unsafe { state.submit(current, (link, Subject::Creation), &operations, stream.get()) }?;
         state.await_ready(link, Subject::Creation)
+    }
+
+    /// Lets the started messages get onto the GPU before a collective. The program's next launch may be
+    /// a kernel's first, which holds up the lanes' threads until the collective has ended, and a peer
+    /// may need a message first. It may also need the collective first, so this gives up, once.
+    pub fn give_head_start(&mut self) {
+        let Self { lanes, open, overtaken, .. } = self;
+        for lane in lanes.iter().filter(|lane| lane.timeline.unlaunched.load(Acquire) != 0) {
+            let (state, overtaken) = (&*lane.state, &mut overtaken[lane.index]);
+            let mut deadline = Deadline::new(&state.group, Subject::GPU);
+            for started in open.iter().filter(|started| started.lane == lane.index) {
+                let (link, _) = state.links.of(state.nccl, lane.index, &started.message.0);
+                while (*overtaken..started.ticket).contains(&lane.launched.load(Acquire)) {
+                    let most = HEAD_START[usize::from(state.links.has_met(&link))];
+                    if deadline.waited() >= most.min(state.group.limits.timeout() / 10)
+                        || !state.is_well()
+                    {
+                        *overtaken = started.ticket;
+                    }
+                    deadline.pause();
+                }
+            }
+        }
     }
 
     pub fn has_started(&self) -> bool {

@@ -7,6 +7,7 @@ mod call;
 mod exit;
 mod groups;
 mod link;
+mod lockout;
 mod messages;
 mod native;
 mod pipeline;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use symwin_hal::gpu::nccl::{Nccl, Operation};
-use symwin_hal::gpu::{Allocation, Current, Gpu, GraphSnapshot, OwnedStream, Pinned};
+use symwin_hal::gpu::{Allocation, Current, Event, Gpu, GraphSnapshot, OwnedStream, Pinned};
 use symwin_kernels::abi::{self, Launch, MAX_MESSAGES, PACK_BYTES};
 use symwin_kernels::network::{
     Note, NoteStep, Progress, RECORD_BYTES, Rows, Shuffle, Step, TRACKS,
@@ -65,6 +65,8 @@ pub(super) struct NcclState {
     progress_address: u64,
     /// For the watchdog's looks at the notes.
     pub side: OwnedStream,
+    /// Follows its last probe of the driver.
+    pub probed: Event,
     pub network: NetworkStream,
     /// That of the caller's calls. After the memory, as in `KernelStatus`.
     pub timeline: Arc<Timeline>,
@@ -102,6 +104,7 @@ impl NcclState {
             progress_address: pinned.address(current)?,
             pinned,
             side,
+            probed: Event::new(current)?,
             network: NetworkStream::new(current)?,
             timeline: gpu_rank.queue.timeline(),
         })

@@ -1,6 +1,7 @@
 //! NCCL's kernels wait for ever. So a thread follows a rank's steps, fails the communicator when one
 //! cannot end, and then aborts NCCL.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::mpsc::RecvTimeoutError;
@@ -12,10 +13,11 @@ use symwin_kernels::network::{Note, TRACKS};
 
 use super::exit::{ExitGuard, LINGER};
 use super::link::Link;
+use super::lockout::Lockout;
 use super::state::{CALLS, LANES, NcclState};
 use crate::base::{Error, Result, ServiceThread, spawn};
 use crate::control::{Deadline, Subject, TICK, dispute};
-use crate::gpu::GpuContext;
+use crate::gpu::{GpuContext, PATIENCE};
 use crate::plan::Signature;
 
 /// Set in each word of a note, so that none is zero.
@@ -32,8 +34,10 @@ const DOUBT: Duration = Duration::from_millis(800);
 pub(super) fn start_watchdog(state: &Arc<NcclState>) -> Result<ServiceThread<Duration>> {
     let (state, exit_guard) = (state.clone(), ExitGuard::new());
     ServiceThread::start("watchdog", move |ended| {
-        let (mut watchdog, _exit_guard) =
-            (Watchdog { state: &state, steps: Default::default() }, exit_guard);
+        let (mut watchdog, _exit_guard) = (
+            Watchdog { state: &state, steps: Default::default(), lockout: Lockout::default() },
+            exit_guard,
+        );
         let linger = loop {
             match ended.recv_timeout(TICK / 2) {
                 Err(RecvTimeoutError::Timeout) if watchdog.review() => {}
@@ -60,11 +64,14 @@ struct OpenStep<'a> {
     look: Option<JoinHandle<Result<Vec<Note>>>>,
     /// The looks that have ended since NCCL gave an error.
     looks_after_error: usize,
+    /// The peers that its messages wait for on the GPU, or are connecting to.
+    engaged: Vec<usize>,
 }
 
 struct Watchdog<'a> {
     state: &'a Arc<NcclState>,
     steps: [Option<OpenStep<'a>>; TRACKS],
+    lockout: Lockout,
 }
 
 impl NcclState {
@@ -146,7 +153,8 @@ impl Watchdog<'_> {
         if state.collect_disagreement().and_then(|()| state.group.check()).is_err() {
             return false;
         }
-        if let Some(error) = (0..TRACKS).find_map(|track| self.review_track(track).err()) {
+        let reviewed = (0..TRACKS).try_for_each(|track| self.review_track(track));
+        if let Err(error) = reviewed.and_then(|()| self.review_driver()) {
             state.group.fail(error);
         } else if let Some((error, _)) =
             state.first_error.get().filter(|it| self.is_first_cause(it.1))
@@ -164,6 +172,12 @@ impl Watchdog<'_> {
         *state.message_wait.lock() =
             messages.map(|it| it.begun.elapsed()).max().unwrap_or_default();
         state.group.check().is_ok()
+    }
+
+    fn review_driver(&mut self) -> Result<()> {
+        let old = self.steps.iter().flatten().filter(|step| step.begun.elapsed() >= PATIENCE);
+        let peers = BTreeSet::from_iter(old.flat_map(|step| &step.engaged).copied());
+        self.lockout.review(self.state, Vec::from_iter(peers))
     }
 
     /// Whether an error that NCCL gave at `since` must stand for itself. A message that is longer
@@ -185,6 +199,7 @@ impl Watchdog<'_> {
             notes: Vec::new(),
             look: None,
             looks_after_error: 0,
+            engaged: Vec::new(),
         };
         let step = match &mut self.steps[index] {
             Some(step) if step.number == number && !is_over() => step,
@@ -212,7 +227,11 @@ impl Watchdog<'_> {
             (Subject::Call(number, label), Vec::new())
         } else {
             let missing = step.look_at_messages(state, index)?;
+            let absent = Vec::from_iter(links.iter().filter_map(|link| link.absent_peer()));
+            step.engaged = missing.iter().copied().filter(|it| !absent.contains(it)).collect();
+            // A load or a free waits for the message, although the program does not.
             if label > state.awaited[lane].load(Relaxed)
+                && (step.engaged.is_empty() || !self.lockout.is_held())
                 && !GpuContext::of(state.gpu).modules.is_loading()
             {
                 step.deadline.restart();
