@@ -70,6 +70,12 @@ def test_a_full_examination_of_two_gpus_beside_nccl(mock, tmp_path):
     assert "/&lt;b&gt;/(address)/no.so" in page and "192.0.2.7" not in page
 
 
+def test_the_litmus_tests_take_in_the_pairs_without_peer_access(mock):
+    run = cli("doctor", "--trial", "litmus", **mock, MOCK_GPUS="4")
+    assert run.returncode == 0 and re.match(r"no stale .* 6 pair", run.stdout), run
+    assert run.stderr.count("through host memory") == 3
+
+
 def test_a_report_that_cannot_be_written_is_refused_at_once(tmp_path):
     run = cli("doctor", "--full", "--report", tmp_path / "absent/page.html")
     assert (run.returncode, run.stdout) == (1, "") and "absent/page.html" in run.stderr

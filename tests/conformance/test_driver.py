@@ -7,10 +7,13 @@ import pytest
 
 import symwin
 from harness import cuda
+from harness.experts import Round, small
+from harness.rank import warm_up
 
-pytestmark = [pytest.mark.only("mock", "cuda"), pytest.mark.only("threads")]
+pytestmark = pytest.mark.only("mock", "cuda")
 
 
+@pytest.mark.only("threads")
 def test_a_network_card_can_register_a_window(world):
     @world.ranks(1)
     def _(r):
@@ -21,6 +24,7 @@ def test_a_network_card_can_register_a_window(world):
 
 
 @pytest.mark.only("mock")
+@pytest.mark.only("threads")
 def test_pinned_pages_are_shared_so_that_a_fork_cannot_move_them(world):
     def permissions():
         with symwin.Comm(symwin.unique_id(), 0, 1, device="cuda:0"):
@@ -32,6 +36,7 @@ def test_pinned_pages_are_shared_so_that_a_fork_cannot_move_them(world):
 
 
 @pytest.mark.only("mock")
+@pytest.mark.only("threads")
 def test_only_kernels_that_communicate_run_in_the_remote_domain(world):
     @world.ranks(1)
     def _(r):
@@ -40,3 +45,20 @@ def test_only_kernels_that_communicate_run_in_the_remote_domain(world):
         assert cuda.driver().mock_last_domain() == 1
         symwin.softmax(x, out=out)
         assert cuda.driver().mock_last_domain() == 0 and (out.read() == 1 / 64).all()
+
+
+@pytest.mark.only("mock")
+@pytest.mark.only("hosts")
+def test_messages_puts_experts_and_the_proxy_run_in_the_remote_domain(world):
+    @world.ranks(3, timeout=120.0)
+    def runs(r):
+        x, window = warm_up(r, r.comm), r.comm.window(4, "float32")
+        window.put((r.rank + 1) % 3, x)
+        moe = small(r, "grouped", num_experts=4, top_k=2)
+        Round(moe.settings, 3, 1).play(r, moe)
+        r.barrier(), r.sync()
+        names = [b"transfer_2", b"put", b"meet", b"experts_dispatch", b"experts_combine"]
+        return [[cuda.make(f"mock_{what}", n) for n in names] for what in ("runs", "remote_runs")]
+
+    total, remote = runs[0]
+    assert all(total) and remote == total

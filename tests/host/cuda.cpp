@@ -180,7 +180,7 @@ static struct State {
   std::vector<Stream*> streams;
   std::map<u64, Range> ranges;
   std::set<std::pair<int, int>> enabled;
-  std::map<std::string, u64> runs;
+  std::map<std::string, u64> runs, remote_runs;
   u64 allocations = 0;
   std::atomic<u64> captures;
   // The SMs of each GPU that this process leaves free, if kernels wait for them.
@@ -269,6 +269,8 @@ int mock_secondary_contexts() { return state.secondaries; }
 
 // How often a kernel has run to its end.
 int mock_runs(u64* count, const char* kernel) { return Lock(state.tables), *count = state.runs[kernel], kOk; }
+// How often in the remote memory-sync domain.
+int mock_remote_runs(u64* count, const char* kernel) { return Lock(state.tables), *count = state.remote_runs[kernel], kOk; }
 
 // The blocks of this thread's last launch, and its memory-sync domain.
 static thread_local int last_blocks, last_domain;
@@ -481,13 +483,13 @@ int cuLaunchKernelEx(Config* launch, Function* function, char** parameters, void
   if (cluster > largest || launch->grid[0] % cluster || launch->shared > kDynamicBytes) return kInvalid;
   last_blocks = launch->grid[0], last_domain = launch->domain();
   std::string parameter(*parameters, function->parameter_bytes);
-  return issue(resolve(launch->stream), [=, config = *launch] {
+  return issue(resolve(launch->stream), [=, config = *launch, domain = last_domain] {
     // One warp finds room beside any block.
     bool waits = state.limits_sms && !function->is_secondary && config.grid[0] * config.block[0] > sw::arch::kLanes;
     Fibers::free_sms = waits ? &state.free_sms[function->gpu] : nullptr;
     COUNT(running = function->gpu);
     run_kernel(function->kernel, config.grid[0], config.block[0], parameter.data(), cluster);
-    Lock(state.tables), ++state.runs[function->name];
+    Lock(state.tables), ++state.runs[function->name], state.remote_runs[function->name] += domain;
   });
 }
 

@@ -52,15 +52,17 @@ fn programs_without_parameters() {
     }
 }
 
-/// tests/cluster/test_ptx.py has the kernels that use clusters.
+/// Each also gets one of the programs that move data. tests/cluster/test_ptx.py has those with clusters.
 #[test]
 fn other_gpus_get_code_of_their_own() {
-    for (number, expected) in OTHER_GPUS.into_iter().zip(["sm_89", "sm_103a", "sm_120a", "sm_121a"])
-    {
+    let targets = OTHER_GPUS.into_iter().zip(["sm_89", "sm_103a", "sm_120a", "sm_121a"]);
+    let moves = [Program::Move, Program::OneSided, Program::Transfer, Program::UnevenMove];
+    for ((number, expected), program) in targets.zip(moves) {
         assert_eq!(jit::target(Architecture::Sm(number)), expected);
         let (element, op) = Operator::all().next().unwrap().device_names(DType::F8E4M3);
         check(Program::Reduce { element, op, ranks: 1 }, expected);
         check(Program::Barrier, expected);
+        check(program, expected);
     }
 }
 

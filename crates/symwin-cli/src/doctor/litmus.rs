@@ -14,12 +14,8 @@ const PUTS: usize = 100;
 pub fn run(config: &Config) -> Result<String> {
     let driver = Driver::get()?;
     let count = driver.device_count()?;
-    let mut pairs = Vec::new();
-    for (a, b) in (0..count).flat_map(|a| (a + 1..count).map(move |b| (a, b))) {
-        if driver.can_access(a, b)? && driver.can_access(b, a)? {
-            pairs.push([a, b]);
-        }
-    }
+    // Those without peer access go through host memory, as in a job.
+    let mut pairs = Vec::from_iter((0..count).flat_map(|a| (a + 1..count).map(move |b| [a, b])));
     let whom = match pairs.len() {
         0 => "two ranks on one GPU".into(),
         pairs => format!("{pairs} pair(s) of GPUs"),

@@ -313,6 +313,16 @@ mod tests {
     }
 
     #[test]
+    fn each_kind_of_link_has_a_row_of_its_own() {
+        use Interconnect::*;
+        for kind in [Kind::AllReduce, Kind::AllGather] {
+            let [fabric, pcie, host] = [GpuFabric, Pcie, HostMemory]
+                .map(|link| Topology::new(4, link).switch_overs(kind).one_shot);
+            assert!(fabric > pcie && pcie > host, "{kind:?}");
+        }
+    }
+
+    #[test]
     fn ranks_with_different_memory_run_the_same_kernel() {
         use Interconnect::*;
         for link in [SharedMemory, OneGpu, GpuFabric, Pcie, HostMemory, Network, GpuNetwork(2)] {

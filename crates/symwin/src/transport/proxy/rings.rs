@@ -8,7 +8,7 @@ use symwin_kernels::device::Handle;
 use symwin_kernels::proxy::{self, PROXY_STATE_BYTES};
 use symwin_kernels::{KernelName, Program};
 
-use crate::base::Result;
+use crate::base::{Geometry, Result, Stream};
 use crate::gpu::{Deferred, GpuRank, ProxyWaits, Standby, Traffic};
 use crate::memory::{HandleSource, Symmetric};
 
@@ -108,8 +108,14 @@ impl SideKernel {
     }
 
     fn launch(&self, current: &Current) -> Result<()> {
+        self.launch_as(self.kernel, current, self.stream.get())
+    }
+
+    /// `kernel` is this one, as the current context has it.
+    fn launch_as(&self, kernel: Kernel, current: &Current, stream: Stream) -> Result<()> {
+        let (shape, state) = (Geometry::new(1, self.threads), [(&raw const self.state).cast()]);
         // SAFETY: the kernel takes the proxy's state, which is only freed after queued work has run.
-        unsafe { current.launch(self.kernel, (1, self.threads), &self.state, self.stream.get()) }
+        unsafe { current.launch_remote(kernel, &shape, &state, (stream, false)) }
     }
 
     /// Runs it to its end.
@@ -120,10 +126,8 @@ impl SideKernel {
 
     /// The same in the standby context.
     pub fn run_in(&self, standby: &Standby) -> Result<()> {
-        let (kernel, shape) =
-            (standby.module(Program::Proxy)?.kernel(self.name), (1, self.threads));
-        // SAFETY: as for a launch in the primary context.
-        standby.run(|current, stream| unsafe { current.launch(kernel, shape, &self.state, stream) })
+        let kernel = standby.module(Program::Proxy)?.kernel(self.name);
+        standby.run(|current, stream| self.launch_as(kernel, current, stream))
     }
 }
 
