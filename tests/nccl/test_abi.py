@@ -290,6 +290,8 @@ def test_bad_calls_get_a_code_and_a_text_and_change_nothing(ranks):
 
 
 def test_a_job_on_two_hosts_works(processes, monkeypatch):
+    is_mock = processes.is_mock
+
     def body(r):
         x, out = r.array(numbers(9000, r.rank)), r.array(numbers(9000))
         r.run("AllReduce", x, out, 9000, INT32, SUM)
@@ -298,6 +300,8 @@ def test_a_job_on_two_hosts_works(processes, monkeypatch):
             r.run("Send", x, 9000, INT32, (r.rank + 1) % 3)
             r.run("Recv", out, 9000, INT32, (r.rank - 1) % 3)
         assert not r.fault()
+        # A program of NCCL's may exchange with every peer, so it connects eagerly.
+        assert not is_mock or ctypes.CDLL(os.environ["SYMWIN_NCCL_LIBRARY"]).mock_made() == 3
         first = out.read()[0]
         call("CommFinalize", r.handle)
         return first
