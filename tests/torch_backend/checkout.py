@@ -66,6 +66,8 @@ def run(tests, backend):
         process = FORK.Process(target=run_here, args=[Path(folder)])
         process.start()
         process.join()
+        if process.exitcode:
+            sys.exit(f"pytest ended with status {process.exitcode} on {backend}, in {tests}")
         return json.loads(Path(folder, "outcomes").read_text())
 
 

@@ -220,6 +220,17 @@ def test_bad_arguments_are_refused_by_the_call_and_the_group_goes_on(ranks, late
             dist.isend(x, group_dst=5)
         with pytest.raises(symwin.InvalidArgument, match="tensor 1 of the list has 2 elements"):
             world.allreduce([x, x[:2]])
+        c10d = dist.distributed_c10d
+        for text, method, options, *arguments in [
+            ("only the root", world.gather, c10d.GatherOptions(), [[x, x]], [x]),
+            ("only the root", world.scatter, c10d.ScatterOptions(), [x], [[x, x]]),
+            ("root tensor is 1", world.reduce, c10d.ReduceOptions(), [x]),
+        ]:
+            options.rootRank, options.asyncOp = 1 - rank, later
+            if hasattr(options, "rootTensor"):
+                options.rootTensor = 1
+            with pytest.raises(symwin.InvalidArgument, match=text):
+                method(*arguments, options)
         dist.all_reduce(x)
         assert x.tolist() == [2] * 4
 
@@ -254,8 +265,8 @@ def test_lists_of_several_tensors_give_what_gloo_gives(ranks):
             group.broadcast(copies := inputs(), options).wait()
             group.allreduce(sums := inputs()).wait()
             group.allreduce(largest := inputs(), Op.MAX).wait()
-            group.allgather(everyones := [inputs() + inputs() for _ in "abc"], inputs()).wait()
-            return copies, sums, largest, everyones
+            work = group.allgather(everyones := [inputs() + inputs() for _ in "abc"], inputs())
+            return copies, sums, largest, everyones, work.get_future().wait()
 
         same(results(dist.group.WORLD, device), results(dist.new_group(backend="gloo"), "cpu"))
 

@@ -23,7 +23,7 @@ from symwin.torch._options import comm_options
 from symwin.torch._plan import NATIVE, Plan
 from symwin.torch._profile import annotation
 from symwin.torch._reductions import SUM_HASH, operator
-from symwin.torch._work import Coalesced, Work
+from symwin.torch._work import FINISHED, Coalesced, Work
 
 NAME = "symwin"
 
@@ -121,6 +121,8 @@ class Backend(_Base):  # type: ignore[misc]
 
     def reduce(self, xs: Tensors, opts: Any) -> Work:
         x, op = _only(xs), operator(opts.reduceOp)
+        if opts.rootTensor:
+            raise _refuse(f"the root tensor is {opts.rootTensor}, and the list has one tensor")
         return self._run(x, xs, opts, reductions.reduce, x, opts.rootRank, op)
 
     def reduce_scatter(self, outs: Tensors, lists: Sequence[Tensors], opts: Any) -> Work:
@@ -141,7 +143,10 @@ class Backend(_Base):  # type: ignore[misc]
     def allgather(self, lists: Sequence[Tensors], xs: Tensors, opts: Any) -> Work:
         outs = [out for parts in lists for out in parts]
         if len(xs) != 1:
-            return self._run(_first(xs), outs, opts, moves.all_gather_lists, lists, xs)
+            work = self._run(_first(xs), outs, opts, moves.all_gather_lists, lists, xs)
+            if work is not FINISHED:
+                work.lists = lists
+            return work
         return self._run(xs[0], outs, opts, moves.all_gather_list, _only(lists), xs[0])
 
     def allgather_coalesced(self, by_rank: Sequence[Tensors], xs: Tensors, opts: Any) -> Work:

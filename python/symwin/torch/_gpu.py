@@ -60,7 +60,7 @@ class OnStream(Work):
         future: Future[Any] = Future(devices=[self._runner.device])
         with self._runner.stream:
             self._end.wait(self._runner.stream)
-            future.set_result(self.result())
+            future.set_result(self.value())
         return future
 
     def __del__(self) -> None:

@@ -45,7 +45,7 @@ class _Queued(Work):
 
     def settle(self, future: Future[Any]) -> None:
         if self.error is None:
-            future.set_result(self.result())
+            future.set_result(self.value())
         elif isinstance(self.error, Exception):
             future.set_exception(self.error)
         else:

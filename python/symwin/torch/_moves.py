@@ -24,6 +24,12 @@ def check_root(comm: Comm, root: int) -> None:
         raise InvalidArgument(f"the root is {root}, and there are {comm.size} ranks")
 
 
+def _check_no_list(comm: Comm, parts: Sequence[Tensor], root: int) -> None:
+    check_root(comm, root)
+    if parts:
+        raise InvalidArgument(f"rank {comm.rank} has a list, which only the root {root} may have")
+
+
 def broadcast(comm: Comm, xs: Sequence[Tensor], root: int, index: int) -> Plan:
     """As with gloo, every tensor of the list gets the root's tensor number `index`."""
     if not 0 <= index < len(xs):
@@ -70,6 +76,7 @@ def gather(comm: Comm, out: Tensor | None, x: Tensor, root: int) -> Plan:
 
 def gather_list(comm: Comm, parts: Sequence[Tensor], x: Tensor, root: int) -> Plan:
     if comm.rank != root:
+        _check_no_list(comm, parts, root)
         return gather(comm, None, x, root)
     check_list(parts, x, comm.size, even=True)
     flat = x.new_empty(comm.size * x.numel())
@@ -78,6 +85,7 @@ def gather_list(comm: Comm, parts: Sequence[Tensor], x: Tensor, root: int) -> Pl
 
 def scatter_list(comm: Comm, out: Tensor, parts: Sequence[Tensor], root: int) -> Plan:
     if comm.rank != root:
+        _check_no_list(comm, parts, root)
         return [call("scatter", None, bits(out), root)]
     check_list(parts, out, comm.size, even=True)
     flat, join = joined(parts)

@@ -20,6 +20,8 @@ class Work(dist.Work):
     error: BaseException | None = None
     # Called once, when a wait has succeeded.
     after_wait: Callable[[], None] | None = None
+    # The results as its future has them, if that is not one list.
+    lists: Sequence[Sequence[Tensor]] | None = None
 
     def __init__(self, results: Sequence[Tensor]) -> None:
         super().__init__()
@@ -40,8 +42,11 @@ class Work(dist.Work):
 
     def get_future(self) -> Future[Any]:
         future: Future[Any] = Future()
-        future.set_result(self.result())
+        future.set_result(self.value())
         return future
+
+    def value(self) -> list[Any]:
+        return self.result() if self.lists is None else [list(parts) for parts in self.lists]
 
     def is_success(self) -> bool:
         return self.error is None
