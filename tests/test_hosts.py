@@ -1,12 +1,14 @@
 """Jobs on several hosts. The conformance suite has the rest, in its `hosts` world."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,6 +149,23 @@ def test_a_silent_host_is_lost_and_the_rest_go_on(cluster, victim, tmp_path):
             os.kill(pids[victim], signal.SIGCONT)
 
     assert [outcome for outcome in outcomes if outcome] == [([victim], 2)] * 2
+
+
+@pytest.mark.kills
+def test_a_rank_that_dies_in_a_ring_of_batches_is_named_by_all(cluster):
+    @cluster.ranks(4, layout=[0, 0, 1, 1])
+    def named(r):
+        x, inbox = np.zeros((2, 4 << 20), np.uint8)
+        with pytest.raises(symwin.PeerLost) as caught:
+            for turn in itertools.count():
+                if (r.rank, turn) == (2, 3):
+                    threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGKILL)).start()
+                with r.comm.batch():
+                    r.comm.send(x, (r.rank + 1) % 4)
+                    r.comm.recv(inbox, (r.rank - 1) % 4)
+        return caught.value.ranks
+
+    assert named == [[2], [2], -signal.SIGKILL, [2]]
 
 
 @pytest.mark.parametrize("exits", [False, True])
