@@ -90,6 +90,18 @@ def test_nccl_is_not_asked_to_split_from_symwin(ranks):
             dist.new_group(backend="nccl")
 
 
+@on_cpu
+def test_a_group_for_the_cpu_alone_gathers_a_sharded_tensor(ranks):
+    @ranks(2, backend="cpu:symwin")
+    def _(rank, size, device):
+        from torch.distributed._shard import sharded_tensor, sharding_spec
+
+        spec = sharding_spec.ChunkShardingSpec(0, [f"rank:{r}/{device}" for r in range(size)])
+        x = sharded_tensor.full(spec, (4,), rank + 1.0)
+        x.gather(out=(out := None if rank else torch.zeros(4, device=device)))
+        assert rank or out.tolist() == [1, 1, 2, 2]
+
+
 @pytest.mark.parametrize("backend", ["symwin", "cpu:gloo,cuda:symwin"])
 def test_a_split_gives_each_part_its_ranks(ranks, device, backend):
     @ranks(3, backend=backend, **bound(device))
