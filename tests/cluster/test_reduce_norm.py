@@ -1,11 +1,13 @@
 """`all_reduce_rms_norm`: the same bits on every device, whichever kernel a batch gets."""
 
+import time
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import symwin
-from harness import reference
+from harness import cuda, reference
 
 FP8 = ml_dtypes.float8_e4m3fn
 EPS = 1e-3
@@ -95,6 +97,46 @@ def test_the_kernel_that_only_writes_has_the_same_bits(world):
     arrays = draw(3, 1500 if world.real_gpu else 90, 2000, np.float32)
     expected = expect(*arrays, np.float32, 1.0)
     world.setting(SYMWIN_PCIE="1").run(3, lambda rank: check(rank, *arrays, expected))
+
+
+@pytest.mark.only("mock", "cuda")
+@pytest.mark.only("threads")
+def test_the_clusters_that_give_way_to_a_late_rank_leave_no_work_undone(world):
+    shapes = [(1, 1024), (7, 520), (11, 2048), (88, 2000)]
+    shapes += [(4, 8192), (16, 4096), (200, 4096)] if world.real_gpu else []
+    cases = [draw(3, *shape, np.float32) for shape in shapes]
+
+    @world.ranks(3)
+    def _(rank):
+        for turn, arrays in enumerate(2 * cases):
+            expected = expect(*arrays, np.float32, 1.0)
+            time.sleep(0.05 * (rank.rank == turn % 3))
+            check(rank, *arrays, expected, shift=turn // len(cases))
+
+
+@pytest.mark.only("mock", "cuda")
+@pytest.mark.only("processes")
+@pytest.mark.parametrize("tokens", [2, 16, 200])
+def test_groups_in_opposite_orders_do_not_lock_each_other_out(world, tokens):
+    inputs, residual, weight = draw(2, tokens, 4096 if world.real_gpu else 256, np.float16)
+    expected = expect(inputs, residual, weight, np.float16, 1.0)
+
+    @world.ranks(2)
+    def _(rank):
+        groups = [(rank.comm.split(0), cuda.Stream()) for _ in range(6)]
+        work = [[rank.array(a) for a in (inputs[rank.rank], residual, weight)] for _ in groups]
+        check(rank, inputs, residual, weight, expected)
+        with cuda.limited_sms():
+            for (group, stream), arrays in [*zip(groups, work, strict=True)][:: 1 - 2 * rank.rank]:
+                group.all_reduce_rms_norm(*arrays, eps=EPS, stream=stream)
+                time.sleep(0.02)
+            for group, stream in groups:
+                group.synchronize(stream=stream)
+            rank.barrier(), rank.sync()
+        for (group, _), (x, added, _) in zip(groups, work, strict=True):
+            reference.assert_same_bits(added.read(), expected[0])
+            reference.assert_same_bits(x.read(), expected[1])
+            group.close()
 
 
 @pytest.mark.only("hosts")

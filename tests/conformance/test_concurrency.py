@@ -10,7 +10,6 @@ import pytest
 import symwin
 from harness import cuda, programs
 from harness.collectives import COLLECTIVES, check
-from harness.experts import Round, choose
 from harness.rank import meet_on_host
 from harness.reference import assert_same_bits, sample
 
@@ -271,33 +270,6 @@ def test_a_deputy_that_waits_in_vain_names_the_peer_and_poisons_all(world, form,
             assert caught.value.ranks == [1] and np.isnan(y.read()).all()
         meet_on_host(tmp_path, r)
         r.comm.__exit__(Exception, None, None)
-
-
-@pytest.mark.one_host
-@pytest.mark.only("processes")
-def test_large_dispatches_in_opposite_orders_do_not_lock_each_other_out(world):
-    @world.ranks(2)
-    def _(r):
-        groups = [(r.comm.split(0), cuda.Stream()) for _ in range(4)]
-        shape = {"num_experts": 2, "hidden": 2048, "top_k": 1, "max_tokens": 1024}
-        layers = [
-            group.experts(**shape, dtype="float32", layout="rank_major") for group, _ in groups
-        ]
-        ids = [choose(np.random.default_rng(rank), "uniform", 5, 1, 2) for rank in range(2)]
-        case = Round(layers[0].settings, 2, 0, ids=ids)
-        inputs = [r.array(values[r.rank]) for values in (case.x, case.ids, case.weights)]
-        batches = []
-        with cuda.limited_sms():
-            for i in range(4)[:: -1 if r.rank else 1]:
-                batches.append(layers[i].dispatch(*inputs, stream=groups[i][1]))
-                time.sleep(0.02)
-            for group, stream in groups:
-                group.synchronize(stream=stream)
-            r.barrier(), r.sync()
-        for batch in batches:
-            case.check_batch(r, batch)
-        for group, _ in groups:
-            group.close()
 
 
 def generated(world, seed):

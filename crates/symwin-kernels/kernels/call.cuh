@@ -60,10 +60,15 @@ class Call {
     if (!marks) return;
     arch::store_relaxed(begun, mark_of(number_));
     if (before == mark_of(number_)) raise_overlap(launch), ok_ = false;
-    // A call with a gate has begun there.
-    if (index_ == 0 && (part == kGate || !(launch.flags & kGated))) stamp_begin(launch, number_, launch.signature);
+    if (index_ == 0 && (part == kGate || !(launch.flags & kBegun))) note_beginning();
     if (import_peer_fault(launch)) ok_ = false;
   }
+
+  // For one thread of a call's first kernel.
+  SW_FN void note_beginning() const { stamp_begin(launch, number_, launch.signature); }
+
+  // From here on, the waits of a kOwn call may break off.
+  SW_FN void begin_turns() { may_break_ = true; }
 
   // The block whose turn this is.
   SW_FN u32 index() const { return index_; }
@@ -213,6 +218,9 @@ class Call {
   // The same, after the headers and before the first write that could not be repeated.
   SW_FN bool commit(Block block) { return may_break_ = false, settle(block); }
 
+  // For a block whose crew could not commit.
+  SW_FN void break_off() { ok_ = false; }
+
   // Ends the call. Every thread of the launch comes here, whatever has happened. After a fault,
   // one block poisons the launch's output and gets true, to poison any others.
   SW_FN bool finish(Block block) { return settle(block), conclude(block); }
@@ -227,20 +235,29 @@ class Call {
     return false;
   }
 
-  // In place of that, after each turn: whether this block has another to take. If not, it finishes.
+  enum class Next { kTurn, kConclude, kLeave };
+
+  // What a block that has settled does after a turn. All of its `crew` have broken off, or none.
+  template <class Crew>
+  SW_FN Next after_turn(Block block, Crew crew, bool has_broken_off) {
+    if (has_broken_off && !is_deputy_) {
+      auto choice = Choice(crew.follow([&] { return u32(block.all(!has_failed()) ? choose_after_break(launch, number_) : Choice::kFail); }));
+      if (choice == Choice::kDelegate) return Next::kLeave;
+      ok_ = choice != Choice::kFail, is_deputy_ = choice == Choice::kDeputize, may_break_ = !is_deputy_;
+      return ok_ ? Next::kTurn : Next::kConclude;
+    }
+    if (!is_deputy_) return Next::kConclude;
+    if (index_ != arch::block_index()) count_as_finished(block);
+    index_ = crew.follow([&] { return next_delegated(launch, number_, index_, crew.size()); }) + crew.rank();
+    if (index_ < arch::block_count()) return Next::kTurn;
+    return index_ = arch::block_index(), Next::kConclude;
+  }
+
+  // In place of finish(), after each turn: whether this block has another to take. If not, it finishes.
   SW_FN bool find_turn(Block block) {
-    if (!settle(block) && !is_deputy_ && block.all(!has_failed())) {
-      Choice choice = choose_after_break(launch, number_);
-      if (choice == Choice::kDelegate) return false;
-      is_deputy_ = choice == Choice::kDeputize, may_break_ = !is_deputy_;
-      return ok_ = true;
-    }
-    if (is_deputy_) {
-      if (index_ != arch::block_index()) count_as_finished(block);
-      if ((index_ = next_delegated(launch, number_, index_)) < arch::block_count()) return true;
-      index_ = arch::block_index();
-    }
-    return conclude(block), false;
+    Next next = after_turn(block, Alone(), !settle(block));
+    if (next == Next::kConclude) conclude(block);
+    return next == Next::kTurn;
   }
 
   // In a block that has settled and is not ok: whether it has only broken off. It may then go on.

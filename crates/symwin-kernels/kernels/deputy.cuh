@@ -20,7 +20,15 @@ SW_FN Delegation& delegation_of(const Launch& launch) {
   return launch.state->delegations[launch.flags & kTransfer ? 1 : 0];
 }
 
-enum class Choice { kTryAgain, kDeputize, kDelegate };
+enum class Choice { kTryAgain, kDeputize, kDelegate, kFail };
+
+// A *crew* is blocks that take their turns together. Its first block decides for all of them.
+struct Alone {
+  SW_FN u32 rank() const { return 0; }
+  SW_FN u32 size() const { return 1; }
+  template <class Decide>
+  SW_FN u32 follow(Decide decide) const { return decide(); }
+};
 
 // What a block does that has broken off.
 SW_COLD Choice choose_after_break(const Launch& launch, u64 call) {
@@ -39,11 +47,11 @@ SW_COLD Choice choose_after_break(const Launch& launch, u64 call) {
   return Choice::kDeputize;
 }
 
-// The next block after `index` that leaves its turn to the deputy, or the number of blocks. Each
-// does that or finishes, since its own waits are bounded.
-SW_COLD u32 next_delegated(const Launch& launch, u64 call, u32 index) {
+// The next block after `index`, in `step`s, that leaves its turn to the deputy, or the number of blocks.
+// Each does that or finishes, since its own waits are bounded.
+SW_COLD u32 next_delegated(const Launch& launch, u64 call, u32 index, u32 step) {
   Block block;
-  while (++index < arch::block_count()) {
+  while ((index += step) < arch::block_count()) {
     bool is_left = false;
     while (block.index() == 0 && !arch::load_relaxed(&launch.state->overlapped) &&
            arch::load_relaxed(&counts_of(launch)[index]) != call &&

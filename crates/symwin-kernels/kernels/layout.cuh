@@ -182,6 +182,8 @@ enum Flag : u32 {
   kExclusive = 512,
   // No rank reads a peer's memory, so data is staged in the scratch of whoever needs it.
   kOnlyWrites = 1024,
+  // The call has begun in a kernel before this one, which waited in its place.
+  kBegun = 2048,
 };
 
 // The parameter of every kernel. It is read through a cold cache, so what a short call needs

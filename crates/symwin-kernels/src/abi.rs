@@ -40,6 +40,7 @@ pub const APART: u32 = 128;
 pub const GATED: u32 = 256;
 pub const EXCLUSIVE: u32 = 512;
 pub const ONLY_WRITES: u32 = 1024;
+pub const BEGUN: u32 = 2048;
 
 pub const REGISTERED: u64 = 1 << 63;
 
@@ -274,6 +275,7 @@ pub(crate) fn assertions() -> String {
         ("kOverlap", OVERLAP as usize),
         ("kApart", APART as usize),
         ("kGated", GATED as usize),
+        ("kBegun", BEGUN as usize),
         ("kExclusive", EXCLUSIVE as usize),
         ("kCommon", COMMON as usize),
         ("kForwards", FORWARDS as usize),

@@ -28,6 +28,7 @@ pub const PUSH_STEPS: u32 = 1024;
 pub const TAKES_PUSHES: u32 = 2048;
 pub const AGAIN: u32 = 4096;
 pub const EXACT: u32 = 8192;
+pub const COMBINES: u32 = 16384;
 
 pub const BAD_ID: u64 = 0;
 pub const OVER_CAPACITY: u64 = 1;
@@ -185,6 +186,7 @@ pub(crate) fn source(element: &str) -> String {
         ("kTakesPushes", TAKES_PUSHES.into()),
         ("kAgain", AGAIN.into()),
         ("kExact", EXACT.into()),
+        ("kCombines", COMBINES.into()),
         ("kOtherRouting", OTHER_ROUTING),
         ("kBadId", BAD_ID),
         ("kOverCapacity", OVER_CAPACITY),

@@ -38,6 +38,7 @@ kernels! {
     WriteList = "write_list",
     // moe/
     Route = "experts_route",
+    AwaitExperts = "experts_await",
     Dispatch = "experts_dispatch",
     Combine = "experts_combine",
     DispatchLean = "experts_dispatch_lean",

@@ -106,11 +106,13 @@ impl Program {
             Self::Transfer => &[Transfer2, Transfer16, Transfer128, TransferList, WriteList],
             Self::ReduceNorm { .. } => &[NormOneShot, NormTwoShot, NormStaged, NormAny],
             Self::Rows { .. } => &[SoftmaxAligned, SoftmaxAny, RmsNormAligned, RmsNormAny],
-            Self::Experts { .. } => &[Route, Dispatch, Combine, DispatchLean, CombineLean],
-            Self::MultinodeExperts { .. } | Self::InboxExperts { multinode: true, .. } => {
-                &[Route, Dispatch, Combine, SendRemote]
+            Self::Experts { .. } => {
+                &[Route, AwaitExperts, Dispatch, Combine, DispatchLean, CombineLean]
             }
-            Self::InboxExperts { .. } => &[Route, Dispatch, Combine],
+            Self::MultinodeExperts { .. } | Self::InboxExperts { multinode: true, .. } => {
+                &[Route, AwaitExperts, Dispatch, Combine, SendRemote]
+            }
+            Self::InboxExperts { .. } => &[Route, AwaitExperts, Dispatch, Combine],
             Self::OneSided => &[Put, Get, SignalAdd, SignalWait, SignalWaitUntil, SignalReset],
             Self::Proxy => &[
                 Put,

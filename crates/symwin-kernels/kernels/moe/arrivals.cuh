@@ -69,7 +69,7 @@ class Arrivals {
 
   // Where each zone of the grouped layout starts, and then where they end.
   SW_FN u32* zones() const {
-    return slot_.at<u32>(slot_.me, job_.map.zones) + arch::block_index() * (job_.share + 1);
+    return slot_.at<u32>(slot_.me, job_.map.zones) + slot_.turn * (job_.share + 1);
   }
 
   // The row of the first token that `source` has for a bin.
@@ -113,7 +113,7 @@ class Arrivals {
     SW_UNROLL_8 for (u32 source = 0; source < slot_.ranks; ++source) {
       longest = longest < lengths_[source] ? lengths_[source] : longest;
     }
-    Share share(job_, longest * slot_.ranks, job_.segments);
+    Share share(slot_, longest * slot_.ranks, job_.segments);
     auto arrival = [&](u32 piece) {
       u32 origin = memory.origins[piece], first = piece * top_k;
       return Arrival<Weight>{origin % kMaxRanks, origin / kMaxRanks, memory.rows + first,

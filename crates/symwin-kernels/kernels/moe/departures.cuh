@@ -29,7 +29,7 @@ SW_FN void sweep_departures(const Slot& slot, const Steps& steps, DeparturesMemo
                             Divisor segments, bool has_weights, Locate locate, Move move) {
   Block block;
   const ExpertsLaunch& job = slot.job;
-  Share share(job, job.tokens, segments);
+  Share share(slot, job.tokens, segments);
   u32 held = memory.kChoices / job.top_k;
   SW_NO_UNROLL for (u32 first = 0; first < share.pieces; first += held) {
     u32 pieces = least(held, share.pieces - first);

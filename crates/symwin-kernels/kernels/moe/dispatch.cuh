@@ -268,7 +268,7 @@ class Dispatch {
   // Shares indices out over the grid, from the end, where there is the least to deliver.
   template <class Visit>
   SW_FN void spread(u32 count, u32 rotation, Visit visit) const {
-    u32 blocks = job_.blocks, block = (blocks - 1 - arch::block_index() + rotation * (blocks - 1)) % job_.blocks;
+    u32 blocks = job_.blocks, block = (blocks - 1 - slot_.turn + rotation * (blocks - 1)) % job_.blocks;
     SW_NO_UNROLL for (u32 i = block * arch::thread_count() + thread_from_last(); i < count;
                       i += blocks * arch::thread_count()) {
       visit(i);
@@ -301,7 +301,7 @@ class Dispatch {
   SW_FN void fill_gaps(const Arrivals& arrivals, u32 rows) const {
     if (slot_.is(kGrouped)) {
       u32 most = job_.alignment - 1, packs = slot_.wire_packs();
-      SW_NO_UNROLL for (u32 i = warp() * arch::block_count() + arch::block_index();
+      SW_NO_UNROLL for (u32 i = warp() * arch::block_count() + slot_.turn;
                         i < job_.local * most; i += warps() * arch::block_count()) {
         u32 expert = i / most, row = arrivals.zones()[expert] + arrivals.total(expert) + i % most;
         if (row >= arrivals.zones()[expert + 1]) continue;

@@ -4,6 +4,9 @@
 // link once for each rank, the output may be any memory, and a late rank can spoil nothing. A launch
 // runs a call's sending half, its receiving half, or both. With both, and without masking, it is
 // also a collective, whose header every rank checks.
+//
+// A late peer must not keep a launch's SMs. A collective has a gate, or else leaves its receiving half to a
+// deputy. Other calls run as two launches, and `experts_await` waits between them with one warp.
 #include "moe/combine.cuh"
 #include "moe/dispatch.cuh"
 
@@ -28,7 +31,7 @@ SW_FN Shared& shared() { return arch::block_shared<Shared>(); }
 
 // Runs one launch, which leaves the slot in one of two phases.
 template <class Send, class Receive, class Poison>
-SW_FN void run(const Slot& slot, Phase sent, Phase received, Send send, Receive receive, Poison poison) {
+SW_FN void run(Slot& slot, Phase sent, Phase received, Send send, Receive receive, Poison poison) {
   Block block;
   // Each line of the parameter would be a miss on the longest path. Warps fetch them all meanwhile.
   u32 fetched = 0;
@@ -43,17 +46,22 @@ SW_FN void run(const Slot& slot, Phase sent, Phase received, Send send, Receive 
   if (in_step) call.send_headers(block);
   if (slot.has(kSends)) send(call, steps);
   else steps.expect(call, sent);
-  if (in_step) call.check_headers(block);
-  if (slot.has(kReceives) && steps.await(call)) receive(call, steps), expelled = steps.was_expelled();
-  bool cleans = call.finish(block);
-  steps.save(slot.has(kReceives) ? received : sent);
+  if (in_step) call.begin_turns();
+  Call::Next next;
+  do {
+    slot.turn = call.index();
+    if (in_step) call.check_headers(block);
+    if (slot.has(kReceives) && steps.await(call)) receive(call, steps), expelled = steps.was_expelled();
+  } while ((next = call.after_turn(block, collective::Alone(), !call.settle(block))) == Call::Next::kTurn);
+  bool cleans = next == Call::Next::kConclude && call.conclude(block);
+  if (block.index() == 0) steps.save(slot.has(kReceives) ? received : sent, arch::block_index());
   if (slot.has(kReceives) && (cleans || expelled)) poison(steps);
 }
 
 SW_COLD void poison_batch(const ExpertsLaunch& job) { Dispatch<T>(Slot(job, false)).poison(); }
 SW_COLD void poison_sums(const ExpertsLaunch& job) { Combine<T>(Slot(job, false)).poison(); }
 
-SW_FN void dispatch(const Slot& slot) {
+SW_FN void dispatch(Slot slot) {
   Dispatch<T> halves(slot);
   run(slot, kDispatchSent, kDispatched,
       [&](Call& call, Steps& steps) {
@@ -67,7 +75,7 @@ SW_FN void dispatch(const Slot& slot) {
       [&](const Steps& steps) { steps.await_pushes(), poison_batch(slot.job); });
 }
 
-SW_FN void combine(const Slot& slot) {
+SW_FN void combine(Slot slot) {
   Combine<T> halves(slot);
   run(slot, kCombineSent, kIdle,
       [&](Call& call, Steps& steps) {
@@ -94,6 +102,25 @@ SW_KERNEL(experts_route, kThreads, Parameter, job) {
   Router<Weight> router(slot, shared().router, job.routing, nullptr);
   if (call.settle(Block())) router.run(call, [&](u32 bin, u32 tally) { tallies[bin] = tally; });
   call.finish(Block());
+}
+
+// Takes the wait of the launch that follows it with the same parameter: a dispatch's for its slot to be
+// free, or that of a receiving half. A fault is left to that launch.
+SW_KERNEL(experts_await, kThreads, Parameter, job) {
+  Slot slot(job, false);
+  Block block;
+  Steps steps(slot, shared().lengths);
+  Call call(job.launch, Call::kAside);
+  if (block.index() == 0) call.note_beginning();
+  if (!slot.has(kSends)) {
+    steps.expect(call, slot.has(kCombines) ? kCombineSent : kDispatchSent);
+    if (call.settle(block)) steps.await(call);
+    return;
+  }
+  if (collective::kind_of(call.launch) == 0) call.send_headers(block), call.await_headers<0>(block, [](u32, auto) {});
+  steps.make_idle(call);
+  block.sync();
+  SW_NO_UNROLL for (u32 other = block.index(); other < job.blocks; other += block.size()) steps.save(kIdle, other);
 }
 
 SW_KERNEL(experts_dispatch, kThreads, Parameter, job) { dispatch(Slot(job, false)); }

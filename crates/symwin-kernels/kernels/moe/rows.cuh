@@ -128,11 +128,12 @@ SW_FN void copy_segment(const Slot& slot, u32 segment, Line from, u32 targets, T
 // segment of one where rows are too few to even out the blocks' work.
 class Share {
  public:
-  SW_FN Share(const ExpertsLaunch& job, u32 items, Divisor segments) {
+  SW_FN Share(const Slot& slot, u32 items, Divisor segments) : turn_(slot.turn) {
+    const ExpertsLaunch& job = slot.job;
     constexpr Divisor kOne{1, ~0u};
     bool splits = items < kEnough * job.blocks;
     parts_ = splits ? segments : kOne, span = splits ? kOne : segments;
-    pieces = (items * parts_ + job.blocks - 1 - arch::block_index()) / job.blocks;
+    pieces = (items * parts_ + job.blocks - 1 - turn_) / job.blocks;
   }
 
   SW_FN u32 item(u32 piece) const { return number(piece) / parts_; }
@@ -144,7 +145,8 @@ class Share {
 
  private:
   static constexpr u32 kEnough = 16;
-  SW_FN u32 number(u32 piece) const { return arch::block_index() + piece * arch::block_count(); }
+  SW_FN u32 number(u32 piece) const { return turn_ + piece * arch::block_count(); }
+  u32 turn_;
   Divisor parts_;
 };
 

@@ -5,7 +5,7 @@
 // one step knows that all have finished reading the step before. A dispatch that follows a dispatch
 // first takes an empty step.
 //
-// With masking, block 0 alone waits, and decides for the others whom to skip. It tells those ranks
+// With masking, the first block to wait decides for all whom to skip. It tells those ranks
 // before this one overwrites anything that they might still read.
 #pragma once
 
@@ -27,12 +27,16 @@ class Steps {
 
   SW_FN bool is_masked(u32 rank) const { return slot_.has(kMasks) && masked_ >> rank & 1; }
 
+  // Ends a batch that had no combine.
+  SW_FN void make_idle(Call& call) {
+    if (progress_.stage % 4 == kIdle) return;
+    masked_ = reclaim(*this, call);
+    progress_.step += progress_.step % 2;
+    if (masked_ >> slot_.me & 1) call.wait(slot_.seat(slot_.me), [] { return false; });
+  }
+
   SW_FN void begin_dispatch(Call& call) {
-    if (progress_.stage % 4 != kIdle) {
-      masked_ = reclaim(*this, call);
-      progress_.step += progress_.step % 2;
-      if (masked_ >> slot_.me & 1) call.wait(slot_.seat(slot_.me), [] { return false; });
-    }
+    make_idle(call);
     last_step_ = call.ok() ? progress_.step + 3 : 0;
     ++progress_.step;
   }
@@ -121,9 +125,8 @@ class Steps {
   }
 
   // Comes after a sync of the block.
-  SW_FN void save(Phase phase) const {
-    if (arch::thread_index() != 0) return;
-    slot_.control(slot_.me).progress[arch::block_index()] = {progress_.step, job_.serial << 2 | phase};
+  SW_FN void save(Phase phase, u32 block) const {
+    slot_.control(slot_.me).progress[block] = {progress_.step, job_.serial << 2 | phase};
   }
 
  private:
@@ -192,7 +195,8 @@ class Steps {
   SW_FN u64 decide(Call& call) const {
     Block block;
     Control &own = slot_.control(slot_.me), &masks = slot_.masks(slot_.me);
-    if (arch::block_index() == 0) {
+    auto decided = [&] { return arch::load_acquire(&own.verdict) >= progress_.step; };
+    if (arch::block_index() == 0 && !decided()) {
       u64 since = arch::clock_ns();
       SW_NO_UNROLL for (u32 peer = block.index(); peer < slot_.ranks; peer += block.size()) {
         u64 word;
@@ -212,7 +216,6 @@ class Steps {
       }
     }
     // Block 0's wait is bounded, and may rightly last the whole timeout.
-    auto decided = [&] { return arch::load_acquire(&own.verdict) >= progress_.step; };
     if (block.index() == 0) {
       while (!decided() && !call.has_failed()) arch::relax();
       call.wait(slot_.seat(slot_.me), decided);

@@ -42,6 +42,8 @@ enum Option : u32 {
   kAgain = 4096,
   // The capacity is the size that a routing has foretold.
   kExact = 8192,
+  // The call is a combine.
+  kCombines = 16384,
 };
 
 // The low bits of a call's signature are its *note*, which also travels in its signals.
@@ -207,6 +209,8 @@ class Slot {
   const ExpertsLaunch& job;
   const u32 me, ranks;
   const bool lean;
+  // The block whose share of a receiving half this one takes: its own, unless it is a deputy.
+  u32 turn = arch::block_index();
 
   SW_FN Slot(const ExpertsLaunch& job, bool lean)
       : job(job), me(job.launch.rank + (kMultinode ? remote().first : 0)),

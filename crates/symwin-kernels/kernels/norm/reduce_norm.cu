@@ -5,6 +5,8 @@
 // the squares of each warp's packs. Squares add up in one tree over the row, neighbours first, so
 // the bits depend neither on the geometry nor on the batch.
 //
+// While a peer is late, whole clusters leave their turns to one, as blocks do in deputy.cuh.
+//
 // On several hosts the input is a sum already. SW_RANKS is then 1, whatever the launch's size.
 #include <symwin/cluster.cuh>
 #include <symwin/reduce.cuh>
@@ -86,6 +88,20 @@ struct Any {
   bool packets, two_shot;
 };
 
+// The sum of the squares of each warp's packs, for each row of a round. Their peaks may follow.
+template <class Form>
+struct Shared {
+  f32 squares[(1 + Form::kMayScaleTokens) * kSegments];
+  bool has_met[kMaxClusterSize];
+};
+
+struct ClusterCrew : Cluster {
+  template <class Decide>
+  SW_FN u32 follow(Decide decide) const { return from_first(rank() == 0 ? decide() : 0); }
+
+  static SW_COLD u32 from_first(u32 value) { return Cluster().reduce(value, [](u32 first, u32) { return first; }); }
+};
+
 // A block's items in a round, and their all-reduce. Every rank sends each item to the ranks that
 // reduce it: to all in a one-shot, and to its owner in a two-shot, who then publishes the sum.
 // Packets take one round. Plain data waits for barriers, and alternates between two areas.
@@ -94,16 +110,20 @@ class Round {
  public:
   SW_FN Round(Form form, Call& call, const NormLaunch& norm, u32 number)
       : form_(form), call_(call), norm_(norm), number_(number), items_(norm.batch * norm.share),
-        slice_(call.launch.slice), me_(N == 1 ? 0 : call.launch.rank) {
-    u32 area = form_.packets ? arch::block_index() : 2 * arch::block_index() + number % 2;
+        slice_(call.launch.slice), me_(N == 1 ? 0 : call.launch.rank),
+        first_token_((call.index() >> arch::log2(Cluster().size())) + number * norm.batch * Cluster().count()) {
+    u32 area = form_.packets ? call.index() : 2 * call.index() + number % 2;
     start_ = area * (form_.two_shot ? 2 : 1) * N * slice_;
   }
+
+  SW_FN bool exists() const { return first_token_ < norm_.tokens; }
+  SW_FN bool has_broken_off() const { return has_broken_off_; }
 
   SW_FN Spot place(u32 item) const {
     Cluster cluster;
     u32 line = u64(item / arch::kLanes) * norm_.reciprocal >> 31;
     u32 column = cluster.rank() * norm_.share + (item - line * norm_.share);
-    u32 token = cluster.index() + (number_ * norm_.batch + line) * cluster.count();
+    u32 token = first_token_ + line * cluster.count();
     return {token, column, line, item < items_ && token < norm_.tokens && column < norm_.packs};
   }
 
@@ -132,6 +152,9 @@ class Round {
         SW_UNROLL for (u32 k = 0; k < 2; ++k) call_.expect(peer, notes.at[k], norm_.options[k]);
       });
     }
+    // The cluster's blocks have started, or are done with the squares of the round before.
+    Cluster().wait();
+    if (!form_.packets && number_ == 0 && !commit(block)) return;
     if (!form_.packets) call_.barrier(block, 2 * number_ + 1);
     if (form_.two_shot) {
       auto item = [&](u32 i) { return (i / arch::kLanes * N + me_) * arch::kLanes + i % arch::kLanes; };
@@ -148,6 +171,11 @@ class Round {
     }
   }
 
+  // Whether the sum of an item may be used. Packets commit only now, so that they are polled beside the headers.
+  SW_FN bool may_use(Block block, u32 item) {
+    return form_.packets && item == block.index() ? commit(block) : !has_broken_off_;
+  }
+
   // The sum over the ranks of an item that exists.
   SW_FN Pack sum(u32 item) {
     if (!form_.two_shot) return reduce(item, item);
@@ -156,6 +184,21 @@ class Round {
   }
 
  private:
+  // Before its first write that could not be repeated, a cluster goes on or breaks off as one.
+  SW_FN bool commit(Block block) {
+    Cluster cluster;
+    bool has_met = call_.commit(block), *of_block = arch::block_shared<Shared<Form>>().has_met;
+    if (cluster.size() > 1) {
+      SW_NO_UNROLL for (u32 peer = block.index(); peer < cluster.size(); peer += block.size()) {
+        cluster.store(peer, &of_block[cluster.rank()], has_met);
+      }
+      cluster.sync();
+      SW_NO_UNROLL for (u32 peer = 0; peer < cluster.size(); ++peer) has_met &= of_block[peer];
+    }
+    if (!has_met) call_.break_off();
+    return has_broken_off_ = !has_met, has_met;
+  }
+
   // Otherwise the others read a sum in its owner's scratch.
   SW_FN bool publishes_to_all() const { return form_.packets || call_.launch.flags & kOnlyWrites; }
 
@@ -212,12 +255,9 @@ class Round {
   Form form_;
   Call& call_;
   const NormLaunch& norm_;
-  u32 number_, items_, slice_, me_, start_;
+  u32 number_, items_, slice_, me_, first_token_, start_;
+  bool has_broken_off_ = false;
 };
-
-// For each row of a round, the sum of the squares of each warp's packs. Their peaks may follow.
-template <class Form>
-struct Squares { f32 of_segment[(1 + Form::kMayScaleTokens) * kSegments]; };
 
 // The larger magnitude. A NaN is the largest.
 SW_FN f32 peak_of(f32 one, f32 other) {
@@ -276,7 +316,7 @@ SW_FN void find_token_scales(const f32* squares, f32* peaks, u32 segments, const
 template <class Form>
 SW_FN void add_and_normalize(Round<Form>& round, const NormLaunch& norm) {
   Cluster cluster;
-  f32 *squares = arch::block_shared<Squares<Form>>().of_segment, *peaks = squares + kSegments;
+  f32 *squares = arch::block_shared<Shared<Form>>().squares, *peaks = squares + kSegments;
   bool scales_tokens = Form::kMayScaleTokens && norm.token_scales.data;
   u32 lane = arch::thread_index() % arch::kLanes, segments = cluster.size() * norm.share / arch::kLanes;
   struct Two { Pack first, second; };
@@ -287,6 +327,7 @@ SW_FN void add_and_normalize(Round<Form>& round, const NormLaunch& norm) {
         return Two{round.load(norm.residual, at), at.exists ? round.sum(item) : Pack{}};
       },
       [&](u32 item, const Two& two) {
+        if (!round.may_use(Block(), item)) return;
         Spot at = round.place(item);
         Wide wide = rows::unpack<T>(two.first), sum = rows::unpack<T>(two.second);
         SW_UNROLL for (u32 k = 0; k < kWidth; ++k) wide.at[k] += sum.at[k];
@@ -307,6 +348,7 @@ SW_FN void add_and_normalize(Round<Form>& round, const NormLaunch& norm) {
           if (scales_tokens) cluster.store(peer, &peaks[segment], peak);
         }
       });
+  if (round.has_broken_off()) return;
   cluster.sync();
 
   find_scales(squares, segments, norm);
@@ -340,25 +382,36 @@ SW_COLD void poison(const NormLaunch& norm, const rows::Matrix& matrix) {
   }
 }
 
-// After a fault no wait waits, and the rounds go on, since the cluster's barriers need every block.
+// A cluster's rounds, after its blocks have arrived at a barrier. False if it breaks off. After a later
+// fault no wait waits, and the rounds go on, since the cluster's barriers need every block.
+template <class Form>
+SW_FN bool take_turn(Form form, Call& call, const NormLaunch& norm) {
+  Block block;
+  call.send_headers(block, [&](u32) { return Notes<2>{{norm.options[0], norm.options[1]}}; });
+  SW_NO_UNROLL for (u32 number = 0;; ++number) {
+    Round round(form, call, norm, number);
+    if (!round.exists()) return true;
+    if (number) Cluster().arrive();
+    round.exchange(block);
+    if (!round.has_broken_off()) add_and_normalize(round, norm);
+    if (form.packets || round.has_broken_off()) return !round.has_broken_off();
+  }
+}
+
 template <class Form>
 SW_FN void run(Form form, const NormLaunch& norm) {
-  Cluster cluster;
+  ClusterCrew cluster;
   Block block;
   cluster.arrive_relaxed();
-  Call call(norm.launch);
-  call.send_headers(block, [&](u32) { return Notes<2>{{norm.options[0], norm.options[1]}}; });
-  u32 step = norm.batch * cluster.count();
-  SW_NO_UNROLL for (u32 number = 0; cluster.index() + number * step < norm.tokens; ++number) {
-    // The wait says that the peers have started, or are done with the squares of the round before.
-    if (number) cluster.arrive();
-    Round round(form, call, norm, number);
-    round.exchange(block);
-    cluster.wait();
-    add_and_normalize(round, norm);
-    if (form.packets) break;
+  Call call(norm.launch, Call::kInTurns);
+  for (;; cluster.arrive()) {
+    bool is_done = take_turn(form, call, norm);
+    call.settle(block);
+    Call::Next next = call.after_turn(block, cluster, !is_done);
+    if (next == Call::Next::kLeave) return;
+    if (next == Call::Next::kConclude) break;
   }
-  if (!call.finish(block)) return;
+  if (!call.conclude(block)) return;
   poison<T>(norm, norm.added);
   SW_NO_UNROLL for (u32 token = block.index(); Form::kMayScaleTokens && norm.token_scales.data && token < norm.tokens;
                     token += block.size()) {

@@ -42,6 +42,9 @@ pub(crate) struct Exchange<'a> {
     /// On several hosts, the slot's way to the others.
     pub remote_slot: Option<&'a RemoteSlot>,
     pub serial: u64,
+    /// Whether the slot's last batch had no combine, as far as the host knows. A dispatch then waits for
+    /// the peers before it sends.
+    pub is_unreturned: bool,
     /// This rank's tokens, and the rows of its batch.
     pub tokens: usize,
     pub rows: usize,

@@ -8,10 +8,11 @@ use symwin_kernels::{KernelName, Program};
 use super::rank::GpuRank;
 use crate::base::Result;
 
-/// A gate that is ready to be queued right before its call.
+/// A kernel of one warp that is queued right before a call's own, and waits in its place.
 pub(super) struct Gate {
     pub kernel: Kernel,
-    pub parameter: GateLaunch,
+    /// With none, it takes the call's parameter.
+    pub parameter: Option<GateLaunch>,
 }
 
 #[derive(Default)]
@@ -19,6 +20,14 @@ pub(crate) struct Admission {
     pub(super) gate: Option<Gate>,
     /// Whether the kernel keeps the next one from starting beside it.
     pub(super) is_exclusive: bool,
+}
+
+impl Admission {
+    /// Gives a `launch` that has no gate one of its own family, which takes no SMs from the budget.
+    pub fn await_with(&mut self, kernel: Kernel, launch: &mut Launch) {
+        launch.flags |= abi::BEGUN;
+        self.gate.get_or_insert(Gate { kernel, parameter: None });
+    }
 }
 
 impl GpuRank {
@@ -36,7 +45,7 @@ impl GpuRank {
         if !is_gated {
             return Ok(Admission { gate: None, is_exclusive });
         }
-        launch.flags |= abi::GATED;
+        launch.flags |= abi::GATED | abi::BEGUN;
         let parameter = GateLaunch {
             launch: *launch,
             sms: blocks as u32,
@@ -45,6 +54,6 @@ impl GpuRank {
             seed: u128::from_le_bytes(self.group().id) as u64,
         };
         let kernel = self.kernel(current, (Program::Barrier, KernelName::Gate), None)?;
-        Ok(Admission { gate: Some(Gate { kernel, parameter }), is_exclusive })
+        Ok(Admission { gate: Some(Gate { kernel, parameter: Some(parameter) }), is_exclusive })
     }
 }

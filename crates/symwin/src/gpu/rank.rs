@@ -185,11 +185,12 @@ impl GpuRank {
         // SAFETY: these kernels await earlier ones, a gate takes that parameter, and the scratch and
         // the status are only freed after queued work has run.
         let launch = |stream| unsafe {
+            let parameters = [std::ptr::from_ref(parameter).cast()];
             if let Some(Gate { kernel, parameter }) = &gate {
-                let parameters = [std::ptr::from_ref(parameter).cast()];
+                let parameters =
+                    parameter.as_ref().map_or(parameters, |own| [std::ptr::from_ref(own).cast()]);
                 current.launch_remote(*kernel, &warp, &parameters, (stream, overlaps))?;
             }
-            let parameters = [std::ptr::from_ref(parameter).cast()];
             let overlaps = (overlaps || gate.is_some()) && kernel.standby.is_none();
             kernel.queue((current, stream), |current, kernel, stream| {
                 current.launch_remote(kernel, &geometry, &parameters, (stream, overlaps))

@@ -329,6 +329,7 @@ impl Experts {
             masks: &self.slots[0].memory,
             remote_slot,
             serial: batch.serial,
+            is_unreturned: self.slots[batch.slot].is_unreturned,
             tokens: batch.tokens,
             rows: batch.rows,
             routing: routing.map(|routing| routing.memory.base),
@@ -349,6 +350,7 @@ impl Experts {
             _ => None,
         };
         self.hold(batch, phase);
+        self.slots[batch.slot].is_unreturned = phase.is_some();
         Ok(())
     }
 }

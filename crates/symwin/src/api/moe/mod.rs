@@ -59,6 +59,8 @@ struct Slot {
     remote_slot: Option<RemoteSlot>,
     /// The batch in flight.
     holder: Option<(Weak<SlotLease>, Phase)>,
+    /// Whether its last batch has not been combined, although it may have been released.
+    is_unreturned: bool,
 }
 
 /// One rank's end of the exchange between tokens and experts, from [`Comm::experts`].
@@ -208,7 +210,7 @@ impl Experts {
             (memory.part(plan.local_rank()), memory.stride),
             &memory,
         );
-        Ok(Slot { memory, layout, remote_slot, holder: None })
+        Ok(Slot { memory, layout, remote_slot, holder: None, is_unreturned: false })
     }
 }
 

@@ -55,6 +55,20 @@ fn rows_of(view: Option<&View<'_>>, length: usize) -> Matrix {
     view.filter(|view| !view.is_empty()).map(describe).unwrap_or_default()
 }
 
+/// Where a launch waits for its peers.
+#[derive(Clone, Copy)]
+enum Waits {
+    Never,
+    /// In `experts_await`, before it.
+    Ahead,
+    /// It is a collective with this number and signature. It waits in a gate if it is large, and else itself, with a
+    /// deputy. The wait for a slot that `is_unreturned` comes before the deputy could take over.
+    InStep {
+        call: (u64, Signature),
+        is_unreturned: bool,
+    },
+}
+
 fn when(condition: bool, option: u32) -> u32 {
     if condition { option } else { 0 }
 }
@@ -76,7 +90,7 @@ impl GpuBackend {
             plan,
             (KernelName::Route, parameter.routers as usize),
             (&parameter, remote.as_ref()),
-            None,
+            Waits::Never,
         )
     }
 
@@ -159,6 +173,7 @@ impl GpuBackend {
             | when(reads_own, kernels::OWN_IN_PLACE)
             | when(aligned, kernels::ALIGNED)
             | when(tag.part > 0, kernels::AGAIN)
+            | when(combines, kernels::COMBINES)
             | when(plan.is_exact(), kernels::EXACT)
             | when(pushes, kernels::PUSH_STEPS)
             | when(pushes && call.is_slot(arrays.output.as_ref()), kernels::TAKES_PUSHES);
@@ -176,14 +191,37 @@ impl GpuBackend {
             (true, false) => KernelName::Combine,
             (true, true) => KernelName::CombineLean,
         };
-        let numbered = tag.is_in_step().then_some((number, signature));
-        let parameter = (&parameter, call.remote_slot.map(|remote_slot| &remote_slot.mirrors));
-        self.queue_experts(current, plan, (kernel, blocks), parameter, numbered)?;
-        if call.remote_slot.is_some() && call.sends() {
-            let launch = Launch { stamps: 0, ..parameter.0.launch };
-            let parameter = (&ExpertsLaunch { launch, ..*parameter.0 }, parameter.1);
-            self.queue_experts(current, plan, (KernelName::SendRemote, blocks), parameter, None)?;
+        let remote = call.remote_slot.map(|remote_slot| &remote_slot.mirrors);
+        let mut queue = |kernel, parameter: &ExpertsLaunch, waits| {
+            self.queue_experts(current, plan, (kernel, blocks), (parameter, remote), waits)
+        };
+        let is_unreturned = call.is_unreturned && !combines;
+        if tag.is_in_step() {
+            return queue(
+                kernel,
+                &parameter,
+                Waits::InStep { call: (number, signature), is_unreturned },
+            );
+        }
+        // Only one launch of a call leaves its times.
+        let half = |other: u32, is_timed| ExpertsLaunch {
+            launch: Launch {
+                stamps: if is_timed { parameter.launch.stamps } else { 0 },
+                ..parameter.launch
+            },
+            options: parameter.options & !other,
+            ..parameter
+        };
+        if call.sends() {
+            let waits = if is_unreturned { Waits::Ahead } else { Waits::Never };
+            queue(kernel, &half(kernels::RECEIVES, !call.receives()), waits)?;
+        }
+        if call.sends() && remote.is_some() {
+            queue(KernelName::SendRemote, &half(0, false), Waits::Never)?;
             call.wake_proxy();
+        }
+        if call.receives() {
+            queue(kernel, &half(kernels::SENDS, true), Waits::Ahead)?;
         }
         Ok(())
     }
@@ -244,19 +282,25 @@ impl GpuBackend {
         plan: &MoePlan,
         (kernel, blocks): (KernelName, usize),
         (parameter, remote): (&ExpertsLaunch, Option<&RemoteSlots>),
-        call: Option<(u64, Signature)>,
+        waits: Waits,
     ) -> Result<()> {
-        let kernel = self.rank.kernel(current, (program(plan), kernel), None)?;
-        let mut job = *parameter;
-        let admission = match call {
-            Some(_) => {
-                let is_gated =
-                    self.rank.topology.gates(plan.settings.max_tokens * plan.row_bytes());
-                self.rank.admission(current, is_gated, &mut job.launch, blocks)?
+        let (module, mut job) = (self.rank.module(current, program(plan), None)?, *parameter);
+        let (mut admission, call, waits_ahead) = match waits {
+            Waits::Never => (Admission::default(), None, false),
+            Waits::Ahead => (Admission::default(), None, true),
+            Waits::InStep { call, is_unreturned } => {
+                // Between the steps of a push, all blocks wait for each other.
+                let is_gated = job.options & kernels::PUSH_STEPS != 0
+                    || self.rank.topology.gates(plan.settings.max_tokens * plan.row_bytes());
+                let admission = self.rank.admission(current, is_gated, &mut job.launch, blocks)?;
+                (admission, Some(call), is_unreturned)
             }
-            None => Admission::default(),
         };
-        let kernel = (kernel, Geometry::new(blocks as u32, self.experts_threads() as u32));
+        if waits_ahead && blocks > 1 {
+            admission.await_with(module.kernel(KernelName::AwaitExperts), &mut job.launch);
+        }
+        let kernel =
+            (module.kernel(kernel), Geometry::new(blocks as u32, self.experts_threads() as u32));
         // SAFETY: every kernel of the program takes this parameter. The views vouch for the caller's
         // arrays, and slots, staging areas and routings are only freed after queued work has run.
         unsafe {
