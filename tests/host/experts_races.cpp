@@ -11,7 +11,7 @@ using namespace sw;
 using namespace sw::experts;
 
 using Kernel = void(const arch::Lane*, const void*);
-extern "C" Kernel experts_dispatch, experts_dispatch_lean, experts_combine, experts_combine_lean;
+extern "C" Kernel experts_await, experts_dispatch, experts_dispatch_lean, experts_combine, experts_combine_lean;
 
 constexpr u32 N = 3, kBlocks = 3, kLanes = 4, kRounds = 48, kShare = 2, kTopK = 3, kTokens = 5, kHidden = 40;
 constexpr u32 kRows = kShare * N * kTokens, kArrayBytes = 8192, kArrays = sizeof(Map) / sizeof(u64);
@@ -44,6 +44,8 @@ static void call(HostKernel kernel, ExpertsLaunch job, bool in_halves) {
   job.launch.flags = in_halves || job.options & kMasks ? u32(collective::kApart) : 0;
   for (u32 options = job.options, half = 0; half <= in_halves; ++half) {
     job.options = options | kAligned | (in_halves ? (half ? kReceives : kSends) : kSends | kReceives);
+    // Some ranks wait ahead, and the others in the launch itself.
+    if (job.launch.rank != 1 && (half || !(job.options & kCombines))) run_kernel(experts_await, 1, kLanes, &job);
     run_kernel(kernel, kBlocks, kLanes, &job);
   }
 }
@@ -70,7 +72,7 @@ static void run_rank(u32 rank) {
     call(lean && job.routers == 1 ? experts_dispatch_lean : experts_dispatch, job, in_halves);
     if (shared() % 5 == 0) continue;
 
-    job.options = masks * kMasks | !in_halves * kOwnInPlace, job.stagers = in_place ? 0 : kBlocks;
+    job.options = kCombines | masks * kMasks | !in_halves * kOwnInPlace, job.stagers = in_place ? 0 : kBlocks;
     job.input = job.output, job.output = matrix(out, kHidden);
     job.sum_segments = divisor(ceil_div(kHidden / 4, (lean && in_place ? 1 : kSumPacks) * arch::kLanes));
     call(lean && in_place ? experts_combine_lean : experts_combine, job, in_halves);

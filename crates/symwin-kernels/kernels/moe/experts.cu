@@ -46,7 +46,8 @@ SW_FN void run(Slot& slot, Phase sent, Phase received, Send send, Receive receiv
   if (in_step) call.send_headers(block);
   if (slot.has(kSends)) send(call, steps);
   else steps.expect(call, sent);
-  if (in_step) call.begin_turns();
+  // Between the steps of a push, all blocks wait for each other, so it always has a gate.
+  if (in_step && !slot.has(kPushSteps)) call.begin_turns();
   Call::Next next;
   do {
     slot.turn = call.index();

@@ -289,7 +289,6 @@ impl GpuBackend {
             Waits::Never => (Admission::default(), None, false),
             Waits::Ahead => (Admission::default(), None, true),
             Waits::InStep { call, is_unreturned } => {
-                // Between the steps of a push, all blocks wait for each other.
                 let is_gated = job.options & kernels::PUSH_STEPS != 0
                     || self.rank.topology.gates(plan.settings.max_tokens * plan.row_bytes());
                 let admission = self.rank.admission(current, is_gated, &mut job.launch, blocks)?;
