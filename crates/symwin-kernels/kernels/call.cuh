@@ -194,6 +194,9 @@ class Call {
   SW_FN void send_headers(Block block) const { send_headers(block, [](u32) { return Notes<0>{}; }); }
   SW_FN void check_headers(Block block) { check_headers<0>(block, [](u32, Notes<0>) {}); }
 
+  // For a kernel that waits ahead of the call's own: both, with no early start of that one.
+  SW_FN void meet_all(Block block) { send_headers(block), await_headers<0>(block, [](u32, Notes<0>) {}); }
+
   // A barrier with this block of every rank, for the `step`th time in this call, counting from 1.
   // What a block wrote before it is visible to the others after it.
   SW_FN bool barrier(Block block, u32 step) {

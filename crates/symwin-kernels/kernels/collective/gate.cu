@@ -51,8 +51,7 @@ SW_FN u64 backoff_ns(const GateLaunch& gate, u32 tag, u32 round) {
 SW_KERNEL(gate, kBulkThreads, GateLaunch, gate) {
   Block block;
   Call call(gate.launch, Call::kGate);
-  call.send_headers(block);
-  call.await_headers<0>(block, [](u32, Notes<0>) {});
+  call.meet_all(block);
   bool leads = block.index() == 0;
   Deadline deadline{};
   for (u32 round = 0, polls = 0; call.settle(block); ++round) {

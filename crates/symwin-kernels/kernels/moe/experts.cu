@@ -42,18 +42,19 @@ SW_FN void run(Slot& slot, Phase sent, Phase received, Send send, Receive receiv
 
   Steps steps(slot, shared().lengths);
   Call call(slot.job.launch);
-  bool in_step = slot.lean || collective::kind_of(call.launch) == 0, expelled = false;
+  bool in_step = slot.lean || collective::kind_of(call.launch) == 0;
   if (in_step) call.send_headers(block);
   if (slot.has(kSends)) send(call, steps);
   else steps.expect(call, sent);
   // Between the steps of a push, all blocks wait for each other, so it always has a gate.
   if (in_step && !slot.has(kPushSteps)) call.begin_turns();
   Call::Next next;
-  do {
+  SW_NO_UNROLL do {
     slot.turn = call.index();
     if (in_step) call.check_headers(block);
-    if (slot.has(kReceives) && steps.await(call)) receive(call, steps), expelled = steps.was_expelled();
+    if (slot.has(kReceives) && steps.await(call)) receive(call, steps);
   } while ((next = call.after_turn(block, collective::Alone(), !call.settle(block))) == Call::Next::kTurn);
+  bool expelled = slot.has(kReceives) && call.ok() && steps.was_expelled();
   bool cleans = next == Call::Next::kConclude && call.conclude(block);
   if (block.index() == 0) steps.save(slot.has(kReceives) ? received : sent, arch::block_index());
   if (slot.has(kReceives) && (cleans || expelled)) poison(steps);
@@ -118,7 +119,7 @@ SW_KERNEL(experts_await, kThreads, Parameter, job) {
     if (call.settle(block)) steps.await(call);
     return;
   }
-  if (collective::kind_of(call.launch) == 0) call.send_headers(block), call.await_headers<0>(block, [](u32, auto) {});
+  if (collective::kind_of(call.launch) == 0) call.meet_all(block);
   steps.make_idle(call);
   block.sync();
   SW_NO_UNROLL for (u32 other = block.index(); other < job.blocks; other += block.size()) steps.save(kIdle, other);
