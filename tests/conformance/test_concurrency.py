@@ -129,12 +129,18 @@ def test_a_collective_and_a_message_that_fail_side_by_side_name_the_peer(world, 
         r.comm.__exit__(Exception, None, None)
 
 
+def count_for(world, size):
+    """The elements of an all-reduce that takes all its SMs, with each way of giving them up."""
+    packets, gated = 17 if world.real_gpu else 13, 24 if world.large else 21
+    return 1 << {"packets": packets, "bulk": 19, "gated": gated}[size]
+
+
 @pytest.mark.one_host
 @pytest.mark.parametrize("size", ["packets", "bulk", "gated"])
 @pytest.mark.parametrize("order", ["same", "reversed"])
 @pytest.mark.also_on("processes", order="reversed")
 def test_groups_do_not_lock_each_other_out_while_a_rank_is_late(world, size, order):
-    count = 1 << {"packets": 17, "bulk": 19, "gated": 24 if world.large else 21}[size]
+    count = count_for(world, size)
 
     @world.ranks(2)
     def _(r):
@@ -156,8 +162,10 @@ def test_groups_do_not_lock_each_other_out_while_a_rank_is_late(world, size, ord
 
 
 @pytest.mark.only("threads")
-@pytest.mark.parametrize("count", [1 << 17, 1 << 19, 1 << 21])
-def test_a_call_that_waits_leaves_the_gpu_to_others(world, count):
+@pytest.mark.parametrize("size", ["packets", "bulk", "gated"])
+def test_a_call_that_waits_leaves_the_gpu_to_others(world, size):
+    count = count_for(world, size)
+
     def program():
         from harness.rank import Rank
 

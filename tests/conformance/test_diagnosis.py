@@ -154,3 +154,27 @@ def test_the_slow_stage_of_a_pipeline(world, tmp_path):
         return slow and slow.result()
 
     assert seen[0][""]["stragglers"] == [2]
+
+
+@pytest.mark.only("threads")
+def test_the_ranks_that_a_slow_one_holds_up_in_a_mesh_are_not_named(world, tmp_path):
+    """Rank 3 is slow. Rank 2 waits for it in their row, and so comes late to its column."""
+
+    def only_the_slow_one(groups):
+        held_up, slow = (groups[f"column {i}"]["ranks"][1]["lateness"] for i in range(2))
+        return None not in (held_up, slow) and slow > 0.2 and held_up < slow / 3
+
+    @world.ranks(4, name=str(tmp_path))
+    def seen(r):
+        with r.comm.split(r.rank // 2) as row, r.comm.split(r.rank % 2) as column:
+            row.name, column.name = f"{tmp_path}row {r.rank // 2}", f"{tmp_path}column {r.rank % 2}"
+            x = warm_up(r, row, column)
+            with ThreadPoolExecutor(1) as pool:
+                watcher = r.rank == 0 and pool.submit(until, str(tmp_path), only_the_slow_one)
+                while not x.read().any():
+                    x.write(watcher and watcher.done())
+                    time.sleep(0.04 if r.rank == 3 else 0)
+                    row.all_reduce(x), column.all_reduce(x)
+        return watcher and watcher.result()
+
+    assert only_the_slow_one(seen[0])

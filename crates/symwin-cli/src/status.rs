@@ -84,7 +84,15 @@ fn job(groups: &[GroupStatus]) -> String {
     blocks.extend(shared.iter().map(|communicators| table(communicators)));
     let verdict =
         |group: &GroupStatus| Some(format!("{}: {}.", group.name, group.verdict.as_ref()?));
-    let verdicts: Vec<_> = groups.iter().filter_map(verdict).collect();
+    // The communicators of one group may find the same slow ranks.
+    let only_slow = |it: &GroupStatus| {
+        !it.stragglers.is_empty() && it.ranks.iter().all(|rank| rank.state != "waiting")
+    };
+    for communicators in &mut shared {
+        communicators.retain(|it| it.verdict.is_some());
+        communicators.dedup_by(|a, b| only_slow(a) && only_slow(b) && a.stragglers == b.stragglers);
+    }
+    let verdicts: Vec<_> = shared.into_iter().flatten().filter_map(verdict).collect();
     blocks.extend(verdicts.is_empty().then(|| "No rank is kept waiting.".into()));
     [blocks, verdicts].concat().join("\n\n")
 }

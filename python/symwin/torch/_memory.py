@@ -68,6 +68,8 @@ class TensorPool:
         self._lock = threading.Lock()
 
     def empty(self, count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        if torch.device(device).type != "cuda":
+            return torch.empty(count, dtype=dtype, device=device)
         with torch.cuda.device(device), self._lock:
             has_pools = torch.cuda.get_allocator_backend() == "native"
             # A graph's memory must come from its own pool, and is registered anyway.

@@ -2,7 +2,8 @@
 //!
 //! A rank is *late* while at least half of the ranks have made a collective that it has not, or while
 //! a peer's kernel waits for it alone. Those times overlap where a host queues calls ahead of its GPU,
-//! so each moment counts once.
+//! so each moment counts once. What it has waited longer than the median rank, for messages or in other
+//! communicators, is not its own doing and is taken off.
 //!
 //! On a GPU a call counts from when its kernel begins. All kernels of a call stop waiting when the last
 //! one begins, so their waits tell the order with no need for a common clock.
@@ -10,12 +11,12 @@
 //! Messages are [judged apart](super::message_waits), and a rank has the larger of its two shares.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::time::Duration;
 
 use super::entry::Entry;
 use super::log::Log;
 use super::message_waits::delays;
+use super::waiting::{Awaited, WaitingTimes, covered};
 
 /// With fewer calls, lateness is mostly that of the start. Once there are twice as many, those
 /// first ones are left out.
@@ -33,14 +34,10 @@ pub struct Lateness {
     pub late: Vec<Option<Duration>>,
 }
 
-/// The nanoseconds of `span` that lie in any of `intervals`, which are in order.
-pub(super) fn covered(intervals: impl Iterator<Item = (i64, i64)>, span: &Range<i64>) -> u64 {
-    let (mut sum, mut reached) = (0, span.start);
-    for (from, to) in intervals {
-        sum += to.min(span.end).saturating_sub(from.max(reached)).max(0) as u64;
-        reached = reached.max(to);
-    }
-    sum
+/// The lower one of two.
+fn median(mut shares: Vec<f64>) -> f64 {
+    shares.sort_by(f64::total_cmp);
+    shares.get(shares.len().saturating_sub(1) / 2).copied().unwrap_or_default()
 }
 
 /// For each collective that all of `logs` have, when each rank made it, from the first to the last.
@@ -69,8 +66,9 @@ pub(super) fn arrivals(logs: &[&Log]) -> BTreeMap<u64, Vec<(i64, usize)>> {
 
 impl Lateness {
     /// `logs` are those of one communicator of `size` ranks.
-    pub(crate) fn of(size: usize, logs: &[&Log]) -> Self {
-        let (collectives, delays) = (Self::in_collectives(size, logs), delays(logs));
+    pub(crate) fn of(size: usize, logs: &[&Log], waiting: &WaitingTimes) -> Self {
+        let (collectives, delays) =
+            (Self::in_collectives(size, logs, waiting), delays(logs, waiting));
         let Some(busiest) = delays.iter().map(|delay| delay.messages).max() else {
             return collectives;
         };
@@ -78,14 +76,14 @@ impl Lateness {
         let span = spans.fold(collectives.span, Duration::max);
         let late = |rank| {
             let own = delays.iter().filter(|delay| delay.rank == rank);
-            let shares = own.map(|delay| delay.late as f64 / delay.span as f64);
+            let shares = own.map(|delay| delay.share);
             let share = shares.fold(collectives.share(rank).unwrap_or_default(), f64::max);
             collectives.late[rank].map(|_| span.mul_f64(share))
         };
         Self { calls: collectives.calls + busiest, span, late: (0..size).map(late).collect() }
     }
 
-    fn in_collectives(size: usize, logs: &[&Log]) -> Self {
+    fn in_collectives(size: usize, logs: &[&Log], waiting: &WaitingTimes) -> Self {
         let (mut arrivals, mut intervals) = (arrivals(logs), BTreeMap::<_, Vec<_>>::new());
         if arrivals.len() >= 2 * LEAST_CALLS {
             arrivals.retain(|&number, _| number > LEAST_CALLS as u64);
@@ -104,13 +102,18 @@ impl Lateness {
             }
         }
         let end = intervals.values().flatten().fold(start, |end, &(_, to)| end.max(to));
-        let mut late = vec![None; size];
-        for log in logs.iter().filter(|log| log.rank < size) {
+        let (mut late, span) = (vec![None; size], Duration::from_nanos(end.abs_diff(start)));
+        let is_elsewhere = |is_here: bool, what| !is_here || what != Awaited::Collective;
+        let held_up =
+            Vec::from_iter(logs.iter().map(|log| waiting.share(log, &(start..end), is_elsewhere)));
+        let usual = median(held_up.clone());
+        for (log, held_up) in logs.iter().zip(held_up).filter(|(log, _)| log.rank < size) {
             let mut own = intervals.remove(&log.rank).unwrap_or_default();
             own.sort_unstable();
-            late[log.rank] = Some(Duration::from_nanos(covered(own.into_iter(), &(start..end))));
+            let own = Duration::from_nanos(covered(own.into_iter(), &(start..end)));
+            late[log.rank] = Some(own.saturating_sub(span.mul_f64((held_up - usual).max(0.0))));
         }
-        Self { calls: arrivals.len(), span: Duration::from_nanos(end.abs_diff(start)), late }
+        Self { calls: arrivals.len(), span, late }
     }
 
     /// The part of the time for which `rank` was late, if there were enough calls to tell.
@@ -120,13 +123,11 @@ impl Lateness {
             .then(|| late.div_duration_f64(self.span))
     }
 
-    /// The ranks that were late for a hundredth of the time, and three times as long as is usual.
+    /// The ranks that were late for a fiftieth of the time, and three times as long as is usual.
     pub(crate) fn stragglers(&self) -> Vec<usize> {
-        let mut shares: Vec<_> = (0..self.late.len()).filter_map(|rank| self.share(rank)).collect();
-        shares.sort_by(f64::total_cmp);
-        let most = shares.last().copied().unwrap_or_default();
-        let usual = shares.get(shares.len().saturating_sub(1) / 2).copied().unwrap_or_default();
-        let limit = (3.0 * usual).max(most / 3.0).max(0.01);
+        let shares = Vec::from_iter((0..self.late.len()).filter_map(|rank| self.share(rank)));
+        let most = shares.iter().copied().fold(0.0, f64::max);
+        let limit = (3.0 * median(shares)).max(most / 3.0).max(0.02);
         (0..self.late.len()).filter(|&rank| self.share(rank) > Some(limit)).collect()
     }
 }
@@ -137,9 +138,12 @@ mod tests {
     use super::super::log::tests::log;
     use super::*;
 
+    fn of(size: usize, logs: &[Log]) -> Lateness {
+        Lateness::of(size, &Vec::from_iter(logs), &WaitingTimes::of(logs))
+    }
+
     fn late(logs: &[Log]) -> Vec<u128> {
-        let lateness = Lateness::of(logs.len(), &Vec::from_iter(logs));
-        lateness.late.iter().map(|late| late.unwrap().as_nanos()).collect()
+        of(logs.len(), logs).late.iter().map(|late| late.unwrap().as_nanos()).collect()
     }
 
     #[test]
@@ -150,9 +154,23 @@ mod tests {
             Vec::from_iter((1..100).map(arrival))
         };
         let logs: Vec<_> = (0..8).map(|rank| log(rank, 8, &times(rank as u64))).collect();
-        assert_eq!(Lateness::of(8, &Vec::from_iter(&logs)).stragglers(), [2]);
-        let others: Vec<_> = logs.iter().filter(|log| log.rank != 2).collect();
-        assert!(Lateness::of(8, &others).stragglers().is_empty());
+        assert_eq!(of(8, &logs).stragglers(), [2]);
+        let others: Vec<_> = logs.into_iter().filter(|log| log.rank != 2).collect();
+        assert!(of(8, &others).stragglers().is_empty());
+    }
+
+    #[test]
+    fn a_rank_that_is_held_up_in_another_communicator_is_not_late_for_that() {
+        let steps = || (1..100).map(|step| 1000 * step);
+        let here = |rank: usize| {
+            log(rank, 4, &Vec::from_iter(steps().map(|at| at + 50 * (rank as u64 / 2 % 2))))
+        };
+        let logs = [0, 1, 2, 3].map(here);
+        assert_eq!(of(4, &logs).stragglers(), [2, 3]);
+        let mut other = Log { group: [1; 16], ..log(3, 4, &Vec::from_iter(steps())) };
+        other.calls.iter_mut().for_each(|call| (call.begun, call.waited) = (call.made, 50));
+        let waiting = WaitingTimes::of(&[other]);
+        assert_eq!(Lateness::of(4, &Vec::from_iter(&logs), &waiting).stragglers(), [2]);
     }
 
     #[test]
@@ -162,7 +180,7 @@ mod tests {
             Vec::from_iter((1..50).map(|step| start(step) + 1000 * step + 100 * (rank / 3)))
         };
         let logs: Vec<_> = (0..4).map(|rank| log(rank, 4, &times(rank as u64))).collect();
-        assert_eq!(Lateness::of(4, &Vec::from_iter(&logs)).stragglers(), [3]);
+        assert_eq!(of(4, &logs).stragglers(), [3]);
     }
 
     #[test]

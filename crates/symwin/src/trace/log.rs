@@ -27,8 +27,8 @@ pub(crate) struct Log {
     pub members: Vec<usize>,
     pub calls: Vec<Entry>,
     pub waits: Vec<Entry>,
-    /// Waits from before this time may be missing.
-    pub waits_since: u64,
+    /// Entries from before this time may be missing.
+    pub whole_since: Option<u64>,
     pub runs: Vec<Run>,
     /// Each [line](Entry::line) that has had messages, and how many.
     pub messages: Vec<(usize, u64)>,
@@ -134,7 +134,7 @@ pub(super) mod tests {
             members: Vec::new(),
             calls: times.iter().zip(1..).map(call).collect(),
             waits: Vec::new(),
-            waits_since: 0,
+            whole_since: None,
             runs: Vec::new(),
             messages: Vec::new(),
             has_graphs: false,

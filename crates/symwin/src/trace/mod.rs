@@ -15,6 +15,7 @@ mod message_waits;
 mod record;
 mod run;
 mod timeline;
+mod waiting;
 
 pub(crate) use self::entry::{Entry, Role};
 pub(crate) use self::gpu_clock::{GpuClock, Reading};
@@ -23,3 +24,4 @@ pub(crate) use self::log::{Activity, Log, wall_clock};
 pub(crate) use self::record::{FETCH_TIME, Record, RunSource, Timing, now};
 pub(crate) use self::run::{Label, Run};
 pub use self::timeline::Timeline;
+pub(crate) use self::waiting::WaitingTimes;

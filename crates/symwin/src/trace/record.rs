@@ -367,9 +367,14 @@ impl Record {
         let counts = self.header().messages.iter().take(2 * empty.size).map(|it| it.load(Relaxed));
         let messages = counts.enumerate().filter(|&(_, count)| count > 0).collect();
         let (has_graphs, copied) = (self.has_graphs(), Log::clocks());
-        let has_lost_waits = self.waits().count.load(Relaxed) > waits.len() as u64;
-        let waits_since = waits.first().filter(|_| has_lost_waits).map_or(0, |wait| wait.made);
-        Log { calls, waits, waits_since, runs, messages, has_graphs, copied, ..empty }
+        let since = |ring: Ring<'_>, kept: usize, first: Option<u64>| {
+            // An open entry may not be dated yet.
+            first.filter(|_| ring.count.load(Relaxed) > kept as u64 + 1)
+        };
+        let whole_since = since(self.waits(), waits.len(), waits.first().map(|wait| wait.made))
+            .max(since(self.runs(), runs.len(), runs.first().map(|run| run.begun)))
+            .max(since(self.calls(), calls.len(), calls.first().map(|call| call.made)));
+        Log { calls, waits, whole_since, runs, messages, has_graphs, copied, ..empty }
     }
 
     /// The last calls, under the numbers that errors give. With graphs, it asks the GPU for those.

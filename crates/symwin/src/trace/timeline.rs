@@ -123,7 +123,11 @@ impl Track<'_> {
     ) -> io::Result<()> {
         let Log { name, rank, size, is_on_gpu, calls, waits, copied, .. } = self.log;
         let (name, device) = (name.as_deref().unwrap_or("communicator"), ["CPU", "GPU"]);
-        let name = format!("{name}: rank {rank} of {size}, {}", device[usize::from(*is_on_gpu)]);
+        let is_for_messages =
+            2 * calls.iter().filter(|call| call.is_message()).count() > calls.len();
+        let traffic = if is_for_messages { ", mostly messages" } else { "" };
+        let name =
+            format!("{name}: rank {rank} of {size}, {}{traffic}", device[usize::from(*is_on_gpu)]);
         let (pid, tid) = (self.pid, self.tid);
         emit(
             json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": name}}),

@@ -38,7 +38,7 @@ use super::blame::{Stall, Subject};
 use super::deadline::Limits;
 use super::group::LocalGroup;
 use crate::base::GlobalRank;
-use crate::trace::{Lateness, history};
+use crate::trace::{Lateness, WaitingTimes, history};
 
 /// A younger wait may be a step of a rank that is making progress, and then holds up nobody.
 const SETTLED: Duration = Duration::from_millis(250);
@@ -126,14 +126,15 @@ fn last_calls(group: &LocalGroup, verdict: &Verdict<'_>, kind: WaitKind) -> Stri
     history::side_by_side(&Vec::from_iter(all.take(history::MOST_COLUMNS).map(column)))
 }
 
-/// Asks each rank of the communicator for its record, and compares them.
+/// Asks each rank of the communicator for its records, and compares them.
 pub(crate) fn lateness(group: &LocalGroup) -> Lateness {
     let Limits { registry, seat, .. } = &group.limits;
-    let asked = (Scope::Nobody, Wanted { group: Some(seat.id), calls: 4 * ALL_CALLS });
+    let asked = (Scope::Nobody, Wanted { group: None, calls: 4 * ALL_CALLS });
     let first = seat.roster.iter().map(Into::into).collect();
     let logs =
         gather(Some(registry), first, asked, Snapshot::default(), PATIENCE, || false).take_logs();
-    Lateness::of(seat.size, &Vec::from_iter(&logs))
+    let own = Vec::from_iter(logs.iter().filter(|log| log.group == seat.id));
+    Lateness::of(seat.size, &own, &WaitingTimes::of(&logs))
 }
 
 impl Wait {

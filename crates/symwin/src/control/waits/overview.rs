@@ -12,7 +12,7 @@ use super::words::{Words, capitalized};
 use crate::base::{GlobalRank, listed};
 use crate::control::blame::Subject;
 use crate::control::heartbeat::LastCall;
-use crate::trace::{Activity, Lateness, Log, Timeline};
+use crate::trace::{Activity, Lateness, Log, Timeline, WaitingTimes};
 
 /// Short enough for an answer within a second.
 const PATIENCE: Duration = Duration::from_millis(700);
@@ -98,8 +98,11 @@ impl Overview {
                     .for_each(|place| by_group.entry(place.group).or_default().push(place));
             }
         }
-        let groups: Vec<_> =
-            by_group.into_values().map(|places| Group::new(&snapshot, places, &logs)).collect();
+        let waiting = WaitingTimes::of(&logs);
+        let groups: Vec<_> = by_group
+            .into_values()
+            .map(|places| Group::new(&snapshot, places, &logs, &waiting))
+            .collect();
         let jobs = jobs(&groups);
         let is_unknown = |address: &&ProcessAddress| {
             matches!(snapshot.answers.get(&address.process), Some(Answer::Stopped | Answer::Silent))
@@ -140,7 +143,12 @@ struct Group<'a> {
 }
 
 impl<'a> Group<'a> {
-    fn new(snapshot: &'a Snapshot, places: Vec<&'a Place>, logs: &'a [Log]) -> Self {
+    fn new(
+        snapshot: &'a Snapshot,
+        places: Vec<&'a Place>,
+        logs: &'a [Log],
+        waiting: &WaitingTimes,
+    ) -> Self {
         let mut members = BTreeMap::new();
         for (rank, (who, call)) in places.iter().flat_map(|place| place.roster.iter().enumerate()) {
             let (_, latest) = members.entry(rank).or_insert((who, None));
@@ -148,7 +156,13 @@ impl<'a> Group<'a> {
         }
         members.extend(places.iter().map(|place| (place.rank, (&place.who, place.last_call))));
         let logs = Vec::from_iter(logs.iter().filter(|log| log.group == places[0].group));
-        Self { snapshot, lateness: Lateness::of(places[0].size, &logs), logs, places, members }
+        Self {
+            snapshot,
+            lateness: Lateness::of(places[0].size, &logs, waiting),
+            logs,
+            places,
+            members,
+        }
     }
 
     fn processes(&self) -> impl Iterator<Item = u64> {

@@ -65,7 +65,7 @@ impl Seat {
             members: self.roster.iter().filter(|_| has_members).map(|who| who.rank).collect(),
             calls: Vec::new(),
             waits: Vec::new(),
-            waits_since: 0,
+            whole_since: None,
             runs: Vec::new(),
             messages: Vec::new(),
             has_graphs: false,
