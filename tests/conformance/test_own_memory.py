@@ -23,6 +23,11 @@ BYTES = 301 * 4096
 COUNT = 150_001
 
 
+@pytest.fixture
+def world(world):
+    return world.setting(SYMWIN_REGISTER="1")
+
+
 def allocate(r):
     """An allocation that the test frees itself, with a first call that has loaded the kernels."""
     r.comm.all_reduce(r.array(np.zeros(4, np.float32)))

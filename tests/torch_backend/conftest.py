@@ -86,7 +86,8 @@ on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
 @pytest.fixture(scope="package")
 def forked():
-    workers = Workers({"SYMWIN_LOG": "error", "GLOO_SOCKET_IFNAME": "lo"}, Forked)
+    variables = {"SYMWIN_LOG": "error", "GLOO_SOCKET_IFNAME": "lo", "SYMWIN_REGISTER": "1"}
+    workers = Workers(variables, Forked)
     yield workers
     workers.stop()
 
