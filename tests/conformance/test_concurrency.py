@@ -198,6 +198,28 @@ def test_the_blocks_that_give_way_to_a_late_rank_leave_no_work_undone(world, nam
             check(r, memory, name, count, in_place=in_place)
 
 
+@pytest.mark.only("mock")
+@pytest.mark.only("threads")
+@pytest.mark.parametrize("name", ["all_reduce", "all_gather", "uneven"])
+def test_a_call_with_a_gate_ends_although_another_job_holds_most_sms(world, name, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        memory, count = (
+            [r.memory(20 << 20) for _ in range(2)],
+            9000 if name == "uneven" else 1 << 21,
+        )
+        check(r, memory, name, count)
+        meet_on_host(tmp_path, r, "loaded")
+        cuda.call("mock_take_sms", 3)
+        with cuda.limited_sms():
+            meet_on_host(tmp_path, r, "limited")
+            # The second would not pass its gate if the first had kept some of the budget.
+            for _ in range(2):
+                check(r, memory, name, count)
+            meet_on_host(tmp_path, r)
+        cuda.call("mock_take_sms", -3)
+
+
 def exchange(comm, form, sends, receives, stream):
     """Sends each array of `sends` to its peer and receives `receives`, in one of three forms."""
     if form == "started":

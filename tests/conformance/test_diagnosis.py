@@ -132,12 +132,17 @@ def test_a_slow_rank(world, tmp_path):
         assert seen[0][""]["verdict"].startswith("Rank 1 kept the others waiting for")
 
 
-def test_the_slow_stage_of_a_pipeline(world, tmp_path):
+@pytest.mark.parametrize("is_started", [False, True], ids=["blocking", "started"])
+def test_the_slow_stage_of_a_pipeline(world, is_started, tmp_path):
     """One item goes round, so every stage spends most of its time waiting for the one before."""
 
     @on_two_hosts(world, 4, str(tmp_path))
     def seen(r):
         x, before, after = warm_up(r, r.comm), (r.rank - 1) % 4, (r.rank + 1) % 4
+
+        def recv():
+            r.comm.irecv(x, before).wait(stream=r.stream) if is_started else r.comm.recv(x, before)
+
         with ThreadPoolExecutor(1) as pool:
             slow = r.rank == 0 and pool.submit(
                 until, str(tmp_path), lambda groups: groups[""]["stragglers"] == [2]
@@ -146,11 +151,11 @@ def test_the_slow_stage_of_a_pipeline(world, tmp_path):
                 if r.rank == 0:
                     x.write(slow.done())
                 else:
-                    r.comm.recv(x, before), r.sync()
+                    recv(), r.sync()
                 time.sleep(0.03 if r.rank == 2 else 0)
                 r.comm.send(x, after)
                 if r.rank == 0:
-                    r.comm.recv(x, before)
+                    recv()
         return slow and slow.result()
 
     assert seen[0][""]["stragglers"] == [2]

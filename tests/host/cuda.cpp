@@ -263,6 +263,8 @@ extern "C" {
 // For the mock of NCCL. The real one has a stream of its own wait for each kernel, which holds a hardware queue.
 int mock_launch(Stream* stream, Work work) { return exclusive(), issue(resolve(stream), work, true); }
 
+// As another job would, under MPS. A negative count gives them back.
+int mock_take_sms(int count) { return state.free_sms[current] -= count, kOk; }
 int mock_limit_sms(bool limit) { return state.limits_sms = limit, kOk; }
 int mock_limit_queues(bool limit) { return state.limits_queues = limit, kOk; }
 int mock_secondary_contexts() { return state.secondaries; }

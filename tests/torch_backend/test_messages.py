@@ -149,9 +149,10 @@ def test_a_rank_that_dies_is_named_in_every_kind_of_wait(ranks):
 def test_a_chain_of_receives_blames_the_rank_at_its_start(ranks):
     @ranks(3)
     def _(rank, size, device):
-        x, stages = torch.ones(3, device=device), dist.new_group(timeout=timedelta(seconds=2))
+        x, stages = torch.ones(3, device=device), dist.new_group()
         dist.all_reduce(x, group=stages)
-        dist.barrier()
+        dist.barrier(stages)
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2), stages)
         if rank:
             with pytest.raises(symwin.Timeout, match="of waiting for rank 0") as caught:
                 dist.recv(x, rank - 1, stages)
@@ -186,11 +187,12 @@ def test_a_device_mesh_names_the_global_rank_and_the_dimension(ranks, tmp_path):
 
 def test_status_names_the_slow_stage_of_a_pipeline(ranks):
     def await_straggler():
-        deadline = time.monotonic() + 60
-        while time.monotonic() < deadline:
-            if any(group["stragglers"] == [1] for group in status(os.getpid())):
-                return True
-        return False
+        """On a GPU, each pair of stages has a communicator of its own."""
+        deadline, slow = time.monotonic() + 60, set()
+        while slow != {1} and time.monotonic() < deadline:
+            groups = status(os.getpid())
+            slow = {it["ranks"][rank]["global_rank"] for it in groups for rank in it["stragglers"]}
+        return slow
 
     @ranks(3)
     def seen(rank, size, device):
@@ -205,4 +207,4 @@ def test_status_names_the_slow_stage_of_a_pipeline(ranks):
                     dist.recv(is_over, size - 1)
         return watcher and watcher.result()
 
-    assert seen[0]
+    assert seen[0] == {1}

@@ -232,7 +232,7 @@ class Call {
   SW_FN bool conclude(Block block) {
     count_as_finished(block);
     if (block.index() == block.size() - 1 && index_ == 0) stamp_end(launch, number_);
-    if (launch.flags & kGated && block.index() == 0) arch::add_relaxed(launch.sms_in_use, ~0ull);
+    give_back_sm(block);
     if (!ok_) return clean_up(launch, number_);
     if (is_time_to_scrub(number_) && index_ == 0 && kind_of(launch) == 0) scrub(launch, number_);
     return false;
@@ -245,7 +245,7 @@ class Call {
   SW_FN Next after_turn(Block block, Crew crew, bool has_broken_off) {
     if (has_broken_off && !is_deputy_) {
       auto choice = Choice(crew.follow([&] { return u32(block.all(!has_failed()) ? choose_after_break(launch, number_) : Choice::kFail); }));
-      if (choice == Choice::kDelegate) return Next::kLeave;
+      if (choice == Choice::kDelegate) return give_back_sm(block), Next::kLeave;
       ok_ = choice != Choice::kFail, is_deputy_ = choice == Choice::kDeputize, may_break_ = !is_deputy_;
       return ok_ ? Next::kTurn : Next::kConclude;
     }
@@ -299,6 +299,10 @@ class Call {
     u32 polls = 1;
     for (; !arrived() && ok_; ++polls) idle(peer, polls, deadline, kEarly && may_break_);
     return polls;
+  }
+
+  SW_FN void give_back_sm(Block block) const {
+    if (launch.flags & kGated && block.index() == 0) arch::add_relaxed(launch.sms_in_use, ~0ull);
   }
 
   // Launches differ in size, so the blocks that run keep the others' counts too.

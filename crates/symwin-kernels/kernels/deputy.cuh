@@ -1,4 +1,4 @@
-// How a call with no gate gives up its SMs while a peer is late. Nothing here runs in a prompt call.
+// How a call gives up its SMs while a peer is late. Nothing here runs in a prompt call.
 //
 // Until a block has met every rank's, it has written nothing that it could not write again. So after a
 // long wait it breaks off. The lowest block that is left becomes the deputy, and the others end. The

@@ -12,8 +12,9 @@ namespace sw::collective {
 
 // How long a failed rank lets peers finish writing into its window before it overwrites them.
 constexpr u64 kGraceNs = 250'000'000;
-// How long a call with no gate keeps its SMs for a late peer.
-constexpr u64 kPatienceNs = 1'000'000;
+// How long a call keeps its SMs for a late peer. After a gate, the peer's blocks can only be late because
+// kernels outside the budget, such as another job's under MPS, have their SMs.
+constexpr u64 kPatienceNs = 1'000'000, kGatedPatienceNs = 100'000'000;
 
 SW_FN Scratch& scratch_of(const Launch& launch, u32 rank) {
   return *(Scratch*)(launch.scratch.base + rank * launch.scratch.stride);
@@ -105,7 +106,8 @@ SW_COLD Deadline review(const Launch& launch, u64 call, u32 peer, Deadline deadl
   }
   import_peer_fault(launch);
   Pair fault = arch::load_relaxed(&launch.state->fault);
-  bool breaks = may_break && waited >= kPatienceNs && !(launch.flags & kGated) && arch::block_count() > 1;
+  u64 patience = launch.flags & kGated ? kGatedPatienceNs : kPatienceNs;
+  bool breaks = may_break && waited >= patience && arch::block_count() > 1;
   deadline.over = fault.first || fault.second || breaks;
   return deadline;
 }

@@ -276,9 +276,9 @@ struct Uneven {
 }  // namespace
 
 SW_KERNEL(move_uneven, kBulkThreads, UnevenLaunch, spans) {
-  Call call(spans.launch);
-  Bulk<Uneven>(call, {spans}).take_turn();
-  call.finish(Block());
+  Call call(spans.launch, Call::kInTurns);
+  do Bulk<Uneven>(call, {spans}).take_turn();
+  while (call.find_turn(Block()));
 }
 
 #else

@@ -151,7 +151,11 @@ impl<'a> Words<'a> {
     fn waits(&self, wait: &Wait) -> String {
         let awaited = wait.awaited.iter().flat_map(|it| &it.who);
         let (waiter, place) = (self.subject(&wait.waiter), self.elsewhere(wait));
-        let whom = if wait.needs_any { "any rank".into() } else { self.ranks(awaited) };
+        let whom = match wait.needs_any {
+            true => "any rank".into(),
+            false if wait.awaited.is_empty() => "a rank that it cannot name".into(),
+            false => self.ranks(awaited),
+        };
         match wait.kind {
             WaitKind::Messages => {
                 format!(". {waiter} waits in a send or receive with {whom}{place}")
