@@ -92,7 +92,8 @@ struct Any {
 template <class Form>
 struct Shared {
   f32 squares[(1 + Form::kMayScaleTokens) * kSegments];
-  bool has_met[kMaxClusterSize];
+  // A byte for each block of the cluster, which sets it if it has not met every rank's.
+  u32 breaks_off;
 };
 
 struct ClusterCrew : Cluster {
@@ -187,13 +188,16 @@ class Round {
   // Before its first write that could not be repeated, a cluster goes on or breaks off as one.
   SW_FN bool commit(Block block) {
     Cluster cluster;
-    bool has_met = call_.commit(block), *of_block = arch::block_shared<Shared<Form>>().has_met;
+    bool has_met = call_.commit(block);
+    u32& breaks_off = arch::block_shared<Shared<Form>>().breaks_off;
     if (cluster.size() > 1) {
-      SW_NO_UNROLL for (u32 peer = block.index(); peer < cluster.size(); peer += block.size()) {
-        cluster.store(peer, &of_block[cluster.rank()], has_met);
+      // Only bad news needs a fence.
+      SW_NO_UNROLL for (u32 peer = block.index(); !has_met && peer < cluster.size(); peer += block.size()) {
+        cluster.store(peer, (u8*)&breaks_off + cluster.rank(), u8(1));
       }
-      cluster.sync();
-      SW_NO_UNROLL for (u32 peer = 0; peer < cluster.size(); ++peer) has_met &= of_block[peer];
+      has_met ? cluster.arrive_relaxed() : cluster.arrive();
+      cluster.wait();
+      has_met = breaks_off == 0;
     }
     if (!has_met) call_.break_off();
     return has_broken_off_ = !has_met, has_met;
@@ -382,7 +386,15 @@ SW_COLD void poison(const NormLaunch& norm, const rows::Matrix& matrix) {
   }
 }
 
-// A cluster's rounds, after its blocks have arrived at a barrier. False if it breaks off. After a later
+// Tells the cluster that this block's shared memory is ready. Only the warp that has written there fences.
+template <class Form>
+SW_FN void begin_turn() {
+  Block block;
+  if (block.index() == block.size() - 1) arch::block_shared<Shared<Form>>().breaks_off = 0;
+  block.index() + arch::kLanes < block.size() ? Cluster().arrive_relaxed() : Cluster().arrive();
+}
+
+// A cluster's rounds, after that. False if it breaks off. After a later
 // fault no wait waits, and the rounds go on, since the cluster's barriers need every block.
 template <class Form>
 SW_FN bool take_turn(Form form, Call& call, const NormLaunch& norm) {
@@ -402,9 +414,9 @@ template <class Form>
 SW_FN void run(Form form, const NormLaunch& norm) {
   ClusterCrew cluster;
   Block block;
-  cluster.arrive_relaxed();
+  begin_turn<Form>();
   Call call(norm.launch, Call::kInTurns);
-  for (;; cluster.arrive()) {
+  for (;; begin_turn<Form>()) {
     bool is_done = take_turn(form, call, norm);
     call.settle(block);
     Call::Next next = call.after_turn(block, cluster, !is_done);

@@ -7,6 +7,7 @@ use symwin_kernels::rows::SEGMENTS;
 use super::select::{Algorithm, Selection};
 use super::topology::Topology;
 
+/// The kernel has a word with a byte for each block.
 const LARGEST_CLUSTER: usize = 4;
 
 /// The fields are those of `kernels/norm/reduce_norm.cu`.
