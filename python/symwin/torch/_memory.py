@@ -46,7 +46,8 @@ def allocator() -> Any:
 def mem_pool() -> torch.cuda.MemPool:
     """A new pool on the current GPU, for `torch.cuda.use_mem_pool`. It is not collective.
 
-    Large collectives of any group skip staging when every rank's tensors come from such pools.
+    With `SYMWIN_REGISTER=1`, large collectives of any group skip staging when every rank's tensors
+    come from such pools.
     """
     return torch.cuda.MemPool(allocator())
 
@@ -72,7 +73,7 @@ class TensorPool:
             return torch.empty(count, dtype=dtype, device=device)
         with torch.cuda.device(device), self._lock:
             has_pools = torch.cuda.get_allocator_backend() == "native"
-            # A graph's memory must come from its own pool, and is registered anyway.
+            # A graph's memory must come from its own pool, and needs no sharing.
             if torch.cuda.is_current_stream_capturing() or not has_pools:
                 return torch.empty(count, dtype=dtype, device=device)
             if (index := torch.cuda.current_device()) not in self._pools:
@@ -87,9 +88,10 @@ class TensorPool:
 
 
 def all_reduce_hook(group: Any, bucket: GradBucket) -> Future[torch.Tensor]:
-    """For DDP's `register_comm_hook`: averages a bucket as DDP does, without staging it.
+    """For DDP's `register_comm_hook`: averages a bucket as DDP does.
 
-    `group` is the model's process group, or None for the world.
+    With `SYMWIN_REGISTER=1` the bucket is not staged. `group` is the model's process group, or None
+    for the world.
     """
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
