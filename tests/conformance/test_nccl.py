@@ -368,9 +368,23 @@ def test_a_batch_with_every_peer_runs_from_its_first_use_on(world, first):
 
 
 @across_hosts
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("cure", ["warm-up", "variable"])
+def test_a_capture_in_global_mode_takes_messages_whose_ranks_have_connected(world, cure):
+    @world.setting(SYMWIN_EAGER_CONNECT=str(int(cure == "variable"))).ranks(2)
+    def _(r):
+        x, inbox = warm_up(r, *[r.comm] * (cure == "warm-up")), r.array(np.zeros(4, np.float32))
+        x.write(1 + r.rank)
+        with r.stream.capture(is_global=True) as replay, r.comm.batch():
+            r.comm.send(x, 1 - r.rank), r.comm.recv(inbox, 1 - r.rank)
+        replay()
+        assert (inbox.read() == 2 - r.rank).all()
+
+
+@across_hosts
 @pytest.mark.parametrize("form", ["batch", "graph"])
 def test_a_first_message_names_the_peer_that_never_comes_to_connect(world, form, tmp_path):
-    @world.setting(SYMWIN_EAGER_CONNECT="0").ranks(3, layout=[0, 1, 2])
+    @world.ranks(3, layout=[0, 1, 2])
     def _(r):
         x, y = r.array(numbers(8, r.rank)), r.array(numbers(8))
         r.comm.send(x, 0) if r.rank == 2 else r.rank or r.comm.recv(y, 2)
@@ -439,9 +453,8 @@ def test_a_small_send_needs_no_receive_once_its_ranks_have_connected(world, tmp_
 
 
 @across_hosts
-@pytest.mark.parametrize("eager", ["0", "1"])
-def test_a_first_message_connects_before_a_free_can_hold_it_up(world, eager, tmp_path):
-    @world.setting(SYMWIN_EAGER_CONNECT=eager).ranks(2, timeout=120.0)
+def test_a_first_message_connects_before_a_free_can_hold_it_up(world, tmp_path):
+    @world.ranks(2, timeout=120.0)
     def _(r):
         x, y = r.array(numbers(200_000, r.rank)), r.comm.all_reduce(r.array(numbers(9)))
         r.sync()

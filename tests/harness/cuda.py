@@ -118,10 +118,10 @@ class Stream:
         call("cuStreamSynchronize", self.ptr)
 
     @contextlib.contextmanager
-    def capture(self):
+    def capture(self, is_global=False):
         """Yields a function that replays what the block queued, on this stream or another."""
         graph = ctypes.c_uint64()
-        call("cuStreamBeginCapture_v2", self.ptr, 1)
+        call("cuStreamBeginCapture_v2", self.ptr, int(not is_global))
         try:
             yield lambda stream=self: call("cuGraphLaunch", replayable, stream.ptr)
         finally:

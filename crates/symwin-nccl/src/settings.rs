@@ -28,6 +28,8 @@ pub fn initialize() {
         let interface = patterns.as_deref().and_then(UniqueId::interface_matching);
         settings::set_defaults([
             (Setting::Timeout, Some(TIMEOUT_SECONDS)),
+            // In NCCL's programs, an all-to-all is a group of messages with every peer.
+            (Setting::EagerConnect, Some("1")),
             (Setting::Log, level),
             (Setting::Interface, interface.as_deref()),
         ]);

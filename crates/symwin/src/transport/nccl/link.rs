@@ -1,8 +1,8 @@
 //! NCCL's communicators, and when each is made.
 //!
 //! That of the collectives is made with the group. Making one takes all its ranks, and a message may
-//! need only its own two. So a group connects eagerly, with one for each lane from the start, or else the
-//! first message from one rank to another makes a communicator for that pair and direction.
+//! need only its own two. So the first message from one rank to another makes a communicator for that
+//! pair and direction. A group that connects eagerly has one for each lane instead, from the start.
 
 use std::collections::BTreeMap;
 use std::pin::Pin;
@@ -142,7 +142,7 @@ fn with_advice(mut error: Error) -> Error {
         && (&**call, &**name) == ("ncclCommInitRankConfig", "ncclUnhandledCudaError")
     {
         let advice = "if a graph was being captured, send one message each way that it uses before \
-                      the capture, or leave SYMWIN_EAGER_CONNECT unset";
+                      the capture, or set SYMWIN_EAGER_CONNECT=1";
         *text = format!("{text}; {advice}");
     }
     error

@@ -53,7 +53,7 @@ impl MultinodeGpu {
             (host.network.group.clone(), config.calls_made, Signature::of(Kind::Barrier));
         let own = Setting::EagerConnect
             .switch()
-            .and_then(|is_eager| NcclTransport::make_ids(&local.rank, is_eager != Some(false)));
+            .and_then(|is_eager| NcclTransport::make_ids(&local.rank, is_eager == Some(true)));
         let own = own.map_err(|error| on_rank(error, group.own_rank()));
         let ids =
             host.share_value(calls, barrier, &own)?.into_iter().collect::<Result<Vec<_>>>()?;
