@@ -194,3 +194,29 @@ def test_a_sibling_that_the_driver_locks_out_gets_the_cause_and_the_cure(world):
     (error,) = world.workers.run([program])
     assert isinstance(error, symwin.InvalidUsage)
     assert "for rank 1" in str(error) and "CUDA_MODULE_LOADING=EAGER" in str(error)
+
+
+@pytest.mark.only("threads")
+def test_siblings_whose_streams_share_a_hardware_queue_get_the_cause_and_the_cure(world):
+    def program():
+        from harness.rank import Rank
+
+        ranks = [Rank(it) for it in symwin.Comm.local(2, device=cuda.device(), timeout=60)]
+        x = ranks[0].array(np.zeros(2, np.float32))
+        with cuda.one_queue():
+            for r in ranks:
+                r.barrier()
+                r.stream.copy(x.address, x.address + 4, 4), cuda.Event(r.stream)
+            while (error := ranks[0].comm.poll()) is None:
+                time.sleep(0.01)
+            for r in ranks:
+                r.drain()
+        return error
+
+    workers = Workers(world.workers.environment | {"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+    try:
+        (error,) = workers.run([program])
+    finally:
+        workers.stop()
+    assert isinstance(error, symwin.InvalidUsage)
+    assert "for rank 1" in str(error) and "CUDA_DEVICE_MAX_CONNECTIONS=32" in str(error)

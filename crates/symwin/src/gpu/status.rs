@@ -214,6 +214,10 @@ impl KernelStatus {
         self.waits.lock().iter().map(KernelWait::waited).max().unwrap_or_default()
     }
 
+    pub(super) fn waits_in_a_call(&self) -> bool {
+        self.waits.lock().iter().any(KernelWait::is_in_a_call)
+    }
+
     /// The ranks that its kernels are waiting for.
     pub(super) fn awaited(&self) -> Vec<usize> {
         self.waits.lock().iter().flat_map(KernelWait::missing).copied().collect()

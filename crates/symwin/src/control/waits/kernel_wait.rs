@@ -80,6 +80,11 @@ impl KernelWait {
         self.0.as_ref().map_or(Duration::ZERO, |wait| wait.heard - wait.since)
     }
 
+    /// Whether it is a collective's.
+    pub fn is_in_a_call(&self) -> bool {
+        self.0.as_ref().is_some_and(|wait| matches!(wait.subject, Subject::Call(..)))
+    }
+
     /// The ranks that its last report has missed.
     pub fn missing(&self) -> &[usize] {
         self.0.as_ref().map_or(&[], |wait| &wait.missing)
