@@ -134,7 +134,8 @@ SW_FN bool locate(const Place& own, u32 peer, u64 word, Pack*& address) {
 template <i32 Depth, class Index, class Fetch, class Use>
 SW_FN void sweep(Index first, Index step, Index end, Fetch fetch, Use use) {
   SW_NO_UNROLL for (Index i = first; i < end; i += Depth * step) {
-    decltype(fetch(i)) fetched[Depth];
+    // Left unset, their registers would count as in use throughout any enclosing loop.
+    decltype(fetch(i)) fetched[Depth] = {};
     SW_UNROLL for (i32 k = 0; k < Depth; ++k) {
       if (i + k * step < end) fetched[k] = fetch(i + k * step);
     }
@@ -167,38 +168,42 @@ SW_FN void copy_piece(Run run, u32 first, u32 packs) {
       });
 }
 
-// Copies `describe(row)` for each of `rows` rows, none longer than `width`, a power of two. A warp
-// takes a piece of one row at a time: short rows are then in flight together, and the table is read
-// once for each piece. `table` is shared memory that no thread has used since the block's last sync.
+// The threads that move a bulk call's data: all but the block's last warp, which sees to the barriers meanwhile.
+struct Movers {
+  SW_FN u32 index() const { return arch::thread_index(); }
+  SW_FN u32 size() const { return arch::thread_count() - arch::kLanes; }
+  SW_FN u32 warp() const { return index() / arch::kLanes; }
+  SW_FN u32 warps() const { return size() / arch::kLanes; }
+};
+
+// Copies `describe(row)` for each of `rows` rows, none longer than `width`, a power of two. A warp takes a
+// piece of one row at a time, so short rows are in flight together. The two ways begin at opposite ends of
+// the block, since a round has both, and each may have too few pieces for every warp.
 template <Way kWay, class Describe>
-SW_FN void copy_runs(Block block, Run* table, u32 rows, u32 width, Describe describe) {
-  SW_NO_UNROLL for (u32 row = block.index(); row < rows; row += block.size()) table[row] = describe(row);
-  block.sync();
-  u32 piece = least(width, kCopyDepth * arch::kLanes), warps = block.size() / arch::kLanes;
-  SW_NO_UNROLL for (u32 at = block.index() / arch::kLanes * piece; at < rows * width; at += warps * piece) {
-    copy_piece<kWay>(table[at >> arch::log2(width)], at & (width - 1), piece);
+SW_FN void copy_runs(Movers movers, u32 rows, u32 width, Describe describe) {
+  u32 piece = least(width, kCopyDepth * arch::kLanes);
+  u32 warp = kWay == kToScratch ? movers.warp() : movers.warps() - 1 - movers.warp();
+  SW_NO_UNROLL for (u32 at = warp * piece; at < rows * width; at += movers.warps() * piece) {
+    copy_piece<kWay>(describe(at >> arch::log2(width)), at & (width - 1), piece);
   }
 }
 
 // The same for rows of any lengths, so that one long row keeps as many warps busy as many short ones.
 template <Way kWay, class Describe>
-SW_FN void copy_uneven_runs(Block block, Run* table, u32 rows, Describe describe) {
-  SW_NO_UNROLL for (u32 row = block.index(); row < rows; row += block.size()) table[row] = describe(row);
-  block.sync();
+SW_FN void copy_uneven_runs(Movers movers, u32 rows, Describe describe) {
   constexpr u32 kPiece = kCopyDepth * arch::kLanes;
-  SW_NO_UNROLL for (u32 row = 0, piece = block.index() / arch::kLanes; row < rows; ++row) {
-    u32 pieces = (table[row].packs + kPiece - 1) / kPiece;
-    SW_NO_UNROLL for (; piece < pieces; piece += block.size() / arch::kLanes) {
-      copy_piece<kWay>(table[row], piece * kPiece, kPiece);
-    }
+  SW_NO_UNROLL for (u32 row = 0, piece = movers.warp(); row < rows; ++row) {
+    Run run = describe(row);
+    u32 pieces = (run.packs + kPiece - 1) / kPiece;
+    SW_NO_UNROLL for (; piece < pieces; piece += movers.warps()) copy_piece<kWay>(run, piece * kPiece, kPiece);
     piece -= pieces;
   }
 }
 
 // Calls `visit(row, column)` for such rows, one pack at a time: for packs that are not whole.
 template <class Visit>
-SW_FN void visit_rows(Block block, u32 rows, u32 width, Visit visit) {
-  SW_NO_UNROLL for (u32 i = block.index(); i < rows * width; i += block.size()) {
+SW_FN void visit_rows(Movers movers, u32 rows, u32 width, Visit visit) {
+  SW_NO_UNROLL for (u32 i = movers.index(); i < rows * width; i += movers.size()) {
     visit(i >> arch::log2(width), i & (width - 1));
   }
 }

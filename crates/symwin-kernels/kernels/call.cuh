@@ -64,6 +64,16 @@ class Call {
     if (import_peer_fault(launch)) ok_ = false;
   }
 
+  // Fetches what a collective's `block` will read of its own rank's state and headers. Between two calls a
+  // model's weights push those out of the cache, and they would otherwise be missed one after another.
+  static SW_FN void prefetch(const Launch& launch, u32 block) {
+    u32 peer = Block().index();
+    if (peer >= launch.size) return;
+    const State& state = *launch.state;
+    arch::prefetch(&state.calls[block]), arch::prefetch(&state.begun[0][block]), arch::prefetch(&state.fault);
+    SW_UNROLL for (const Half& half : scratch_of(launch, launch.rank).halves) arch::prefetch(&half.headers[block][peer]);
+  }
+
   // For one thread of a call's first kernel.
   SW_FN void note_beginning() const { stamp_begin(launch, number_, launch.signature); }
 
@@ -201,18 +211,16 @@ class Call {
   // What a block wrote before it is visible to the others after it.
   SW_FN bool barrier(Block block, u32 step) {
     if (!settle(block)) return false;
-    u32 me = launch.rank;
-    SW_NO_UNROLL for (u32 peer = block.index(); peer < launch.size; peer += block.size()) {
-      if (peer != me) arch::store_release(&half(peer).steps[index_][me], tagged(tag(), step));
-    }
-    SW_NO_UNROLL for (u32 peer = block.index(); peer < launch.size; peer += block.size()) {
-      if (peer == me) continue;
-      wait<false>(peer, [&] {
-        u64 word = arch::load_acquire(&half(me).steps[index_][peer]);
-        return has_tag(word, tag()) && u32(word) >= step;
-      });
-    }
-    return settle(block);
+    return trade_steps(block, step), settle(block);
+  }
+
+  // Round `number` of a pipeline, in a block that has settled. The movers `work`. Meanwhile, if the round
+  // before `is_awaited` by a peer, the last warp makes the barrier for that one, so no round stands idle for
+  // its fence. Hence kLag. The block must settle again before the next.
+  template <class Work>
+  SW_FN void run_round(u32 number, bool is_awaited, Work work) {
+    if (Movers().index() < Movers().size()) work();
+    else if (is_awaited) trade_steps(Warp(), number);
   }
 
   // Synchronises the block, and makes one thread's failure everyone's.
@@ -293,6 +301,21 @@ class Call {
   }
 
  private:
+  template <class Team>
+  SW_FN void trade_steps(Team team, u32 step) {
+    u32 me = launch.rank;
+    SW_NO_UNROLL for (u32 peer = team.index(); peer < launch.size; peer += team.size()) {
+      if (peer != me) arch::store_release(&half(peer).steps[index_][me], tagged(tag(), step));
+    }
+    SW_NO_UNROLL for (u32 peer = team.index(); peer < launch.size; peer += team.size()) {
+      if (peer == me) continue;
+      wait<false>(peer, [&] {
+        u64 word = arch::load_acquire(&half(me).steps[index_][peer]);
+        return has_tag(word, tag()) && u32(word) >= step;
+      });
+    }
+  }
+
   template <bool kEarly, class Arrived>
   SW_FN u32 poll(u32 peer, Arrived arrived) {
     Deadline deadline{};

@@ -12,6 +12,8 @@ constexpr u32 kMaxMessages = 128;
 // The most threads of a block in the kernels that move packets, and in the others.
 constexpr u32 kPacketThreads = 1024;
 constexpr u32 kBulkThreads = 512;
+// What a block stages in one round, a peer may read so many rounds later. After as many more, it is free.
+constexpr u32 kLag = 2;
 // The most ranks of an all-reduce in which a thread takes a whole column, and the most such threads.
 constexpr u32 kColumnRanks = 8;
 constexpr u32 kColumnThreads = 512;
@@ -19,7 +21,7 @@ constexpr u32 kMaxDims = 8;
 // The length of each of a rank's rings of stamps.
 constexpr u32 kStamps = 4096;
 constexpr u64 kPacketBytes = 4 << 20;
-constexpr u64 kStagingBytes = 13 << 20;
+constexpr u64 kStagingBytes = 16 << 20;
 
 // What a block tells the same block of a peer about a call: the signature that they must agree on,
 // and notes whose meaning is the kernel's. Like a packet, each word carries the call's tag.

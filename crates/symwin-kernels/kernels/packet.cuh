@@ -153,6 +153,13 @@ class ColumnMailbox {
     }
   }
 
+  // The call's number is not known yet, so this fetches the inbox in both halves.
+  SW_FN void prefetch() const {
+    SW_UNROLL for (u32 gaps = 0; gaps < 2 * kRows; ++gaps) {
+      arch::prefetch(inbox_ + gaps * kGap), arch::prefetch(inbox_ + gaps * kGap + sizeof(Half) / sizeof(Pair));
+    }
+  }
+
   // Sends `own` to every peer, and waits for theirs. They are polled together, so that takes one trip in
   // whatever order they come. It uses the column `skip` further on, a multiple of the lanes.
   SW_FN void share(Call& call, u32 skip, Pack own, Pack (&packs)[N]) const {

@@ -12,12 +12,14 @@ pub const PACKET_THREADS: usize = 1024;
 pub const COLUMN_RANKS: usize = 8;
 pub const COLUMN_THREADS: usize = 512;
 pub const BULK_THREADS: usize = 512;
+/// The rounds from when a block stages a row until a peer may read it.
+pub const LAG: usize = 2;
 pub const MAX_DIMS: usize = 8;
 pub const STAMPS: usize = 4096;
 pub const STAMP_RINGS: usize = 3;
 pub const PACK_BYTES: usize = 16;
 pub const PACKET_BYTES: usize = 4 << 20;
-pub const STAGING_BYTES: usize = 13 << 20;
+pub const STAGING_BYTES: usize = 16 << 20;
 /// Room for a rank's `Scratch`, which begins with `MAX_BLOCKS` counts of finished calls.
 pub const STATE_BYTES: usize = 512 << 10;
 pub const SCRATCH_BYTES: usize = 2 * (PACKET_BYTES + STAGING_BYTES) + (2 << 20);
@@ -263,6 +265,7 @@ pub(crate) fn assertions() -> String {
         ("kColumnRanks", COLUMN_RANKS),
         ("kColumnThreads", COLUMN_THREADS),
         ("kBulkThreads", BULK_THREADS),
+        ("kLag", LAG),
         ("kStamps", STAMPS),
         ("sizeof(Stamp)", size_of::<Stamp>()),
         ("kPacketBytes", PACKET_BYTES),

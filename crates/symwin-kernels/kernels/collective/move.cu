@@ -18,11 +18,10 @@ struct Staging {
   u32 rounds;
 };
 
-// What the headers of a bulk call say, and room for its copies.
+// What the headers of a bulk call say.
 struct Peers {
   Pack* span[kMaxRanks];
   Staging staging[kMaxRanks];
-  Run sends[kMaxRanks], receives[kMaxRanks];
 };
 
 // A span with this many packs for each block keeps the memory busy by itself.
@@ -44,16 +43,17 @@ class Bulk {
     u64 longest = kUneven ? launch_.output.part : launch_.input.part;
     bool streams = direct_ && (fans_out() || longest >= arch::block_count() * (kStreamPacks * sizeof(Pack)));
     if (streams) stream();
-    // A chunk that is relayed arrives one round later.
-    u32 lag = !kUneven && only_writes() && spares_root();
+    u32 lag = direct_ ? 0 : relays() ? 2 * kLag : kLag;
     for (u32 round = 0; !streams && call_.settle(block_); ++round) {
-      if (!direct_ || pushes()) send(round);
+      // Peers await every round that has sent or relayed a chunk.
+      bool is_awaited = !direct_ && round && (round + kLag <= lag || !is_done_after(round + kLag - lag - 1));
+      call_.run_round(round, is_awaited, [&] {
+        if ((!direct_ || pushes()) && !(round && is_done_after(round))) send(round);
+        if (relays() && !direct_ && round >= kLag) relay(round - kLag);
+        if ((!direct_ || !pushes()) && round >= lag) receive(round - lag);
+      });
       if (round == 0 && !met) meet();
-      if (lag && round) relay(round - 1);
-      // Rows alternate. One is filled again after the next barrier, which its reader has passed.
-      if (!direct_ && !call_.barrier(block_, round + 1)) break;
-      if ((!direct_ || !pushes()) && round >= lag) receive(round - lag);
-      if (is_done_after(round + 1 - lag)) break;
+      if (round >= lag && is_done_after(round + 1 - lag)) break;
     }
     if (direct_) call_.barrier(block_, 1);
   }
@@ -66,6 +66,7 @@ class Bulk {
   SW_FN bool only_writes() const { return launch_.flags & kOnlyWrites; }
   SW_FN bool fans_out() const { return common() && (pushes() || launch_.flags & kForwards); }
   SW_FN bool spares_root() const { return launch_.spared_root; }
+  SW_FN bool relays() const { return !kUneven && only_writes() && spares_root(); }
   // Whether one row serves all of a rank's receivers.
   SW_FN bool stages_once() const { return common() && (!only_writes() || launch_.flags & kForwards); }
   SW_FN const Place& place() const { return pushes() ? launch_.output_place : launch_.input_place; }
@@ -114,27 +115,19 @@ class Bulk {
     return buffer.peers == 1 ? buffer.first_peer : after(launch_.rank, row, launch_.size);
   }
 
-  // The rank in whose scratch a broadcast's root stages. It uses the next rank's as well as its own, so
-  // that rounds are twice as long and fences fewer. A root that is spared uses those of the others in
-  // turn, and so sends each byte once.
+  // The rank in whose scratch a broadcast's root stages: the next. A root that is spared uses those of the
+  // others in turn, and so sends each byte once.
   SW_FN u32 holder(u32 root, u32 round) const {
-    u32 hops = only_writes() ? 1 : round % 2;
-    if (spares_root()) {
-      // A block's holder must differ from one round to the next.
-      u32 others = launch_.size - 1, step = arch::block_count() % others;
-      hops = 1 + (call_.index() + round * (step ? step : 1)) % others;
-    }
-    return after(root, hops, launch_.size);
+    u32 turn = spares_root() ? (round * arch::block_count() + call_.index()) % (launch_.size - 1) : 0;
+    return after(root, 1 + turn, launch_.size);
   }
 
-  // Where `sender` stages for `receiver`. A relayed chunk keeps its row for three rounds.
+  // Where `sender` stages for `receiver`. A chunk that is relayed keeps its row for longer.
   SW_FN Pack* staged(u32 sender, u32 receiver, u32 round) const {
-    if (!kUneven && launch_.flags & kForwards && launch_.size > 1) {
-      u32 rank = only_writes() && receiver != sender ? receiver : holder(sender, round);
-      return call_.half(rank).staging + (only_writes() ? call_.index() * 3 + round % 3 : call_.index()) * launch_.slice;
-    }
-    u32 area = (call_.index() * 2 + round % 2) * (stages_once() ? 1 : launch_.size) * launch_.slice;
-    return call_.half(only_writes() ? receiver : sender).staging + (area + row_of(sender, receiver).start);
+    u32 area = relays() ? call_.index() * 3 * kLag + round % (3 * kLag) : call_.index() * 2 * kLag + round % (2 * kLag);
+    u32 rank = only_writes() ? receiver : sender;
+    if (!kUneven && launch_.flags & kForwards && rank == sender) rank = holder(sender, round);
+    return call_.half(rank).staging + (area * (stages_once() ? 1 : launch_.size) * launch_.slice + row_of(sender, receiver).start);
   }
 
   SW_FN Packs input(u32 peer) const { return input_in(launch_, spans_.to(peer)); }
@@ -149,9 +142,9 @@ class Bulk {
   }
 
   template <Way kWay, class Describe>
-  SW_FN void copy(Run* table, u32 rows, Describe describe) const {
-    if constexpr (kUneven) copy_uneven_runs<kWay>(block_, table, rows, describe);
-    else copy_runs<kWay>(block_, table, rows, launch_.slice, describe);
+  SW_FN void copy(u32 rows, Describe describe) const {
+    if constexpr (kUneven) copy_uneven_runs<kWay>(Movers(), rows, describe);
+    else copy_runs<kWay>(Movers(), rows, launch_.slice, describe);
   }
 
   // Calls `visit(row, column)`, one pack at a time, for rows of `width_of(row)`.
@@ -159,10 +152,10 @@ class Bulk {
   SW_FN void visit(u32 rows, Width width_of, Visit visit) const {
     if constexpr (kUneven) {
       SW_NO_UNROLL for (u32 row = 0; row < rows; ++row) {
-        SW_NO_UNROLL for (u32 i = block_.index(); i < width_of(row); i += block_.size()) visit(row, i);
+        SW_NO_UNROLL for (u32 i = Movers().index(); i < width_of(row); i += Movers().size()) visit(row, i);
       }
     } else {
-      visit_rows(block_, rows, launch_.slice, visit);
+      visit_rows(Movers(), rows, launch_.slice, visit);
     }
   }
 
@@ -200,7 +193,7 @@ class Bulk {
     u32 me = launch_.rank, rows = stages_once() ? least<u32>(buffer.peers, 1) : buffer.peers;
     auto width_of = [&](u32 row) { return width(me, peer(buffer, row)); };
     if (is_plain(buffer, round)) {
-      copy<kToScratch>(peers_.sends, rows, [&](u32 row) {
+      copy<kToScratch>(rows, [&](u32 row) {
         u64 first = start(round, width_of(row));
         u32 to = peer(buffer, row), packs = to == me && skips_own(round) ? 0 : input(to).count(first, width_of(row));
         return Run{input(to).at(first), direct_ ? peers_.span[to] + first : staged(me, to, round), packs};
@@ -218,7 +211,7 @@ class Bulk {
   SW_FN void relay(u32 round) const {
     u32 me = launch_.rank, root = launch_.spared_root - 1, slice = launch_.slice;
     if (holder(root, round) != me) return;
-    copy_runs<kFromScratch>(block_, peers_.sends, launch_.size - 1, slice, [&](u32 row) {
+    copy_runs<kFromScratch>(Movers(), launch_.size - 1, slice, [&](u32 row) {
       u32 to = after(me, row + 1, launch_.size), packs = to == root ? 0 : output(root).count(start(round, slice), slice);
       return Run{staged(root, me, round), staged(root, to, round), packs};
     });
@@ -230,7 +223,7 @@ class Bulk {
     u32 me = launch_.rank;
     auto width_of = [&](u32 row) { return width(peer(buffer, row), me); };
     if (is_plain(buffer, round)) {
-      copy<kFromScratch>(peers_.receives, buffer.peers, [&](u32 row) {
+      copy<kFromScratch>(buffer.peers, [&](u32 row) {
         u64 first = start(round, width_of(row));
         u32 from = peer(buffer, row);
         Pack* source = direct_ ? peers_.span[from] + first : staged(from, me, round);
@@ -275,7 +268,7 @@ struct Uneven {
 
 }  // namespace
 
-SW_KERNEL(move_uneven, kBulkThreads, UnevenLaunch, spans) {
+SW_KERNEL(move_uneven, kBulkThreads + arch::kLanes, UnevenLaunch, spans) {
   Call call(spans.launch, Call::kInTurns);
   do Bulk<Uneven>(call, {spans}).take_turn();
   while (call.find_turn(Block()));
@@ -322,7 +315,7 @@ SW_FN void bulk(Call& call) { Bulk<Even>(call, {call.launch}).take_turn(); }
 
 SW_KERNEL(move_one_shot, kPacketThreads, Launch, launch) { run_with_packets<TileTurn<one_shot>>(launch); }
 
-SW_KERNEL(move_bulk, kBulkThreads, Launch, launch) {
+SW_KERNEL(move_bulk, kBulkThreads + arch::kLanes, Launch, launch) {
   Call call(launch, Call::kInTurns);
   do bulk(call);
   while (call.find_turn(Block()));

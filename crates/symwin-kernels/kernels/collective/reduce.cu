@@ -84,12 +84,11 @@ SW_FN void gather_packets(Call& call, const Preload& first, Use use) {
       });
 }
 
-// What the headers of a bulk call say, and room for its copies.
+// What the headers of a bulk call say.
 struct Peers {
   Pack* input[N];
   Pack* output[N];
   u64 scales[N];
-  Run pushes[N], pulls[N];
 };
 
 using BulkNotes = Notes<2 + kScaled>;
@@ -143,71 +142,59 @@ SW_FN void reduce_in_windows(Block block, Call& call, const Peers& peers) {
   call.barrier(block, 1);
 }
 
-// On any memory: a pipeline through scratch. A chunk is the same `slice` packs of every span. In
-// round k a block pushes chunk k to the spans' owners, reduces its own part of chunk k - 1, and
-// pulls the results of chunk k - 2. A barrier ends the round, so a row that is written in one round
-// is read in the next and free in the third. With kOnlyWrites, an owner also writes its results to
-// the ranks that want them, who then pull from their own scratch.
+// On any memory: a pipeline through scratch. A chunk is the same `slice` packs of every span. A block
+// pushes it to the spans' owners, reduces its own part kLag rounds later, and after as many more pulls the
+// results. With kOnlyWrites, an owner writes its results to the ranks that want them, who then pull from
+// their own scratch.
 class Chunk {
  public:
   SW_FN Chunk(const Call& call, u32 number) : launch_(call.launch), slice_(launch_.slice) {
     start_ = (u64(number) * arch::block_count() + call.index()) * slice_;
-    rows_ = call.half(0).staging + (call.index() * 2 + number % 2) * ((only_writes() ? 2 * N : N + 1) * slice_);
+    u32 area = call.index() * 2 * kLag + number % (2 * kLag);
+    rows_ = call.half(0).staging + area * ((!forwards() ? N : only_writes() ? 2 * N : N + 1) * slice_);
   }
 
-  SW_FN void push(Block block, Run* table) const {
+  SW_FN void push(Movers movers) const {
     auto row = [&](u32 owner, u32 i) { return staged(owner, launch_.rank) + i; };
     if (is_plain(launch_.input)) {
-      copy_runs<kToScratch>(block, table, N - 1, slice_, [&](u32 hop) {
+      copy_runs<kToScratch>(movers, N - 1, slice_, [&](u32 hop) {
         u32 owner = after(launch_.rank, hop + 1, N);
         Packs input = input_of(owner);
         return Run{input.at(start_), row(owner, 0), input.count(start_, slice_)};
       });
     } else {
-      visit_rows(block, N, slice_, [&](u32 owner, u32 i) {
+      visit_rows(movers, N, slice_, [&](u32 owner, u32 i) {
         Packs input = input_of(owner);
         if (start_ + i < input.count()) arch::store(row(owner, i), input.load(start_ + i));
       });
     }
   }
 
-  SW_FN void reduce(Block block, const u64* scales) const {
+  SW_FN void reduce(Movers movers, const u64* scales) const {
     u32 me = launch_.rank;
     Pack *rows = staged(me, 0), *results = result(me, me);
     Pack* own = is_plain(launch_.input) ? input_of(me).at(start_) : rows + me * slice_;
     Pack* output = is_plain(launch_.output) && launch_.output.peers ? output_of(me).at(start_) : nullptr;
-    bool keeps = !output || launch_.flags & kForwards;
+    bool keeps = !output || forwards();
     reduce_sweep<kReduceDepth, u32>(
-        block.index(), block.size(), input_of(me).count(start_, slice_), scales,
+        movers.index(), movers.size(), input_of(me).count(start_, slice_), scales,
         [&](u32 rank, u32 i) { return rank == me ? arch::load_once(own + i) : arch::load(rows + rank * slice_ + i); },
         [&](u32 i, Pack pack) {
           if (keeps) arch::store(results + i, pack);
           if (output) arch::store_once(output + i, pack);
         });
+    if (only_writes() && forwards()) forward(movers);
   }
 
-  SW_FN void forward(Block block, Run* table) const {
-    if (!only_writes() || !(launch_.flags & kForwards)) return;
-    u32 me = launch_.rank;
-    block.sync();
-    copy_runs<kFromScratch>(block, table, N - 1, slice_, [&](u32 hop) {
-      u32 to = after(me, hop + 1, N);
-      // Of two ranks neither is spared, and the root is the one with an output.
-      bool is_root = N > 2 ? to + 1 == launch_.spared_root : !launch_.output.peers;
-      u32 packs = launch_.flags & kCommon || is_root ? input_of(me).count(start_, slice_) : 0;
-      return Run{result(me, me), result(me, to), packs};
-    });
-  }
-
-  SW_FN void pull(Block block, Run* table) const {
+  SW_FN void pull(Movers movers) const {
     auto row = [&](u32 owner, u32 i) { return result(owner, launch_.rank) + i; };
     if (!is_plain(launch_.output)) {
-      visit_rows(block, N, slice_, [&](u32 owner, u32 i) {
+      visit_rows(movers, N, slice_, [&](u32 owner, u32 i) {
         Packs output = output_of(owner);
         if (start_ + i < output.count()) output.store(start_ + i, arch::load(row(owner, i)));
       });
     } else if (launch_.output.peers == N) {
-      copy_runs<kFromScratch>(block, table, N - 1, slice_, [&](u32 hop) {
+      copy_runs<kFromScratch>(movers, N - 1, slice_, [&](u32 hop) {
         u32 owner = after(launch_.rank, hop + 1, N);
         Packs output = output_of(owner);
         return Run{row(owner, 0), output.at(start_), output.count(start_, slice_)};
@@ -216,6 +203,22 @@ class Chunk {
   }
 
  private:
+  // Each thread passes on the results that it has just stored.
+  SW_FN void forward(Movers movers) const {
+    u32 me = launch_.rank;
+    sweep<kCopyDepth / 2, u32>(
+        movers.index(), movers.size(), input_of(me).count(start_, slice_),
+        [&](u32 i) { return arch::load(result(me, me) + i); },
+        [&](u32 i, Pack pack) {
+          SW_NO_UNROLL for (u32 hop = 1; hop < N; ++hop) {
+            u32 to = after(me, hop, N);
+            // Of two ranks neither is spared, and the root is the one with an output.
+            bool is_root = N > 2 ? to + 1 == launch_.spared_root : !launch_.output.peers;
+            if (launch_.flags & kCommon || is_root) arch::store(result(me, to) + i, pack);
+          }
+        });
+  }
+
   // If the chunk is not plain in a buffer, this rank's own part goes through its rows too.
   SW_FN bool is_plain(const Buffer& buffer) const { return are_whole(buffer, start_, slice_); }
 
@@ -223,9 +226,12 @@ class Chunk {
   SW_FN Packs output_of(u32 owner) const { return output_for(launch_, share_of(launch_, owner, N)); }
 
   SW_FN bool only_writes() const { return launch_.flags & kOnlyWrites; }
+  SW_FN bool forwards() const { return launch_.flags & kForwards; }
 
-  // Where `reader` finds what `owner` has reduced.
-  SW_FN Pack* result(u32 owner, u32 reader) const { return only_writes() ? staged(reader, N + owner) : staged(owner, N); }
+  // Where `reader` finds what `owner` has reduced. A result that no peer wants replaces its owner's input.
+  SW_FN Pack* result(u32 owner, u32 reader) const {
+    return !forwards() ? staged(owner, owner) : only_writes() ? staged(reader, N + owner) : staged(owner, N);
+  }
 
   // At `owner`, row r comes from rank r, and the rows from N on have results.
   SW_FN Pack* staged(u32 owner, u32 row) const {
@@ -242,15 +248,17 @@ class Chunk {
 SW_FN void reduce_through_scratch(Block block, Call& call, Peers& peers, bool met) {
   const Launch& launch = call.launch;
   u32 chunks = ceil_div(input_for(launch, 0).count(), launch.slice * arch::block_count());
-  // Without forwarding, a rank pulls only from itself, so the last round needs no peer.
-  u32 barriers = chunks + (launch.flags & kForwards ? 1 : 0);
-  SW_NO_UNROLL for (u32 k = 0; k < chunks + 2; ++k) {
-    if (k < chunks) Chunk(call, k).push(block, peers.pushes);
-    if (k - 1 < chunks) Chunk(call, k - 1).reduce(block, peers.scales);
-    if (k - 1 < chunks) Chunk(call, k - 1).forward(block, peers.pushes);
-    if (k - 2 < chunks) Chunk(call, k - 2).pull(block, peers.pulls);
+  // Without forwarding, a rank pulls only from itself, which needs no barrier.
+  bool forwards = launch.flags & kForwards;
+  u32 pull_lag = forwards ? 2 * kLag : kLag + 1;
+  SW_NO_UNROLL for (u32 k = 0; k < chunks + pull_lag; ++k) {
+    call.run_round(k, k - 1 < chunks || (forwards && k - 1 - kLag < chunks), [&] {
+      if (k < chunks) Chunk(call, k).push(Movers());
+      if (k - pull_lag < chunks) Chunk(call, k - pull_lag).pull(Movers());
+      if (k - kLag < chunks) Chunk(call, k - kLag).reduce(Movers(), peers.scales);
+    });
     if (k == 0 && !met) meet(block, call, peers);
-    if (!(k < barriers ? call.barrier(block, k + 1) : call.settle(block))) return;
+    if (!call.settle(block)) return;
   }
 }
 
@@ -282,7 +290,10 @@ class ColumnTurn {
   SW_FN ColumnTurn(const Launch& launch, u32 block)
       : launch_(launch), column_(block * launch.tile + Block().index() - arch::kLanes),
         has_column_(Block().index() - arch::kLanes < launch.tile && column_ < input().count()),
-        mailbox_(launch, column_), first(input(), column_, has_column_) {}
+        mailbox_(launch, column_), first(input(), column_, has_column_) {
+    Call::prefetch(launch, block);
+    if (has_column_) mailbox_.prefetch();
+  }
 
   SW_FN void take(Call& call) const {
     Block block;
@@ -362,7 +373,7 @@ SW_KERNEL(all_reduce_one_shot, kColumnThreads + 2 * arch::kLanes, Launch, launch
 SW_KERNEL(reduce_one_shot, kPacketThreads, Launch, launch) { run_with_packets<TileTurn<one_shot>>(launch); }
 SW_KERNEL(reduce_two_shot, kPacketThreads, Launch, launch) { run_with_packets<TileTurn<two_shot>>(launch); }
 
-SW_KERNEL(reduce_bulk, kBulkThreads, Launch, launch) {
+SW_KERNEL(reduce_bulk, kBulkThreads + arch::kLanes, Launch, launch) {
   Call call(launch, Call::kInTurns);
   do bulk(call);
   while (call.find_turn(Block()));

@@ -2,7 +2,8 @@
 //! differ in, so all ranks of a call cut it alike.
 
 use symwin_kernels::abi::{
-    BULK_THREADS, COLUMN_THREADS, PACK_BYTES, PACKET_SLOT_DIVISOR, PACKET_THREADS, STAGING_BYTES,
+    BULK_THREADS, COLUMN_THREADS, LAG, MAX_BLOCKS, PACK_BYTES, PACKET_SLOT_DIVISOR, PACKET_THREADS,
+    STAGING_BYTES,
 };
 
 use super::kind::{Kind, no_data};
@@ -21,7 +22,7 @@ pub(crate) const NETWORK_ROUND_BYTES: usize = 16 << 20;
 /// A gate adds about 3.5 µs. Without one, a late peer leaves a call's work to a single block, which
 /// up to this size takes less time than the wait did.
 const GATED_BYTES: usize = 8 << 20;
-/// Below that size, more blocks than these hardly speed a call up.
+/// Up to 2 MiB, more blocks than these hardly speed a call up.
 const ENOUGH_BLOCKS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +92,7 @@ impl Topology {
 
     /// Under `max_sms`, the next kernel starts early only beside one with at most half of the blocks.
     /// That saves 0.7 µs, so a call keeps to half wherever that `is_enough`.
-    fn most_blocks(self, is_enough: impl Fn(usize) -> bool) -> usize {
+    pub(super) fn most_blocks(self, is_enough: impl Fn(usize) -> bool) -> usize {
         let half = self.blocks / 2;
         if self.is_capped && half > 0 && is_enough(half) { half } else { self.blocks }
     }
@@ -125,36 +126,38 @@ impl Topology {
         let Self { ranks, .. } = self;
         let packs =
             if call.kind.is_uneven() { 1 << 30 } else { self.span_packs(call, Algorithm::Staged) };
-        let most = self.most_blocks(|half| half >= ENOUGH_BLOCKS && !self.needs_gate(call));
+        let most =
+            self.most_blocks(|half| half >= ENOUGH_BLOCKS && ranks * packs * PACK_BYTES <= 2 << 20);
         let blocks = packs.div_ceil(128).min(most);
         // A round stages a slice in each row. They should stay in cache, and must fit the scratch.
         let (rows, kept, rounds) = self.staged_rows(call.kind);
         let room = match self.is_one_kernel() {
             false => HOST_STEP_BYTES / 2 / rows,
             true => {
-                // A longer round spreads the cost of its fence, until the rows no longer fit the L2.
+                // A round should outlast a barrier, and the rows of all rounds must fit the L2.
                 let round_bytes = match call.kind {
-                    Kind::AllReduce | Kind::AllGather => 64 << 10,
-                    Kind::Broadcast if !self.spares_root(call.kind) => 256 << 10,
-                    Kind::Broadcast
+                    Kind::AllGather => 32 << 10,
+                    Kind::Broadcast => 128 << 10,
+                    Kind::AllReduce
                     | Kind::Reduce
                     | Kind::ReduceScatter
                     | Kind::Gather
                     | Kind::Scatter
                     | Kind::AllToAll
                     | Kind::UnevenAllToAll
-                    | no_data!() => 128 << 10,
+                    | no_data!() => 64 << 10,
                 };
                 // Fewer blocks on a GPU leave room for longer ones.
                 let resident =
                     self.blocks * if self.link == Interconnect::OneGpu { ranks } else { 1 };
-                let round_bytes = round_bytes << usize::from(resident <= 64);
+                let round_bytes = round_bytes * (MAX_BLOCKS / resident).clamp(1, 8);
                 (STAGING_BYTES / (rounds * blocks * kept)).min(round_bytes / rows)
             }
         };
         let slice =
             packs.div_ceil(blocks).next_power_of_two().min(1 << (room / PACK_BYTES).ilog2());
-        Tiling { blocks, threads: self.threads.min(BULK_THREADS), slice, tile: 0 }
+        // One more warp makes the barriers.
+        Tiling { blocks, threads: self.threads.min(BULK_THREADS + self.lanes), slice, tile: 0 }
     }
 
     /// The rows that a block stages in a round, those with the results too, and the rounds for which
@@ -163,13 +166,11 @@ impl Topology {
         let only_writes = self.only_writes();
         let is_staged_once = kind.broadcasts() || kind.moves() && kind.is_common() && !only_writes;
         let rows = if is_staged_once { 1 } else { self.ranks };
-        let results = usize::from(kind.reduces()) * if only_writes { self.ranks } else { 1 };
-        // Two rounds are under way. Those of a broadcast lie in two ranks' scratch, or are relayed.
-        let rounds = match kind.broadcasts() && self.ranks > 1 {
-            true if only_writes => 3,
-            true => 1,
-            false => 2,
-        };
+        let results = usize::from(kind.reduces() && kind.forwards())
+            * if only_writes { self.ranks } else { 1 };
+        // A row is in use for one lag until it is read, and one until that is known. A relay adds a third.
+        let is_relayed = kind.broadcasts() && only_writes && self.spares_root(kind);
+        let rounds = LAG * if is_relayed { 3 } else { 2 };
         (rows, rows + results, rounds)
     }
 
@@ -198,7 +199,7 @@ impl Topology {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use symwin_kernels::abi::{MAX_BLOCKS, PACKET_BYTES};
+    use symwin_kernels::abi::PACKET_BYTES;
 
     use super::*;
     use crate::plan::{SwitchOvers, Tuning};

@@ -67,6 +67,9 @@ SW_FN void admit_next_kernel(bool agrees) {
 // Says that an address is not in shared or local memory.
 SW_FN char* global(char* at) { return __builtin_assume(__isGlobal(at)), at; }
 
+// Begins to bring a line of this GPU's memory into the L2. It orders nothing and reads no value.
+SW_FN void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // Called between polls.
 SW_FN void relax() {}
 

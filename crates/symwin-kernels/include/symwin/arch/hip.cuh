@@ -65,6 +65,7 @@ SW_FN u32 log2(u32 value) { return 31 - __builtin_clz(value); }
 SW_FN void await_earlier_kernels() {}
 SW_FN void admit_next_kernel(bool) {}
 SW_FN char* global(char* at) { return at; }
+SW_FN void prefetch(const void*) {}
 SW_FN void relax() { __builtin_amdgcn_s_sleep(1); }
 
 // An address that the compiler knows to be in global memory.

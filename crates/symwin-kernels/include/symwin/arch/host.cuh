@@ -95,6 +95,7 @@ inline u64 clock_ns() {
 inline u32 log2(u32 value) { return 31 - __builtin_clz(value); }
 inline void await_earlier_kernels() {}
 inline void admit_next_kernel(bool) {}
+inline void prefetch(const void*) {}
 
 inline char* global(char* at) { return at; }
 
