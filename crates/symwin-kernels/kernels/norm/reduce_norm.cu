@@ -78,13 +78,13 @@ struct Aligned {
   static constexpr bool packets = kPackets, two_shot = kTwoShot;
   // Each instruction runs only a few times, so longer code soon costs more than deeper loads gain.
   static constexpr u32 kDepth = kPackets ? 1 : 2;
-  static constexpr bool kMayScaleTokens = false;
+  static constexpr bool kMayScaleTokens = false, kKeepsFront = kPackets;
 };
 
 struct Any {
   static constexpr Fit kFit = Fit::seldom_unaligned;
   static constexpr u32 kDepth = 1;
-  static constexpr bool kMayScaleTokens = true;
+  static constexpr bool kMayScaleTokens = true, kKeepsFront = false;
   bool packets, two_shot;
 };
 
@@ -103,22 +103,15 @@ struct ClusterCrew : Cluster {
   static SW_COLD u32 from_first(u32 value) { return Cluster().reduce(value, [](u32 first, u32) { return first; }); }
 };
 
-// A block's items in a round, and their all-reduce. Every rank sends each item to the ranks that
-// reduce it: to all in a one-shot, and to its owner in a two-shot, who then publishes the sum.
-// Packets take one round. Plain data waits for barriers, and alternates between two areas.
+// The items of a block in one round.
 template <class Form>
-class Round {
+class Items {
  public:
-  SW_FN Round(Form form, Call& call, const NormLaunch& norm, u32 number)
-      : form_(form), call_(call), norm_(norm), number_(number), items_(norm.batch * norm.share),
-        slice_(call.launch.slice), me_(N == 1 ? 0 : call.launch.rank),
-        first_token_((call.index() >> arch::log2(Cluster().size())) + number * norm.batch * Cluster().count()) {
-    u32 area = form_.packets ? call.index() : 2 * call.index() + number % 2;
-    start_ = area * (form_.two_shot ? 2 : 1) * N * slice_;
-  }
+  SW_FN Items(const NormLaunch& norm, u32 block, u32 round)
+      : norm_(norm), items_(norm.batch * norm.share),
+        first_token_((block >> arch::log2(Cluster().size())) + round * norm.batch * Cluster().count()) {}
 
   SW_FN bool exists() const { return first_token_ < norm_.tokens; }
-  SW_FN bool has_broken_off() const { return has_broken_off_; }
 
   SW_FN Spot place(u32 item) const {
     Cluster cluster;
@@ -131,6 +124,7 @@ class Round {
   SW_FN Pack load(const rows::Matrix& matrix, Spot at) const {
     return at.exists ? Row<T, Form::kFit>(matrix, at.token, norm_.hidden).load(at.column) : Pack{};
   }
+  SW_FN Pack load_weight(Spot at) const { return load(norm_.weight, {0, at.column, 0, at.exists}); }
 
   // Calls use(item, fetch(item)) with every thread, whether its item exists or not.
   template <class Fetch, class Use>
@@ -140,8 +134,49 @@ class Round {
     sweep<Form::kDepth>(block.index(), block.size(), end, fetch, use);
   }
 
+ protected:
+  const NormLaunch& norm_;
+
+ private:
+  u32 items_, first_token_;
+};
+
+// In a short call most threads have one item. Its packs are loaded together at the start and stay in
+// registers, so that no step waits for memory but the trip.
+template <class Form>
+struct Front {
+  Pack input, residual, weight;
+
+  static SW_FN bool has(u32 item) { return Form::kKeepsFront && item == Block().index(); }
+
+  SW_FN void load(const NormLaunch& norm, u32 block) {
+    if (!Form::kKeepsFront) return;
+    Items<Form> items(norm, block, 0);
+    Spot at = items.place(Block().index());
+    input = items.load(norm.input, at), residual = items.load(norm.residual, at), weight = items.load_weight(at);
+  }
+};
+
+// The all-reduce of a round's items. Every rank sends each item to the ranks that
+// reduce it: to all in a one-shot, and to its owner in a two-shot, who then publishes the sum.
+// Packets take one round. Plain data waits for barriers, and alternates between two areas.
+template <class Form>
+class Round : public Items<Form> {
+ public:
+  using Items<Form>::place;
+  Front<Form> front;
+
+  SW_FN Round(Form form, Call& call, const NormLaunch& norm, u32 number, const Front<Form>& front)
+      : Items<Form>(norm, call.index(), number), front(front), form_(form), call_(call), number_(number),
+        slice_(call.launch.slice), me_(N == 1 ? 0 : call.launch.rank) {
+    u32 area = form_.packets ? call.index() : 2 * call.index() + number % 2;
+    start_ = area * (form_.two_shot ? 2 : 1) * N * slice_;
+  }
+
+  SW_FN bool has_broken_off() const { return has_broken_off_; }
+
   SW_FN void exchange(Block block) {
-    sweep_items([&](u32 item) { return input(item); }, [&](u32 item, Pack pack) {
+    this->sweep_items([&](u32 item) { return input(item); }, [&](u32 item, Pack pack) {
       if (!place(item).exists) return;
       if (form_.two_shot && owner(item) != me_) send(owner(item), me_ * slice_ + offset(item), pack);
       SW_UNROLL_8 for (u32 hop = 1; hop < N && !form_.two_shot; ++hop) {
@@ -150,7 +185,7 @@ class Round {
     });
     if (number_ == 0) {
       call_.check_headers<2>(block, [&](u32 peer, Notes<2> notes) {
-        SW_UNROLL for (u32 k = 0; k < 2; ++k) call_.expect(peer, notes.at[k], norm_.options[k]);
+        SW_UNROLL for (u32 k = 0; k < 2; ++k) call_.expect(peer, notes.at[k], this->norm_.options[k]);
       });
     }
     // The cluster's blocks have started, or are done with the squares of the round before.
@@ -210,7 +245,7 @@ class Round {
   static SW_FN u32 owner(u32 item) { return item / arch::kLanes % N; }
   static SW_FN u32 offset(u32 item) { return item / arch::kLanes / N * arch::kLanes + item % arch::kLanes; }
 
-  SW_FN Pack input(u32 item) const { return load(norm_.input, place(item)); }
+  SW_FN Pack input(u32 item) const { return front.has(item) ? front.input : this->load(this->norm_.input, place(item)); }
 
   SW_FN Pack* staged(u32 rank, u32 slot) const { return call_.half(rank).staging + (start_ + slot); }
 
@@ -258,8 +293,7 @@ class Round {
 
   Form form_;
   Call& call_;
-  const NormLaunch& norm_;
-  u32 number_, items_, slice_, me_, first_token_, start_;
+  u32 number_, slice_, me_, start_;
   bool has_broken_off_ = false;
 };
 
@@ -328,7 +362,8 @@ SW_FN void add_and_normalize(Round<Form>& round, const NormLaunch& norm) {
   round.sweep_items(
       [&](u32 item) {
         Spot at = round.place(item);
-        return Two{round.load(norm.residual, at), at.exists ? round.sum(item) : Pack{}};
+        return Two{round.front.has(item) ? round.front.residual : round.load(norm.residual, at),
+                   at.exists ? round.sum(item) : Pack{}};
       },
       [&](u32 item, const Two& two) {
         if (!round.may_use(Block(), item)) return;
@@ -336,11 +371,13 @@ SW_FN void add_and_normalize(Round<Form>& round, const NormLaunch& norm) {
         Wide wide = rows::unpack<T>(two.first), sum = rows::unpack<T>(two.second);
         SW_UNROLL for (u32 k = 0; k < kWidth; ++k) wide.at[k] += sum.at[k];
         auto added = rows::narrow<T>(wide);
-        if (at.exists) Row<T, Form::kFit>(norm.added, at.token, norm.hidden).store(at.column, added);
+        // The cluster's fence would wait for that store.
+        if (round.front.has(item)) round.front.residual = bit_cast<Pack>(added);
+        else if (at.exists) Row<T, Form::kFit>(norm.added, at.token, norm.hidden).store(at.column, added);
         wide = rows::unpack<T>(bit_cast<Pack>(added));
         f32 peak = 0;
         if (scales_tokens) {
-          Wide weight = weights_of(norm, round.load(norm.weight, {0, at.column, 0, at.exists}));
+          Wide weight = weights_of(norm, round.load_weight(at));
           SW_UNROLL for (u32 k = 0; k < kWidth; ++k) peak = peak_of(peak, wide.at[k] * weight.at[k]);
           peak = peak_of_lanes(peak);
         }
@@ -359,12 +396,16 @@ SW_FN void add_and_normalize(Round<Form>& round, const NormLaunch& norm) {
   if (scales_tokens) find_token_scales(squares, peaks, segments, norm);
   round.sweep_items(
       [&](u32 item) {
+        if (round.front.has(item)) return Two{round.front.residual, round.front.weight};
         Spot at = round.place(item);
-        return Two{round.load(norm.added, at), round.load(norm.weight, {0, at.column, 0, at.exists})};
+        return Two{round.load(norm.added, at), round.load_weight(at)};
       },
       [&](u32 item, const Two& two) {
         Spot at = round.place(item);
         if (!at.exists) return;
+        if (round.front.has(item)) {
+          Row<T, Form::kFit>(norm.added, at.token, norm.hidden).store(at.column, bit_cast<rows::Piece<T>>(two.first));
+        }
         f32 scale = squares[at.line * segments], factor = scales_tokens ? 1 / peaks[at.line * segments] : norm.factor;
         if (scales_tokens && at.column == 0) store_token_scale(norm, at.token, peaks[at.line * segments]);
         Wide wide = rows::unpack<T>(two.first), weight = weights_of(norm, two.second);
@@ -397,11 +438,11 @@ SW_FN void begin_turn() {
 // A cluster's rounds, after that. False if it breaks off. After a later
 // fault no wait waits, and the rounds go on, since the cluster's barriers need every block.
 template <class Form>
-SW_FN bool take_turn(Form form, Call& call, const NormLaunch& norm) {
+SW_FN bool take_turn(Form form, Call& call, const NormLaunch& norm, const Front<Form>& front) {
   Block block;
   call.send_headers(block, [&](u32) { return Notes<2>{{norm.options[0], norm.options[1]}}; });
   SW_NO_UNROLL for (u32 number = 0;; ++number) {
-    Round round(form, call, norm, number);
+    Round round(form, call, norm, number, front);
     if (!round.exists()) return true;
     if (number) Cluster().arrive();
     round.exchange(block);
@@ -415,9 +456,10 @@ SW_FN void run(Form form, const NormLaunch& norm) {
   ClusterCrew cluster;
   Block block;
   begin_turn<Form>();
-  Call call(norm.launch, Call::kInTurns);
-  for (;; begin_turn<Form>()) {
-    bool is_done = take_turn(form, call, norm);
+  Front<Form> front{};
+  Call call(norm.launch, Call::kInTurns, [&] { front.load(norm, arch::block_index()); });
+  for (;; begin_turn<Form>(), front.load(norm, call.index())) {
+    bool is_done = take_turn(form, call, norm, front);
     call.settle(block);
     Call::Next next = call.after_turn(block, cluster, !is_done);
     if (next == Call::Next::kLeave) return;

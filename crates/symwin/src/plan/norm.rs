@@ -50,7 +50,8 @@ impl NormTiling {
         (tokens, packs): (usize, usize),
         two_shot: bool,
     ) -> Self {
-        let Topology { ranks, blocks, lanes, threads: most_threads, .. } = topology;
+        let Topology { ranks, lanes, threads: most_threads, .. } = topology;
+        let blocks = topology.most_blocks(|half| tokens <= half && packs <= BULK_THREADS);
         let bytes = tokens * packs * PACK_BYTES;
         // Rows are only split where there are too few to occupy the blocks.
         let most = if clustered { LARGEST_CLUSTER } else { 1 };
