@@ -24,6 +24,8 @@ use crate::plan::Topology;
 const PAUSES: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
 /// The turns of a kernel while the messages move: a few hundred microseconds.
 const BUSY_TURNS: u32 = 64;
+/// The idle rounds before the thread waits to be woken. Waking it costs a caller more than a launch does.
+const IDLE_ROUNDS: usize = 16;
 /// How often the second thread looks at the first.
 const STANDBY_PAUSE: Duration = Duration::from_millis(50);
 
@@ -136,7 +138,7 @@ impl Shared {
 
     fn serve(&self, bell: &Receiver<()>) -> Result<()> {
         let current = &self.context.gpu.enter_beside_captures()?;
-        let (stream, mut pause) = (OwnedStream::urgent(current)?, PAUSES[0]);
+        let (stream, mut pause, mut idle) = (OwnedStream::urgent(current)?, PAUSES[0], 0);
         while bell.try_recv() != Err(TryRecvError::Disconnected) {
             std::thread::sleep(pause);
             self.rounds.fetch_add(1, Relaxed);
@@ -144,9 +146,10 @@ impl Shared {
                 break;
             }
             let Some(messages) = self.movable() else {
-                pause = PAUSES[0];
-                if bell.recv().is_err() { break } else { continue }
+                (pause, idle) = (PAUSES[0], (idle + 1) % IDLE_ROUNDS);
+                if idle == 0 && bell.recv().is_err() { break } else { continue }
             };
+            idle = 0;
             let before = self.marks().position(&messages);
             if !messages.is_empty() {
                 let turns = if pause.is_zero() { BUSY_TURNS } else { 2 };
