@@ -11,6 +11,7 @@ import pytest
 
 import symwin
 from harness import cuda
+from harness.experts import Round, small
 from harness.rank import Buffer, await_fault, meet_on_host
 from harness.reference import assert_same_bits, reduce, sample
 from symwin import peer
@@ -21,11 +22,6 @@ pytestmark = [pytest.mark.only("mock", "cuda"), pytest.mark.one_host, pytest.mar
 # Nothing else on the mock has this size, so its mappings can be counted.
 BYTES = 301 * 4096
 COUNT = 150_001
-
-
-@pytest.fixture
-def world(world):
-    return world.setting(SYMWIN_REGISTER="1")
 
 
 def allocate(r):
@@ -39,10 +35,14 @@ def floats(memory, start, count=COUNT):
     return memory[start : start + 4 * count].like(lambda x: x.view(np.float32))
 
 
+def smaps():
+    return Path("/proc/self/smaps").read_text()
+
+
 def imported(*own):
     """For each peer's allocation that is mapped here, on the mock, whether it has been used."""
     entry = r"^(\w+)-\w+ rw-s .*memfd:mock.*\nSize: +(\d+)(?:.*\n)+?Rss: +(\d+)"
-    found = re.findall(entry, Path("/proc/self/smaps").read_text(), re.MULTILINE)
+    found = re.findall(entry, smaps(), re.MULTILINE)
     starts = {memory.address for memory in own}
     ours = [(int(at, 16), int(rss)) for at, size, rss in found if int(size) == BYTES >> 10]
     return [rss > 0 for at, rss in ours if at not in starts]
@@ -87,6 +87,12 @@ def destroy_graphs(r):
         cuda.call("cuGraphExecDestroy", r.stream.graphs.pop())
 
 
+def capture_again(r):
+    """A step that gives a rank the chance to unmap what its peers have withdrawn."""
+    x = r.array(np.zeros(COUNT, np.float32))
+    return lambda turn: captured(r, lambda: r.comm.all_reduce(x))
+
+
 def free(r, tmp_path, name, *memories):
     """A free waits for the GPU, which ranks in one process share."""
     r.sync()
@@ -109,9 +115,8 @@ def test_a_graph_comes_to_use_its_peers_buffers_and_lets_go_of_them(world, can_s
             repeat_until(r, can_see, lambda m=memory: imported(m) == [True, True], step)
             assert (np.delete(memory.read(), np.s_[start : start + 4 * COUNT]) == 0xA5).all()
             destroy_graphs(r)
-            if life:
-                repeat_until(r, can_see, lambda m=memory: not imported(m))
             free(r, tmp_path, life, memory)
+            repeat_until(r, can_see, lambda: not imported(), capture_again(r))
 
 
 @pytest.mark.only("processes")
@@ -159,26 +164,31 @@ def test_peers_map_and_unmap_during_a_capture_without_spoiling_it(world, can_see
     @world.ranks(2)
     def _(r):
         memory = allocate(r)
-        x = floats(memory, 0)
+        x, calls = floats(memory, 0), r.array(np.zeros(1, np.int32))
 
         def linger():
-            r.comm.all_reduce(x)
             for count in 1, 0:
                 meet_on_host(tmp_path, r, f"go {count}")
-                while can_see and len(imported(memory)) != count:
-                    time.sleep(0.01)
-                time.sleep(0 if can_see else 0.2)
+                while True:
+                    time.sleep(0.2)
+                    yield r.comm.all_reduce(x, op="max")
+                    if not can_see or len(imported(memory)) == count:
+                        break
                 meet_on_host(tmp_path, r, f"seen {count}")
 
         if r.rank:
-            replay = captured(r, linger)
+            with r.stream.capture() as replay:
+                count = len(list(linger()))
+            calls.write(count)
         else:
             for count in 1, 0:
                 captured(r, lambda: r.comm.all_reduce(x)) if count else destroy_graphs(r)
                 meet_on_host(tmp_path, r, f"go {count}")
                 meet_on_host(tmp_path, r, f"seen {count}")
-            replay = captured(r, lambda: r.comm.all_reduce(x))
-        repeat_until(r, can_see, lambda: imported(memory) == [True], summing(r, x, replay))
+        count = r.comm.all_reduce(calls).read()[0]
+        x.write(r.rank)
+        replay() if r.rank else [r.comm.all_reduce(x, op="max") for _ in range(count)]
+        assert (x.read() == 1).all()
         destroy_graphs(r)
         free(r, tmp_path, "end", memory)
 
@@ -194,7 +204,69 @@ def test_memory_is_let_go_once_it_is_freed_although_a_graph_still_names_it(
         step = summing(r, x, captured(r, lambda: r.comm.all_reduce(x)))
         repeat_until(r, can_see, lambda: imported(memory) == [True], step)
         free(r, tmp_path, "end", memory)
-        repeat_until(r, can_see, lambda: not imported())
+        # An unmap waits for the GPU, so it is left to a call that may do that.
+        time.sleep(0.5)
+        assert len(imported()) == can_see
+        repeat_until(r, can_see, lambda: not imported(), lambda turn: r.comm.window(1, "int32"))
+
+
+@pytest.mark.only("processes")
+@pytest.mark.only("mock")
+def test_a_large_allocation_is_mapped_only_if_it_is_shared(world):
+    @world.ranks(2)
+    def _(r):
+        def is_mapped():
+            return len(re.findall(rf"memfd:mock.*\nSize: +{large >> 10} kB", smaps())) == 2
+
+        # The mock's GPU has 16 GiB.
+        large = 513 << 20
+        x = floats(Buffer(r, cuda.make("cuMemAlloc_v2", large), np.empty(BYTES, np.uint8)), 0)
+        step = summing(r, x, captured(r, lambda: r.comm.all_reduce(x)))
+        repeat_until(r, False, None, step)
+        assert not is_mapped()
+        peer.share(x)
+        repeat_until(r, True, is_mapped, summing(r, x, lambda: r.comm.all_reduce(x)))
+        destroy_graphs(r)
+        cuda.call("cuMemFree_v2", x.address)
+
+
+@pytest.mark.also_on("processes")
+@pytest.mark.parametrize("layout", ["expert_major", "flat"])
+@pytest.mark.parametrize("capturing", [1, 3])
+def test_a_combine_in_a_graph_reads_the_results_where_they_lie(world, can_see, layout, capturing):
+    @world.ranks(3)
+    def _(r):
+        moe = small(r, layout, **{"capacity": 18} if layout == "flat" else {})
+        rng, memory = np.random.default_rng(0), allocate(r)
+        cases = [
+            Round(moe.settings, 3, i, ids=list(rng.integers(9, size=(3, 6, 3)))) for i in range(5)
+        ]
+        cases[0].play(r, moe)
+        x, weights, out = (r.array(a[0]) for a in (cases[0].x, cases[0].weights, cases[0].x))
+        ids, results = r.array(np.zeros((6, 3), np.int64)), cases[0].results(r.rank)
+        y = memory[: results.nbytes].like(lambda it: it.view(results.dtype).reshape(results.shape))
+        garbage = r.array(np.full_like(results, np.nan))
+
+        def trip():
+            moe.combine(moe.dispatch(x, ids, weights), y, out=out)
+            # No peer may still be reading.
+            r.stream.copy(garbage.address, y.address, results.nbytes)
+
+        run = captured(r, trip) if r.rank < capturing else trip
+
+        def step(turn):
+            case = cases[turn % 5]
+            for buffer, values in (x, case.x), (ids, case.ids), (weights, case.weights):
+                buffer.write(values[r.rank])
+            y.write(case.results(r.rank))
+            run()
+            assert_same_bits(out.read(), case.sums(r.rank))
+
+        offers = capturing - (r.rank < capturing)
+        repeat_until(r, can_see, lambda: imported(memory) == [True] * offers, step)
+        repeat_until(r, False, None, step)
+        destroy_graphs(r)
+        r.allocations.append(memory.address)
 
 
 @pytest.mark.also_on("processes")

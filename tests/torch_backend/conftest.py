@@ -86,8 +86,7 @@ on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
 @pytest.fixture(scope="package")
 def forked():
-    variables = {"SYMWIN_LOG": "error", "GLOO_SOCKET_IFNAME": "lo", "SYMWIN_REGISTER": "1"}
-    workers = Workers(variables, Forked)
+    workers = Workers({"SYMWIN_LOG": "error", "GLOO_SOCKET_IFNAME": "lo"}, Forked)
     yield workers
     workers.stop()
 

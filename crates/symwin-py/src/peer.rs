@@ -96,8 +96,7 @@ fn export(x: Object<'_>) -> PyResult<Object<'_>> {
 
 /// Lets large collectives skip staging on the whole allocation that `x` lies in, until that is freed.
 ///
-/// It is a hint from this rank alone. It does nothing without `SYMWIN_REGISTER=1`, or for memory that
-/// peers cannot map.
+/// It is a hint from this rank alone. It does nothing for memory that peers cannot map.
 #[pyfunction]
 fn share(x: Object<'_>) -> PyResult<()> {
     let array = Streams::new(None)?.borrow_any(&x)?;

@@ -46,8 +46,7 @@ def allocator() -> Any:
 def mem_pool() -> torch.cuda.MemPool:
     """A new pool on the current GPU, for `torch.cuda.use_mem_pool`. It is not collective.
 
-    With `SYMWIN_REGISTER=1`, large collectives of any group skip staging when every rank's tensors
-    come from such pools.
+    Large collectives of any group skip staging when every rank's tensors come from such pools.
     """
     return torch.cuda.MemPool(allocator())
 
@@ -90,8 +89,7 @@ class TensorPool:
 def all_reduce_hook(group: Any, bucket: GradBucket) -> Future[torch.Tensor]:
     """For DDP's `register_comm_hook`: averages a bucket as DDP does.
 
-    With `SYMWIN_REGISTER=1` the bucket is not staged. `group` is the model's process group, or None
-    for the world.
+    The bucket is not staged. `group` is the model's process group, or None for the world.
     """
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use symwin::{Comm, Op, Result, Stream};
 use symwin_hal::gpu::{Event, Gpu, Graph, OwnedStream};
+use symwin_hal::settings::{self, Setting};
 
 const REPEATS: usize = 9;
 
@@ -156,4 +157,10 @@ pub fn greatest(comm: &mut Comm, own: f64) -> Result<f64> {
     comm.synchronize()?;
     comm.copy(&array, &mut value)?;
     Ok(value[0].into())
+}
+
+/// Call this before a communicator is made. Calls are timed in graphs, and ordinary memory should take the
+/// path that it has outside them.
+pub fn stage_ordinary_memory() {
+    settings::set_defaults([(Setting::Register, Some("0"))]);
 }

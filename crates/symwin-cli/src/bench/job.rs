@@ -6,6 +6,7 @@ use symwin::{Comm, Config, Error, Result};
 use symwin_hal::gpu::{Driver, Vendor};
 use symwin_hal::settings::Setting;
 
+use super::stage_ordinary_memory;
 use crate::launch::Launch;
 use crate::mps;
 
@@ -22,6 +23,7 @@ pub struct Job {
 impl Job {
     /// Has each rank `run`, and gives the exit status. `command` starts this same program again.
     pub fn run(&self, command: &[OsString], run: impl Fn(Comm) -> Result<()> + Sync) -> Result<u8> {
+        stage_ordinary_memory();
         let named = self.device.clone().or_else(|| Setting::Device.text());
         let config =
             named.as_ref().map_or(Ok(Config::new()), |name| Config::new().device_named(name))?;

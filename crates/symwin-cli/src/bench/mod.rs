@@ -17,6 +17,7 @@ use clap::{Arg, ArgMatches, Args, ValueEnum};
 use symwin::{DType, Error, Result};
 
 pub use self::case::Case;
+pub use self::clock::stage_ordinary_memory;
 use self::job::Job;
 pub use self::report::{Series, binary, plot};
 pub use self::survey::Survey;

@@ -9,7 +9,7 @@ use symwin_hal::gpu::Driver;
 use symwin_hal::settings::{self, Setting};
 
 use super::{conformance, litmus};
-use crate::bench::Survey;
+use crate::bench::{Survey, stage_ordinary_memory};
 use crate::ucx;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -84,6 +84,7 @@ fn bounded(config: Config) -> Config {
 
 /// Gives one line of JSON. A job of one rank is timed as two threads.
 fn sweep() -> Result<String> {
+    stage_ordinary_memory();
     let comm = join(Config::new())?;
     let survey = if comm.size() > 1 {
         Survey::run(comm, true)?

@@ -1,6 +1,6 @@
-// The two halves of a combine. The experts' rows go into the slot's results, unless they were
-// written there. Then each token's own rank reads its rows, and adds them up in the order of its
-// choices, so the sum does not depend on where the experts are.
+// The two halves of a combine. The experts' rows go into the slot's results, unless they were written
+// there, or the peers have mapped them where they lie. Then each token's own rank reads its rows, and adds
+// them up in the order of its choices, so the sum does not depend on where the experts are.
 //
 // With kInboxes, the rows go to the inbox of each token's own rank instead.
 #pragma once
@@ -46,7 +46,8 @@ class Combine {
     arrivals.sweep(memory, true, move, note);
   }
 
-  SW_FN void receive(const Steps& steps, DeparturesMemory<Weight>& memory) const {
+  // `offers` has the address of each rank's rows, or null for those that are in its slot.
+  SW_FN void receive(const Steps& steps, DeparturesMemory<Weight>& memory, char* const* offers) const {
     auto locate = [&](Departure choice) -> char* {
       bool is_returned = slot_.writes_to(choice.rank);
       if (choice.leads && slot_.has(kWeightGradients)) {
@@ -59,6 +60,7 @@ class Combine {
       if (choice.rank == slot_.me && slot_.has(kOwnInPlace)) {
         return job_.input.data + choice.row * job_.input.pitch;
       }
+      if (kOffers && offers[choice.rank]) return offers[choice.rank] + u64(choice.row) * bytes_;
       return is_returned ? returned(choice.rank, slot_.me, choice.token, choice.k) : result(choice.rank, choice.row);
     };
     auto move = [&](u32 token, u32 segment, char* const* terms, const Weight* weights) {
@@ -116,7 +118,7 @@ class Combine {
     Segment<Packs> part(segment, packs_);
     Weight sums[Packs][kWidth] = {};
     SW_NO_UNROLL for (u32 first = 0; first < job_.top_k; first += Terms) {
-      Pack held[Terms][Packs];
+      Pack held[Terms][Packs] = {};
       u32 present = 0;
       SW_UNROLL for (u32 k = 0; k < Terms; ++k) {
         Line line{terms[least(first + k, job_.top_k - 1)], bytes_};

@@ -25,12 +25,19 @@ struct Shared {
     DeparturesMemory<Weight> departures;
   };
   u32 lengths[kMaxRanks];
+  // Where each rank's own results are, if it has offered them.
+  char* offers[kMaxRanks];
 };
 
 SW_FN Shared& shared() { return arch::block_shared<Shared>(); }
 
-// Runs one launch, which leaves the slot in one of two phases.
-template <class Send, class Receive, class Poison>
+// The note that tells `peer` where this rank's own results are, or zero.
+SW_FN u64 offer(const Slot& slot, const Call& call, u32 peer) {
+  return kOffers && !slot.lean ? call.offer(call.launch.input_place, peer) : 0;
+}
+
+// Runs one launch, which leaves the slot in one of two phases. Its headers have a note if it `kMayOffer` its input.
+template <bool kMayOffer, class Send, class Receive, class Poison>
 SW_FN void run(Slot& slot, Phase sent, Phase received, Send send, Receive receive, Poison poison) {
   Block block;
   // Each line of the parameter would be a miss on the longest path. Warps fetch them all meanwhile.
@@ -43,7 +50,11 @@ SW_FN void run(Slot& slot, Phase sent, Phase received, Send send, Receive receiv
   Steps steps(slot, shared().lengths);
   Call call(slot.job.launch);
   bool in_step = slot.lean || collective::kind_of(call.launch) == 0;
-  if (in_step) call.send_headers(block);
+  using Offer = collective::Notes<kMayOffer>;
+  if (in_step) call.send_headers(block, [&](u32 peer) { return Offer{{kMayOffer ? offer(slot, call, peer) : 0}}; });
+  SW_NO_UNROLL for (u32 peer = block.index(); kMayOffer && !in_step && peer < slot.ranks; peer += block.size()) {
+    shared().offers[peer] = nullptr;
+  }
   if (slot.has(kSends)) send(call, steps);
   else steps.expect(call, sent);
   // Between the steps of a push, all blocks wait for each other, so it always has a gate.
@@ -51,8 +62,15 @@ SW_FN void run(Slot& slot, Phase sent, Phase received, Send send, Receive receiv
   Call::Next next;
   SW_NO_UNROLL do {
     slot.turn = call.index();
-    if (in_step) call.check_headers(block);
-    if (slot.has(kReceives) && steps.await(call)) receive(call, steps);
+    bool is_offered = false;
+    auto note = [&](u32 peer, Offer theirs) {
+      if (kMayOffer) shared().offers[peer] = (char*)(theirs.at[0] * sizeof(Pack)), is_offered |= theirs.at[0] != 0;
+    };
+    if (in_step) call.check_headers<kMayOffer>(block, note);
+    if (!slot.has(kReceives) || !steps.await(call)) continue;
+    receive(call, steps);
+    // Once a launch has ended, its caller may overwrite what it has offered.
+    if (kMayOffer && !block.all(!is_offered)) call.barrier(block, 1);
   } while ((next = call.after_turn(block, collective::Alone(), !call.settle(block))) == Call::Next::kTurn);
   bool expelled = slot.has(kReceives) && call.ok() && steps.was_expelled();
   bool cleans = next == Call::Next::kConclude && call.conclude(block);
@@ -65,7 +83,7 @@ SW_COLD void poison_sums(const ExpertsLaunch& job) { Combine<T>(Slot(job, false)
 
 SW_FN void dispatch(Slot slot) {
   Dispatch<T> halves(slot);
-  run(slot, kDispatchSent, kDispatched,
+  run<false>(slot, kDispatchSent, kDispatched,
       [&](Call& call, Steps& steps) {
         steps.begin_dispatch(call);
         if (call.settle(Block())) halves.send(call, steps, shared().router);
@@ -79,10 +97,10 @@ SW_FN void dispatch(Slot slot) {
 
 SW_FN void combine(Slot slot) {
   Combine<T> halves(slot);
-  run(slot, kCombineSent, kIdle,
+  run<kOffers>(slot, kCombineSent, kIdle,
       [&](Call& call, Steps& steps) {
         steps.begin_combine(call);
-        u32 stagers = slot.lean ? 0 : slot.job.stagers;
+        u32 stagers = slot.lean || offer(slot, call, slot.me) ? 0 : slot.job.stagers;
         SW_NO_UNROLL for (u32 source = arch::thread_index(); stagers && source < slot.ranks;
                           source += arch::thread_count()) {
           shared().lengths[source] = slot.control(slot.me).lengths[source];
@@ -90,7 +108,7 @@ SW_FN void combine(Slot slot) {
         if (stagers && call.settle(Block())) halves.send(Arrivals(slot, shared().lengths), shared().arrivals);
         steps.publish(call, stagers);
       },
-      [&](Call&, Steps& steps) { halves.receive(steps, shared().departures); },
+      [&](Call&, Steps& steps) { halves.receive(steps, shared().departures, shared().offers); },
       [&](const Steps&) { poison_sums(slot.job); });
 }
 

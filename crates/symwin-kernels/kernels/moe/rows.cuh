@@ -112,7 +112,7 @@ SW_FN void copy_segment(const Slot& slot, u32 segment, Line from, u32 targets, T
     return;
   }
   Segment<kCopyPacks> part(segment, packs);
-  Pack held[kCopyPacks];
+  Pack held[kCopyPacks] = {};
   part.for_each([&](u32 k, u32 column) {
     held[k] = keep == Keep::source ? arch::load(from.packs() + column) : arch::load_once(from.packs() + column);
   });

@@ -200,10 +200,13 @@ constexpr bool kInboxes = true;
 constexpr bool kInboxes = false;
 #endif
 
+// Whether peers may read a caller's own results.
+constexpr bool kOffers = !kMultinode && !kInboxes;
+
 // A short call spends most of its time fetching instructions. So dispatch and combine each have a
 // *lean* kernel too, in which the choices that decoding does not need are settled at compile time:
 // it is a whole collective on aligned rows of a fixed layout, with one router and nothing to stage
-// in a combine.
+// or offer in a combine.
 class Slot {
  public:
   const ExpertsLaunch& job;

@@ -88,19 +88,22 @@ impl GpuRank {
         Some(abi::Place { word: place.word, window })
     }
 
+    /// The place of a buffer in the caller's own memory, if peers can come to reach it.
+    pub fn register(&self, current: &Current, view: &View<'_>) -> Option<abi::Place> {
+        self.registrar.as_ref()?.place(current, view, self.queue.stream())
+    }
+
     /// Where a call would be direct in windows, offers the buffers that peers can map instead.
     fn offer_own_memory(&self, current: &Current, launch: &mut Launch, request: &Collective<'_>) {
-        let Some(registrar) = &self.registrar else { return };
         let is_direct = |input, output| {
             let selection = self.topology.select(request.signature, || InWindow { input, output });
             selection.algorithm == Algorithm::Direct
         };
-        if !is_direct(true, true) {
+        if self.registrar.is_none() || !is_direct(true, true) {
             return;
         }
         offer(launch, request, |view| {
-            self.place_in_window(view)
-                .or_else(|| registrar.place(current, view, self.queue.stream()))
+            self.place_in_window(view).or_else(|| self.register(current, view))
         });
         if is_direct(launch.input_place.word != 0, launch.output_place.word != 0) {
             self.group().record.note_algorithm(Algorithm::Direct);

@@ -15,6 +15,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use symwin_hal::fork::Origin;
 use symwin_hal::gpu::{Allocation, Current, Driver, Event, Gpu, OwnedStream};
 
+use super::ipc::IpcLease;
 use super::modules::Modules;
 use super::standby::StandbySlot;
 use super::watcher::Watcher;
@@ -96,6 +97,8 @@ pub(crate) struct GpuContext {
     launches: RwLock<()>,
     timelines: Mutex<Vec<Weak<Timeline>>>,
     garbage: Mutex<Vec<Box<dyn Any + Send>>>,
+    /// Mappings of peers' memory that no kernel uses any more.
+    retired: Mutex<Vec<IpcLease>>,
 }
 
 impl GpuContext {
@@ -116,6 +119,7 @@ impl GpuContext {
                 launches,
                 timelines,
                 garbage,
+                retired: Mutex::default(),
             }))
         })
     }
@@ -243,9 +247,25 @@ impl GpuContext {
         IS_MEMORY_PRIVATE.store(true, Relaxed);
     }
 
+    pub(super) fn retire(&self, mapping: Option<IpcLease>) {
+        self.retired.lock().extend(mapping);
+    }
+
+    /// It may wait for the whole GPU, but ends no capture. If a collective is in flight it does nothing.
+    pub(super) fn unmap_retired(&self) -> Result<()> {
+        if !self.retired.lock().is_empty()
+            && let Some(_stopped) = self.quiet_now()?
+        {
+            let retired = std::mem::take(&mut *self.retired.lock());
+            drop(retired);
+        }
+        Ok(())
+    }
+
     /// Frees what has been dropped, once the caller's own kernels, which may still use it, have
     /// run. If a collective is in flight it does nothing, and a later call will.
     pub fn collect_garbage(&self) {
+        let _ = self.unmap_retired();
         if self.garbage.lock().is_empty() {
             return;
         }

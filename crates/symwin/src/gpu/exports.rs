@@ -10,17 +10,21 @@ use symwin_kernels::abi::{self, PACK_BYTES};
 use super::context::GpuContext;
 use super::shared_allocations::is_shared;
 use crate::base::{Ranks, Result, Stream};
-use crate::memory::{Directory, SLOTS, Symmetric};
+use crate::memory::{Directory, Offer, SLOTS, Symmetric};
 
 const WORD: usize = size_of::<u64>();
 /// The words of a `Registration` before its addresses: its id, and the first call that saw that.
 const HEAD: usize = 2;
+/// What the program has not shared is offered up to one part in so many of the GPU's memory. Peers may keep
+/// that much from being freed.
+const UNASKED_SHARE: usize = 32;
 
 #[derive(Clone, Copy)]
 struct Export {
     extent: Extent,
     slot: usize,
     id: u64,
+    is_asked: bool,
     /// Whether kernels can find it in the table.
     is_entered: bool,
     is_freed: bool,
@@ -88,7 +92,7 @@ impl Exports {
         }))
     }
 
-    /// `None` if every slot is taken.
+    /// `None` if there is no room for it.
     fn offer(
         &self,
         current: &Current,
@@ -99,13 +103,19 @@ impl Exports {
             true => IpcHandle::default(),
             false => current.export_memory(extent.base)?,
         };
-        let mut slots = self.slots.lock();
+        let (is_asked, mut slots) = (is_shared(extent), self.slots.lock());
+        let unasked = slots.live.values().filter(|(it, _)| !it.is_asked);
+        let bytes = extent.bytes + unasked.map(|(it, _)| it.extent.bytes).sum::<usize>();
+        if !is_asked && bytes > self.context.gpu.properties.memory_bytes / UNASKED_SHARE {
+            return Ok(None);
+        }
         let Some(slot) = slots.free.pop().or(Some(slots.used).filter(|&next| next < SLOTS)) else {
             return Ok(None);
         };
         (slots.used, slots.made) = (slots.used.max(slot + 1), slots.made + 1);
-        let export = Export { extent, slot, id: slots.made, is_entered: false, is_freed: false };
-        directory.offer(slot, export.id, handle);
+        let id = slots.made;
+        let export = Export { extent, slot, id, is_asked, is_entered: false, is_freed: false };
+        directory.offer(slot, Offer { id, handle, is_asked });
         Ok(Some(slots.live.entry(extent.id).or_insert((export, Arc::default())).clone()))
     }
 

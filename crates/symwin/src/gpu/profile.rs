@@ -34,7 +34,7 @@ impl GpuProfile {
         check_runtime(Driver::get()?)?;
         let sm_budget = GpuContext::of(gpu).sm_budget()?;
         let is_on_pcie = Setting::Pcie.switch()?.unwrap_or(false);
-        let registers = Setting::Register.switch()?.unwrap_or(false);
+        let registers = Setting::Register.switch()?.unwrap_or(true);
         Ok(Self { gpu: gpu.properties.clone(), max_sms, sm_budget, is_on_pcie, registers })
     }
 }

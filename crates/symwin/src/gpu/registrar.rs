@@ -11,6 +11,10 @@
 //!
 //! An offer is withdrawn when its last graph has been destroyed or its memory freed. The entry is cleared
 //! first, and then the peers unmap it. An allocation is known by the driver's id, not by its address.
+//!
+//! An unmap waits for the whole GPU and holds up launches, which could deadlock a program that has another
+//! library's kernel waiting. So what the program has not asked for is only *retired*, and is unmapped in one of
+//! its own calls that may wait for the GPU anyway: a capture, or a collection of garbage.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -29,7 +33,7 @@ use super::profile::{GpuProfile, sharing};
 use super::shared_allocations::may_be_shared;
 use crate::base::{Ranks, Result, Stream, View, spawn};
 use crate::control::{LocalGroup, Peers};
-use crate::memory::{ALIGNMENT, Directory};
+use crate::memory::{ALIGNMENT, Directory, Offer};
 use crate::plan::Interconnect;
 
 const ROUND: Duration = Duration::from_millis(10);
@@ -37,7 +41,7 @@ const ROUND: Duration = Duration::from_millis(10);
 const ROUNDS_PER_CENSUS: usize = 10;
 
 /// The peers' offers by owner and id, with the mapping unless that failed.
-type Imports = BTreeMap<(usize, u64), Option<IpcLease>>;
+type Imports = BTreeMap<(usize, u64), (Offer, Option<IpcLease>)>;
 
 pub(crate) struct Registrar {
     context: &'static GpuContext,
@@ -111,6 +115,7 @@ impl Registrar {
             return None;
         }
         let place = self.context.gpu.enter_beside_captures().and_then(|current| {
+            graph.map_or(Ok(()), |_| self.context.unmap_retired())?;
             self.exports.place((&current, &self.directory), (address, view.bytes()), graph)
         });
         place.inspect_err(|error| symwin_hal::log!(DEBUG, "a buffer is staged: {error}")).ok()?
@@ -162,8 +167,8 @@ impl Registrar {
         self.exports.enter_answered(&self.directory)
     }
 
-    /// Unmaps what peers have withdrawn, and maps what is new. Either may wait for the whole GPU, so it is
-    /// left to a later round while a call is in flight.
+    /// Lets go of what peers have withdrawn, and maps what is new. That is left to a later round while a call
+    /// is in flight.
     fn follow_offers(&self) -> Result<()> {
         let version = self.directory.version();
         if version == self.version.load(Acquire) {
@@ -171,21 +176,25 @@ impl Registrar {
         }
         let of = |owner| self.directory.offers(owner).map(move |offer| (owner, offer));
         let offers = Vec::from_iter(self.others.iter().flat_map(of));
-        let offered = BTreeSet::from_iter(offers.iter().map(|&(owner, (_, id, _))| (owner, id)));
+        let offered = BTreeSet::from_iter(offers.iter().map(|&(owner, (_, it))| (owner, it.id)));
         let mut imports = self.imports.lock();
         if !imports.keys().eq(&offered) {
             let is_free = !self.has_ended() && self.context.watcher.longest_wait().is_zero();
             let stopped = if is_free { self.context.quiet_now()? } else { None };
             let Some(_stopped) = stopped else { return Ok(()) };
-            imports.retain(|key, _| offered.contains(key));
+            for (_, (offer, lease)) in imports.extract_if(.., |key, _| !offered.contains(key)) {
+                self.context.retire(lease.filter(|_| !offer.is_asked));
+            }
             let (gpu, current) = (self.context.gpu, self.context.gpu.enter_beside_captures()?);
-            for (owner, (slot, id, handle)) in offers {
-                imports.entry((owner, id)).or_insert_with(|| {
+            for (owner, (slot, offer)) in offers {
+                imports.entry((owner, offer.id)).or_insert_with(|| {
                     let refuse = |error: &_| {
                         symwin_hal::log!(DEBUG, "a buffer of rank {owner} is staged: {error}")
                     };
-                    let lease = IpcLease::new(gpu, &current, handle).inspect_err(refuse);
-                    lease.inspect(|it| self.directory.answer(owner, slot, id, it.base)).ok()
+                    let answer =
+                        |it: &IpcLease| self.directory.answer(owner, slot, offer.id, it.base);
+                    let lease = IpcLease::new(gpu, &current, offer.handle);
+                    (offer, lease.inspect_err(refuse).inspect(answer).ok())
                 });
             }
         }

@@ -11,8 +11,7 @@ use crate::base::{Device, Result, View};
 static SHARED: Mutex<BTreeMap<u64, Extent>> = Mutex::new(BTreeMap::new());
 
 /// Lets large collectives skip staging on the whole allocation that `buffer` lies in, until that is
-/// freed. It is a hint from this rank alone. It does nothing without `SYMWIN_REGISTER=1`, or for memory
-/// that peers cannot map.
+/// freed. It is a hint from this rank alone. It does nothing for memory that peers cannot map.
 pub fn share<'a>(buffer: impl Into<View<'a>>) -> Result<()> {
     let view = buffer.into();
     if view.is_empty() || view.device() == Device::Cpu {

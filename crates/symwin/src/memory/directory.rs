@@ -17,6 +17,15 @@ use crate::control::{LocalGroup, Peers};
 /// The most allocations that a rank offers at once.
 pub(crate) const SLOTS: usize = 1024;
 
+/// One of a rank's allocations, which its peers may map.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Offer {
+    pub id: u64,
+    pub handle: IpcHandle,
+    /// Whether the program has asked for that.
+    pub is_asked: bool,
+}
+
 /// Words that are valid while `id` is not zero.
 #[repr(C)]
 struct Posted<const WORDS: usize> {
@@ -43,7 +52,7 @@ struct Part {
     version: AtomicU64,
     /// No later slot has ever had an offer, so its pages need not be touched.
     used: AtomicUsize,
-    offers: [Posted<8>; SLOTS],
+    offers: [Posted<9>; SLOTS],
     answers: [[Posted<1>; SLOTS]; MAX_RANKS],
 }
 
@@ -71,24 +80,26 @@ impl Directory {
         (0..self.size).map(|rank| self.part(rank).version.load(SeqCst)).sum()
     }
 
-    pub fn offer(&self, slot: usize, id: u64, IpcHandle(bytes): IpcHandle) {
-        let (own, words) = (self.part(self.rank), bytes.as_chunks().0);
-        own.offers[slot].store(id, std::array::from_fn(|i| u64::from_ne_bytes(words[i])));
+    pub fn offer(&self, slot: usize, Offer { id, handle, is_asked }: Offer) {
+        let (own, words) = (self.part(self.rank), handle.0.as_chunks().0);
+        let word = |i| words.get(i).map_or(is_asked.into(), |&bytes| u64::from_ne_bytes(bytes));
+        own.offers[slot].store(id, std::array::from_fn(word));
         own.used.fetch_max(slot + 1, SeqCst);
         own.version.fetch_add(1, SeqCst);
     }
 
     pub fn withdraw(&self, slot: usize) {
-        self.offer(slot, 0, IpcHandle::default());
+        self.offer(slot, Offer::default());
     }
 
-    /// The slot, id and handle of each offer that `owner` has.
-    pub fn offers(&self, owner: usize) -> impl Iterator<Item = (usize, u64, IpcHandle)> {
+    /// Each offer that `owner` has, after its slot.
+    pub fn offers(&self, owner: usize) -> impl Iterator<Item = (usize, Offer)> {
         let part = self.part(owner);
         let slots = part.offers.iter().take(part.used.load(SeqCst)).enumerate();
         slots.filter_map(|(slot, offer)| {
             let (id, words) = offer.load()?;
-            Some((slot, id, IpcHandle(std::array::from_fn(|i| words[i / 8].to_ne_bytes()[i % 8]))))
+            let handle = IpcHandle(std::array::from_fn(|i| words[i / 8].to_ne_bytes()[i % 8]));
+            Some((slot, Offer { id, handle, is_asked: words[8] != 0 }))
         })
     }
 

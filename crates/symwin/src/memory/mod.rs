@@ -12,7 +12,7 @@ mod symmetric;
 mod windows;
 
 pub(crate) use self::counter::{add_count, count_at, has_reached};
-pub(crate) use self::directory::{Directory, SLOTS};
+pub(crate) use self::directory::{Directory, Offer, SLOTS};
 pub(crate) use self::exposed::{ExposedPart, ExposedWindows, WindowLease};
 pub use self::handle::DeviceHandle;
 pub(crate) use self::handle::{HandleSource, refuse_kernel_argument};

@@ -177,6 +177,19 @@ impl GpuBackend {
             | when(plan.is_exact(), kernels::EXACT)
             | when(pushes, kernels::PUSH_STEPS)
             | when(pushes && call.is_slot(arrays.output.as_ref()), kernels::TAKES_PUSHES);
+        // A peer checks a row's number against the slot's room, so only as many rows can be offered.
+        let may_offer = combines
+            && hidden == settings.hidden
+            && aligned
+            && parameter.stagers > 0
+            && call.rows == call.layout.room
+            && tag.is_in_step()
+            && !(tag.weight_gradients || plan.only_writes);
+        if let Some(place) =
+            input.filter(|_| may_offer).and_then(|it| self.rank.register(current, it))
+        {
+            parameter.launch.input_place = place;
+        }
         let lean = aligned
             && tag.is_in_step()
             && !(tag.backward || settings.layout.is_compact() || plan.only_writes)
