@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import symwin.torch
 from tables import binary, print_table
@@ -69,13 +70,16 @@ def on_gpu() -> None:
         "all_reduce": lambda reduce: reduce,
         "with async_op and wait": lambda reduce: lambda x: reduce(x, async_op=True).wait(),
     }
+    # torch's fake backend does nothing, so its time is what torch adds to every backend's.
+    fake, x = through("fake"), torch.zeros(KIB // 4, device="cuda")
     for name, form in forms.items():
         calls = {n: checked(form(reduce), KIB, "cuda") for n, reduce in field.items()}
-        ours, theirs = interleave(
+        calls["fake"] = functools.partial(form(fake), x)
+        ours, theirs, least = interleave(
             {n: functools.partial(host_us, c, 200) for n, c in calls.items()}
         ).values()
-        rows.append([name, ours, theirs, f"{ours / theirs:.2f}"])
-    show(["host time", "symwin, µs", "nccl, µs", "symwin / nccl"], rows)
+        rows.append([name, least, ours, theirs, f"{ours / theirs:.2f}"])
+    show(["host time", "fake, µs", "symwin, µs", "nccl, µs", "symwin / nccl"], rows)
 
     comm, rows = symwin.torch.comm_from_group(), []
     field = {"symwin": field["symwin"], "Comm": comm.all_reduce, "nccl": field["nccl"]}

@@ -4,6 +4,7 @@
 
 It needs torch, nccl4py, and NCCL 2.30 or newer as the NCCL that the process loads. A size is that
 of the longer buffer. Each figure is the slowest rank's median, and every result is checked first.
+symwin stages ordinary memory here, as it does outside graphs.
 """
 
 import argparse
@@ -17,10 +18,12 @@ import nccl.core.interop.torch as nccl_torch
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as torch_symmetric
+import triton
+import triton.language as tl
 
 import symwin
 from tables import MEMORIES, binary, print_ratios, print_table
-from timing import Timer, copy_rate, graph_timer, host_us, interleave, job, line_up
+from timing import Timer, copy_rate, graph_timer, host_us, interleave, job, line_up, stream_timer
 
 KIB, MIB = 1 << 10, 1 << 20
 OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "ring"]
@@ -35,6 +38,25 @@ class Contender:
     memory: list[torch.Tensor]
     operations: dict[str, Operation]
     most_bytes: int = 1 << 62
+
+
+@triton.jit
+def copy_kernel(source: tl.tensor, target: tl.tensor, count: int, BLOCK: tl.constexpr) -> None:
+    for start in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(target + at, tl.load(source + at))
+
+
+def capped_copy_rate(sms: int) -> float:
+    """As `copy_rate`, when each rank copies with a block on each of `sms` SMs."""
+    source, target = torch.empty(2, 64 << 20, device="cuda").normal_()
+    copy = functools.partial(copy_kernel[sms,], source, target, len(source), num_warps=32)
+    timers = {str(n): stream_timer(functools.partial(copy, n), 1) for n in (1 << 14, 1 << 15)}
+    return 2 * source.nbytes * ranks_on_gpu() / min(interleave(timers).values())
+
+
+def ranks_on_gpu() -> int:
+    return -(-dist.get_world_size() // torch.cuda.device_count())
 
 
 def plain_memory(most: int) -> list[torch.Tensor]:
@@ -152,7 +174,7 @@ def all_reduce_row(nbytes: int, times: list[dict[str, float]], rate: float) -> d
     """`times` has an entry for each dtype. The times shown are the first's."""
     size, us = dist.get_world_size(), times[0]
     torch_best = min((t for name, t in us.items() if name.startswith("torch")), default=None)
-    copy_us = 2 * -(-size // torch.cuda.device_count()) * nbytes / rate
+    copy_us = 2 * ranks_on_gpu() * nbytes / rate
     row = {"ranks": str(size), "size": binary(nbytes)}
     for memory in MEMORIES:
         row |= {name: f"{us[name]:.2f}" for name in (f"symwin {memory}", f"NCCL {memory}")}
@@ -164,7 +186,8 @@ def all_reduce_row(nbytes: int, times: list[dict[str, float]], rate: float) -> d
 
 
 def report_all_reduce(field: list[Contender], options: argparse.Namespace) -> None:
-    rate, card, rows = copy_rate(), torch.cuda.get_device_name(), []
+    rate = capped_copy_rate(options.sms) if options.sms else copy_rate()
+    card, rows = torch.cuda.get_device_name(), []
     for nbytes in options.sizes:
         times = [measure(field, "all_reduce", nbytes, dtype) for dtype in options.dtypes]
         rows.append(all_reduce_row(nbytes, times, rate))
@@ -176,7 +199,7 @@ def report_all_reduce(field: list[Contender], options: argparse.Namespace) -> No
         dtypes = " / ".join(options.dtypes)
         print(f"all_reduce on an {card}; µs for {options.dtypes[0]}, and ratios for {dtypes}")
         print_table(list(rows[0]), [list(row.values()) for row in rows])
-        print("The host's time for an eager call from Python, and the card's copy rate")
+        print("The host's time for an eager call from Python, and the copy rate")
         header = ["ranks", "symwin, µs", "nccl4py, µs", "read plus written, TB/s"]
         print_table(header, [[str(dist.get_world_size()), *host, f"{rate / 1e6:.2f}"]])
 
@@ -202,6 +225,7 @@ def main() -> None:
     )
     parser.add_argument("--sms", type=int, help="for each rank of NCCL and symwin")
     options = parser.parse_args()
+    os.environ["SYMWIN_REGISTER"] = "0"
     with job(sms=options.sms) as (comm, _):
         most = max(options.sizes)
         field = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, comm.size, most)]

@@ -4,8 +4,10 @@
 
 symwin and NCCL run the same steps in turn, from the same seed, and their losses must agree. Where
 ranks share a GPU, that needs NCCL 2.30 or newer, and NCCL sits out the works with several groups,
-in which its kernels lock each other out. A time is the slowest rank's median. "alone" is the same
-arithmetic with no communication. Both libraries get the same number of SMs.
+in which its kernels lock each other out. A time is the slowest rank's median. "alone" is the bare
+model's arithmetic. "fake" is the parallel program on torch's backend that communicates nothing, so
+it also has the copies, casts and host time of DDP, FSDP2 and DTensor. Both libraries get the
+same number of SMs.
 """
 
 import argparse
@@ -20,11 +22,13 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed import fake_pg  # noqa: F401
 
 import symwin.torch  # noqa: F401
 from tables import print_table
@@ -102,8 +106,22 @@ def batch(seed: int, sequences: int = SEQUENCES) -> Tensor:
     return torch.randn(sequences, SEQUENCE, WIDTH, device=DEVICE, generator=generator)
 
 
-def training(net: nn.Module, x: Tensor) -> Step:
+def descent(net: nn.Module, backend: str | None) -> torch.optim.SGD:
     optimizer = torch.optim.SGD(net.parameters(), 1e-2, foreach=False)
+    if backend == "fake":
+        # It leaves garbage in gradients, and weights of NaN would make the arithmetic faster.
+        zeros = [(weight, torch.zeros_like(weight)) for weight in net.parameters()]
+
+        def replace_gradients(*_: object) -> None:
+            for weight, zero in zeros:
+                weight.grad = zero
+
+        optimizer.register_step_pre_hook(replace_gradients)
+    return optimizer
+
+
+def training(net: nn.Module, x: Tensor, backend: str | None) -> Step:
+    optimizer = descent(net, backend)
 
     def step() -> Tensor:
         with torch.autocast(DEVICE, torch.bfloat16):
@@ -144,12 +162,14 @@ def ddp(backend: str | None) -> Step:
     if backend:
         group = groups(backend)["all"]
         net = DistributedDataParallel(net, process_group=group, gradient_as_bucket_view=True)
-    return training(net, batch(dist.get_rank()))
+    if backend == "fake":
+        net.register_comm_hook(None, noop_hook)  # That backend's futures have no value.
+    return training(net, batch(dist.get_rank()), backend)
 
 
 def fsdp(backend: str | None, names: tuple[str, ...] = ("all",)) -> Step:
     net = sharded(model(), mesh(backend, *names)) if backend else model().bfloat16()
-    return training(net, batch(dist.get_rank()).bfloat16())
+    return training(net, batch(dist.get_rank()).bfloat16(), backend)
 
 
 def hsdp(backend: str | None) -> Step:
@@ -161,12 +181,11 @@ def fsdp_tp(backend: str | None) -> Step:
         return fsdp(None)
     net, both = model(), mesh(backend, "across", "pair")
     plan = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
+    plan |= dict.fromkeys(("out", "down"), RowwiseParallel())
     for block in net:
-        parallelize_module(
-            block, both["pair"], plan | dict.fromkeys(("out", "down"), RowwiseParallel())
-        )
+        parallelize_module(block, both["pair"], plan, src_data_rank=None)
     x = batch(dist.get_rank() // 2, 2 * SEQUENCES).bfloat16()
-    return training(sharded(net, both["across"]), x)
+    return training(sharded(net, both["across"]), x, backend)
 
 
 def pipeline_ddp(backend: str | None) -> Step:
@@ -174,7 +193,7 @@ def pipeline_ddp(backend: str | None) -> Step:
     rank, net = dist.get_rank(), model(LAYERS // 2)
     is_first, other = rank % 2 == 0, rank ^ 1
     parts = batch(rank // 2, 2 * SEQUENCES).chunk(4)
-    optimizer = torch.optim.SGD(net.parameters(), 1e-2, foreach=False)
+    optimizer = descent(net, backend)
 
     def send(x: Tensor) -> None:
         if backend:
@@ -213,8 +232,8 @@ def pipeline_ddp(backend: str | None) -> Step:
 def experts(backend: str | None) -> Step:
     net = model(block=ExpertBlock)
     for block in net:
-        block.group = groups(backend)["all"] if backend else None
-    return training(net, batch(dist.get_rank()))
+        block.group = None if backend in (None, "fake") else groups(backend)["all"]
+    return training(net, batch(dist.get_rank()), backend)
 
 
 def decode(backend: str | None) -> Step:
@@ -272,8 +291,8 @@ WORKS: dict[Callable[[str | None], Step], tuple[str, int]] = {
 
 
 def measure(work: Callable[[str | None], Step], backends: list[str]) -> list[float]:
-    """The milliseconds of a step alone, and then on each backend."""
-    steps, losses = {name: work(name) for name in (None, *backends)}, {}
+    """The milliseconds of a step alone, on the fake backend, and then on each of the others."""
+    steps, losses = {name: work(name) for name in (None, "fake", *backends)}, {}
 
     def time_step(name: str | None) -> float:
         def run() -> None:
@@ -284,6 +303,8 @@ def measure(work: Callable[[str | None], Step], backends: list[str]) -> list[flo
 
     times = interleave({name: functools.partial(time_step, name) for name in steps})
     first, *others = (losses[name] for name in backends)
+    if first is not None and not losses["fake"].isfinite():
+        raise SystemExit(f"{work.__name__}: the fake backend's loss is not finite")
     if first is not None and not all(math.isclose(first, x, rel_tol=1e-3) for x in others):
         raise SystemExit(f"{work.__name__}: the losses differ: {losses}")
     return list(times.values())
@@ -308,19 +329,18 @@ def main() -> None:
         label, fewest = WORKS[work]
         if size >= fewest:
             sits_out = fewest > 2 and ON_GPU and size > torch.cuda.device_count()
-            alone, *times = measure(work, [ours] if sits_out else [ours, theirs])
-            shares = [(times[0] - alone) / (other - alone) for other in times[1:]]
-            cells = [f"{x:.2f}" for x in (alone, *times, *shares)]
-            rows.append([label, str(size), *cells, *[""] * (4 - len(cells))])
+            alone, fake, *times = measure(work, [ours] if sits_out else [ours, theirs])
+            shares = [(times[0] - x) / (other - x) for other in times[1:] for x in (alone, fake)]
+            cells = [f"{x:.2f}" for x in (alone, fake, *times, *shares)]
+            rows.append([label, str(size), *cells, *[""] * (6 - len(cells))])
             if dist.get_rank() == 0:
                 print(*rows[-1], file=sys.stderr)
             gc.collect()
             torch.cuda.empty_cache()
     if dist.get_rank() == 0:
         print(f"Milliseconds for a step on {torch.cuda.get_device_name() if ON_GPU else 'the CPU'}")
-        print_table(
-            ["work", "ranks", "alone", ours, theirs, f"time added, {ours} / {theirs}"], rows
-        )
+        shares = [f"added to {name}, {ours} / {theirs}" for name in ("alone", "fake")]
+        print_table(["work", "ranks", "alone", "fake", ours, theirs, *shares], rows)
     line_up()
     os._exit(0)  # NCCL's teardown waits for ever for graphs that Python has not yet freed
 

@@ -10,14 +10,14 @@ INK, COLOURS = "#7f7f7f", ("#3f8fd2", "#d9822b")
 
 
 def published_shares() -> dict[str, dict[str, float]]:
-    """The table's last column, by the number of ranks and then by the program."""
+    """The shares of what is added to the bare model, by number of ranks and then by program."""
     page = (DOCS / "performance.md").read_text()
     table = re.search(r"^\| work \| ranks \|.*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE)
     if not table:
         raise SystemExit("docs/performance.md has no table of whole programs")
     shares: dict[str, dict[str, float]] = {}
     for row in table[1].splitlines():
-        work, ranks, *_, share = (cell.strip() for cell in row.split("|")[1:-1])
+        work, ranks, *_, share, _ = (cell.strip() for cell in row.split("|")[1:-1])
         if share:
             shares.setdefault(ranks, {})[work] = float(share)
     return shares

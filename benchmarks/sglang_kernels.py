@@ -3,8 +3,9 @@
     python benchmarks/sglang_kernels.py build
     python benchmarks/sglang_kernels.py 2        also 4 or 8 ranks
 
-Each peer that has been built gets its fastest kernel at each size. A second table has the fused
-norm beside FlashInfer's. Building needs nvcc, and
+Each peer that has been built gets its fastest kernel at each size. SGLang is also shown with the
+one that it would choose on NVLink. A second table has the fused norm beside FlashInfer's. Building
+needs nvcc, and
 `pip install --no-deps sglang==1.0.1 apache-tvm-ffi flashinfer-python==0.7.8`. These kernels wait
 without a limit, so the ranks are streams of one process, which can be ended safely. Do not use MPS.
 """
@@ -15,10 +16,11 @@ import functools
 import importlib.util
 import itertools
 import os
+import runpy
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import ClassVar
@@ -33,7 +35,7 @@ HERE = Path(__file__).parent
 SGLANG, FLASHINFER = (HERE.parent / f".peers/{n}_kernels.so" for n in ("sglang", "flashinfer"))
 SIZES = (1 << 10, 16 << 10, 128 << 10, 1 << 20, 4 << 20, 16 << 20)
 HIDDEN, TOKENS = (4096, 8192), (1, 16, 64, 256)
-# The most that a push takes.
+# The most that a one-shot push takes.
 SLOT_BYTES = 4 << 20
 CALLS, REPEATS = 100, 5
 
@@ -164,14 +166,14 @@ class SGLang:
 
     def __init__(self, contest: Contest) -> None:
         self.contest, self.function = contest, ctypes.CDLL(SGLANG).all_reduce
-        sizes = 2 * contest.size * SLOT_BYTES, 1 << 16, 8
+        sizes = 2 * contest.size * SIZES[-1], 1 << 16, 8
         self.slots, self.semaphores, self.counters = map(contest.zeros, sizes)
 
     def time(self, nbytes: int, algorithm: str, threads: int) -> float:
         c, vectors = self.contest, nbytes // 16
         xs = heads(c.plain, nbytes)
         outs = xs if algorithm == "two-shot pull" else heads(c.outs, nbytes)
-        shape = c.size, min(c.sms, max(2, vectors // threads)), threads, vectors, SLOT_BYTES
+        shape = c.size, min(c.sms, max(2, vectors // threads)), threads, vectors, SIZES[-1]
 
         def reduce(rank: int) -> None:
             own = addresses([xs[rank], outs[rank], self.counters[rank], c.inputs])
@@ -182,9 +184,20 @@ class SGLang:
         return c.time(reduce, xs, outs)
 
     def all_reduce(self, nbytes: int) -> Timings:
-        fitting = [name for name in self.ALGORITHMS if "pull" in name or nbytes <= SLOT_BYTES]
+        fitting = self.ALGORITHMS[nbytes > SLOT_BYTES :]
         for algorithm, threads in itertools.product(fitting, (128, 512, 1024)):
             yield algorithm, self.time(nbytes, algorithm, threads)
+
+    def choice(self, nbytes: int) -> str:
+        """What the engine's own table has for a graph on Hopper's NVLink, without multicast."""
+        page = package("sglang") / "srt/distributed/device_communicators/configs"
+        tables = runpy.run_path(page / "custom_all_reduce_v2.py")["_sm90_configs"](self.contest.sms)
+        row = tables[self.contest.size].graph
+        fields = (
+            f"{name.replace('-', '_').replace(' ', '_')}_threshold" for name in self.ALGORITHMS
+        )
+        limits = zip(self.ALGORITHMS, (getattr(row, field) for field in fields), strict=True)
+        return next(name for name, limit in limits if nbytes <= limit)
 
 
 class FlashInferCall(ctypes.Structure):
@@ -256,22 +269,30 @@ class vLLM:
             )
 
 
-def fastest(timings: Timings) -> tuple[float, str]:
+def fastest(timings: Iterable[tuple[str, float]]) -> tuple[float, str]:
     return min((us, name) for name, us in timings)
 
 
 def compare_all_reduce(contest: Contest, peers: list[SGLang | FlashInfer | vLLM]) -> None:
-    names, rows = [type(peer).__name__ for peer in peers], []
+    rows = []
     for nbytes in SIZES:
-        theirs = [fastest(peer.all_reduce(nbytes)) for peer in peers]
-        (best, kernel), name = min(zip(theirs, names, strict=True))
-        row = [str(contest.size), binary(nbytes), *(f"{us:.2f}" for us, _ in theirs)]
+        best, on_nvlink = {}, {}
+        for peer in peers:
+            name, timings = type(peer).__name__, list(peer.all_reduce(nbytes))
+            best[name] = on_nvlink[name] = fastest(timings)[0]
+            if isinstance(peer, SGLang):
+                chosen = min(us for kernel, us in timings if kernel == peer.choice(nbytes))
+                best["SGLang's NVLink kernel"] = on_nvlink[name] = chosen
         ours = [contest.all_reduce(memory, nbytes) for memory in (contest.windows, contest.plain)]
-        cells = [cell for us in ours for cell in (f"{us:.2f}", f"{best / us:.2f}x")]
-        rows.append([*row, f"{name}'s {kernel}", *cells])
-    print(f"all_reduce of bfloat16 on an {torch.cuda.get_device_name()}; µs, and ratios")
-    header = ["ranks", "size", *names, "fastest kernel", "symwin window", "ratio, window"]
-    print_table([*header, "symwin plain", "ratio, plain"], rows)
+        times = [f"{us:.2f}" for us in (*best.values(), *ours)]
+        ratios = [
+            " / ".join(f"{min(of.values()) / us:.2f}" for us in ours) for of in (best, on_nvlink)
+        ]
+        rows.append([str(contest.size), binary(nbytes), *times, *ratios])
+    card = torch.cuda.get_device_name()
+    print(f"all_reduce of bfloat16 on an {card}; µs, and ratios as window / plain")
+    header = ["ranks", "size", *best, "symwin window", "symwin plain"]
+    print_table([*header, "to the fastest", "to the fastest for NVLink"], rows)
 
 
 def compare_norm(contest: Contest, peer: FlashInfer) -> None:
