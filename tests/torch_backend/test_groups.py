@@ -83,7 +83,7 @@ def test_a_group_of_nccl_can_be_made_beside_one_with_a_device(ranks, device):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the group is really made")
 @pytest.mark.skipif(torch.__version__ >= "2.15", reason="its NCCL group aborts without a driver")
 def test_nccl_is_not_asked_to_split_from_symwin(ranks):
-    @ranks(1)
+    @ranks(1, backend="cpu:symwin,cuda:symwin")
     def _(rank, size, device):
         dist.group.WORLD.bound_device_id = torch.device("cuda:0")
         with pytest.raises((ValueError, RuntimeError), match=r"GPU|NVIDIA|CUDA"):
@@ -91,8 +91,9 @@ def test_nccl_is_not_asked_to_split_from_symwin(ranks):
 
 
 @on_cpu
-def test_a_group_for_the_cpu_alone_gathers_a_sharded_tensor(ranks):
-    @ranks(2, backend="cpu:symwin")
+@pytest.mark.parametrize("backend", ["symwin", "cpu:symwin"])
+def test_a_sharded_tensor_is_gathered_on_the_cpu(ranks, backend):
+    @ranks(2, backend=backend)
     def _(rank, size, device):
         from torch.distributed._shard import sharded_tensor, sharding_spec
 
@@ -102,7 +103,13 @@ def test_a_group_for_the_cpu_alone_gathers_a_sharded_tensor(ranks):
         assert rank or out.tolist() == [1, 1, 2, 2]
 
 
-@pytest.mark.parametrize("backend", ["symwin", "cpu:gloo,cuda:symwin"])
+def test_a_group_serves_the_gpus_that_are_visible_when_it_is_made(monkeypatch):
+    for count, devices in (0, "cpu:symwin"), (1, "cpu:symwin,cuda:symwin"):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda count=count: count)
+        assert str(dist.BackendConfig("symwin")) == devices
+
+
+@pytest.mark.parametrize("backend", ["cpu:symwin,cuda:symwin", "cpu:gloo,cuda:symwin"])
 def test_a_split_gives_each_part_its_ranks(ranks, device, backend):
     @ranks(3, backend=backend, **bound(device))
     def _(rank, size, device):

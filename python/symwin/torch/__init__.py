@@ -1,8 +1,10 @@
 """symwin in torch.distributed. Importing this registers the backend "symwin"."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from symwin.torch import _legacy, _recovery
@@ -26,9 +28,19 @@ def _create(group: Any, pg_options: object) -> Any:
     return backend
 
 
+class _Devices:
+    """The types of device that a new group serves. torch puts tensors of its own on a GPU if the
+    group serves one. GPUs are counted each time, as a program may choose its own after the import.
+    """
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"])
+
+
 def _register() -> None:
     """The entry point that torch 2.14 and newer call when a program names the backend."""
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    dist.Backend.backend_capability[NAME] = _Devices()  # type: ignore[assignment]
 
 
 _register()
