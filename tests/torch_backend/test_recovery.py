@@ -54,6 +54,23 @@ def test_a_shrunk_world_is_a_whole_one(ranks, device, backend):
     assert places == [None, (0, [0, 1], 1), (1, [0, 1], 1)]
 
 
+def test_a_world_shrinks_in_torchs_debug_mode(ranks, device, tmp_path):
+    @ranks(3)
+    def sizes(rank, size, device):
+        dist.destroy_process_group()
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        try:
+            place = {"store": dist.FileStore(str(tmp_path / "s")), "rank": rank, "world_size": size}
+            dist.init_process_group("symwin", timeout=timedelta(seconds=20), **place)
+            assert count(device) == 3 and symwin.torch.ranks_at_fault() == []
+            dist.barrier()
+            return rank and count(device, dist.shrink_group([0]))
+        finally:
+            dist.set_debug_level(dist.DebugLevel.OFF)
+
+    assert sizes == [0, 2, 2]
+
+
 def test_a_shrunk_subgroup_keeps_its_global_ranks(ranks, device):
     @ranks(4, **bound(device))
     def _(rank, size, device):

@@ -53,7 +53,9 @@ def default_device(group: dist.ProcessGroup) -> torch.device:
 
 
 def backends_of(group: dist.ProcessGroup) -> list[Any]:
-    return [group._get_backend(device) for device in group._device_types]
+    """With `TORCH_DISTRIBUTED_DEBUG=DETAIL`, torch puts a wrapper around each."""
+    backends = (group._get_backend(device) for device in group._device_types)
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]
 
 
 def timeout_of(group: dist.ProcessGroup) -> float | None:

@@ -124,13 +124,19 @@ def _broadcast(comm: symwin.Comm, value: object) -> Any:
 def install() -> None:
     """torch's own last step of a shrink needs the old store, and a backend of C++ for one device.
 
-    So it is replaced for symwin's groups, and stays as it is for all others.
+    So it is replaced for symwin's groups, and stays as it is for all others. The wrapper of torch's
+    debug mode can pass on nothing but such a backend either, so the shrink goes around it.
     """
-    torchs = c10d._finalize_shrunk_group
+    torchs, torchs_choice = c10d._finalize_shrunk_group, c10d._validate_shrink_backend_requirements
+
+    def choose(info: Mapping[str, Any]) -> Any:
+        backend = torchs_choice(info)
+        inner = getattr(backend, "wrapped_pg", None)
+        return inner if isinstance(getattr(inner, "group", None), Group) else backend
 
     def finalize(info: Mapping[str, Any], excluded: object, backend: object, *more: Any) -> Any:
         if isinstance(backend, Survivors):
             return _finish(info["process_group"], backend)
         return torchs(info, excluded, backend, *more)
 
-    c10d._finalize_shrunk_group = finalize
+    c10d._finalize_shrunk_group, c10d._validate_shrink_backend_requirements = finalize, choose
