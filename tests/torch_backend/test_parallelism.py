@@ -3,7 +3,9 @@
 import copy
 import subprocess
 import sys
+import time
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -98,6 +100,25 @@ def test_functional_collectives_under_compile(ranks):
         )
         x = torch.full((4,), rank + 1.0, device=device)
         assert compiled(x).tolist() == mix(x).tolist() == [16] * 4
+
+
+@pytest.mark.parametrize("backend", ["symwin", "gloo"])
+def test_the_operators_that_only_the_compiler_and_dtensor_call(ranks, backend):
+    @ranks(2)
+    def _(rank, size, device):
+        import torch
+
+        device = device if backend == "symwin" else "cpu"
+        ops, name = torch.ops._c10d_functional, dist.new_group(backend=backend).group_name
+        x, whole = (torch.full((count,), rank + 1.0, device=device) for count in (2, 4))
+        time.sleep(0.2 * rank)
+        ops.wait_tensor(ops.all_gather_into_tensor_out(whole.chunk(2)[rank], 2, name, out=whole))
+        assert whole.tolist() == [1, 1, 2, 2]
+        ops.wait_tensor(ops.reduce_scatter_tensor_out(whole, "sum", 2, name, out=x))
+        assert x.tolist() == [2 * rank + 2] * 2
+        columns = torch.ops._dtensor.shard_dim_alltoall(x[None], 0, 1, name)
+        assert columns.tolist() == [[2], [4]]
+        assert torch._C._distributed_c10d._get_work_registry_size() == 0
 
 
 @on_gpu

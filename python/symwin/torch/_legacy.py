@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -46,6 +47,8 @@ def create(group: Any, options: Mapping[str, Any], caller: FrameType) -> Process
     store, place = group.store, (group.group_rank, group.group_size)
     backend = Backend(store, *place, group.timeout, group.global_ranks_in_group, options)
     device_id = caller.f_locals.get("device_id")
+    if not IS_A_C10D_BACKEND:
+        _serve_all_gather_out()
     return ProcessGroup(store, *place, backend, names, made, device_id)
 
 
@@ -356,3 +359,22 @@ def _register(work: Work) -> Work:
         c10d._register_work(x, work)
     work.after_wait = release
     return work
+
+
+@functools.cache
+def _serve_all_gather_out() -> torch.library.Library:
+    """Compiled code has an all-gather whose kernel calls a method that Python cannot override."""
+    op = torch.ops._c10d_functional.all_gather_into_tensor_out.default
+
+    def kernel(torchs: Any, keys: Any, x: Tensor, size: int, name: str, *, out: Tensor) -> Any:
+        group = c10d._resolve_process_group(name)
+        if not isinstance(group, ProcessGroup):
+            return torchs.call_boxed(keys, x, size, name, out=out)
+        c10d._register_work(out, dist.all_gather_into_tensor(out, x, group, async_op=True))
+        return out
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for key in "CPU", "CUDA":
+        torchs = torch.library.get_kernel(op, key)
+        library.impl(op, functools.partial(kernel, torchs), key, with_keyset=True)
+    return library
