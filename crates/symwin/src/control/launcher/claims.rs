@@ -179,7 +179,9 @@ fn missing_rank(variables: Variables<'_>, claims: &[Claim]) -> Option<Error> {
 fn missing_size(variables: Variables<'_>) -> Option<Error> {
     let ranks = LAUNCHERS.map(|launcher| (launcher.rank, launcher.size));
     let others = [(TORCHRUN.local_rank, TORCHRUN.size), ("PMIX_RANK", TORCHRUN.size)];
-    ranks.into_iter().chain(others).find_map(|(name, size)| {
+    // Lightning's spawned ranks get no size. A platform may number its nodes for any program.
+    let node = variables(TORCHRUN.local_rank).map(|_| ("NODE_RANK", TORCHRUN.size));
+    ranks.into_iter().chain(others).chain(node).find_map(|(name, size)| {
         let rank = number(variables, name).ok()?.filter(|&rank| rank > 0)?;
         Some(invalid!(
             "{name} is {rank}, and {size} is not set: set RANK and WORLD_SIZE for each process of \

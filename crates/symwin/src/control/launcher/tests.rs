@@ -55,6 +55,7 @@ fn a_job_of_several_ranks_beats_one_of_one_where_the_ancestors_are_hidden() {
 #[test]
 fn a_batch_script_is_one_rank() {
     assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_JOB_ID=5").unwrap().size, 1);
+    assert_eq!(read("NODE_RANK=1").unwrap().size, 1);
 }
 
 #[test]
@@ -67,6 +68,7 @@ fn a_variable_that_is_malformed_or_missing_is_named() {
         ("PMI_SIZE=3", "and PMI_RANK is not set"),
         ("RANK=1", "RANK is 1, and WORLD_SIZE is not set"),
         ("LOCAL_RANK=1", "LOCAL_RANK is 1, and WORLD_SIZE is not set"),
+        ("NODE_RANK=1 LOCAL_RANK=0", "NODE_RANK is 1, and WORLD_SIZE is not set"),
         ("PMIX_RANK=3", "PMIX_RANK is 3, and WORLD_SIZE is not set"),
     ] {
         let error = read(variables).unwrap_err().to_string();
