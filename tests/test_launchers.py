@@ -1,6 +1,7 @@
 """Jobs under real launchers, under one launcher inside another, and in awkward networks."""
 
 import contextlib
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -69,6 +70,18 @@ def lines(*processes):
 def test_the_innermost_launcher_makes_the_job(start, outer, jobs, inner):
     job = start([*outer(jobs), *inner(2), *PYTHON, SUM])
     assert lines(job) == ["0 of 2"] * jobs + ["1 of 2"] * jobs
+
+
+def test_deepspeeds_launcher_makes_one_job_on_two_hosts(start, hosts, tmp_path):
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("deepspeed is not installed")
+    enter, _, address = hosts
+    (tmp_path / "hostfile").write_text("first slots=2\nsecond slots=1\n")
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "-H", tmp_path / "hostfile"]
+    launcher += ["--master_addr", address, "--no_ssh", "--no_local_rank", "--no_python"]
+    commands = [[*enter[n], *launcher, f"--node_rank={n}", *PYTHON, SUM] for n in (0, 1)]
+    output = lines(*(start(command, SYMWIN_SECRET="for this test") for command in commands))
+    assert [line for line in output if line[:1].isdigit()] == ["0 of 3", "1 of 3", "2 of 3"]
 
 
 def test_a_size_with_no_rank_is_refused(monkeypatch):

@@ -1,6 +1,6 @@
 """accelerate on symwin.
 
-torchrun --nproc-per-node 2 examples/frameworks/with_accelerate.py
+accelerate launch --multi_gpu --num_processes 2 examples/frameworks/with_accelerate.py
 """
 
 import torch

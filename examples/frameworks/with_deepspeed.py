@@ -1,6 +1,6 @@
 """DeepSpeed's ZeRO on symwin.
 
-torchrun --nproc-per-node 2 examples/frameworks/with_deepspeed.py
+deepspeed --num_gpus 2 examples/frameworks/with_deepspeed.py
 """
 
 import deepspeed

@@ -1,6 +1,7 @@
 """Lightning on symwin.
 
-torchrun --nproc-per-node 2 examples/frameworks/with_lightning.py
+python examples/frameworks/with_lightning.py    # Lightning starts a second rank itself
+torchrun --nproc-per-node 4 examples/frameworks/with_lightning.py
 """
 
 import os
@@ -27,7 +28,7 @@ class Module(lightning.LightningModule):
 
 trainer = lightning.Trainer(
     strategy=DDPStrategy(process_group_backend="symwin"),
-    devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+    devices=int(os.environ.get("LOCAL_WORLD_SIZE", 2)),
     max_epochs=STEPS,
     barebones=True,
 )

@@ -1,9 +1,12 @@
-"""The recipes for training frameworks give what one process of plain torch gives."""
+"""The recipes for training frameworks give what one process of plain torch gives, each under its
+framework's own launcher.
+"""
 
 import importlib.util
 import os
 import re
 import runpy
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -20,13 +23,24 @@ import deepspeed, runpy, sys
 deepspeed.ops.__compatible_ops__.clear()
 runpy.run_path(sys.argv[1], run_name="__main__")
 """
+LAUNCHERS = {
+    "transformers": "-m symwin run -n {size} -- {python}",
+    "accelerate": "-m accelerate.commands.launch --multi_gpu --num_processes {size} "
+    "--main_process_port {port}",
+    "lightning": "",
+    "deepspeed": "-m deepspeed.launcher.runner --num_gpus {size} --master_port {port} "
+    "--no_local_rank --no_python {python}",
+}
 
 
 def launch(package, size, *arguments):
     if not importlib.util.find_spec(package):
         pytest.skip(f"{package} is not installed")
-    command = [sys.executable, "-m", "symwin", "run", "-n", str(size), "--", sys.executable]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        values = {"size": size, "port": free.getsockname()[1], "python": sys.executable}
+    command = [sys.executable, *(word.format(**values) for word in LAUNCHERS[package].split())]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    environment["DS_ACCELERATOR"] = "cpu"
     environment["PYTHONPATH"] = os.pathsep.join([str(EXAMPLES), os.environ.get("PYTHONPATH", "")])
     return subprocess.check_output([*command, *arguments], text=True, env=environment)
 
