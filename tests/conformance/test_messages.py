@@ -155,6 +155,18 @@ def test_a_long_batch_is_checked_for_overlaps_and_completes(world):
 
 
 @pytest.mark.only("cpu")
+@pytest.mark.one_host
+def test_a_batch_of_forty_thousand_tiny_sums_completes(world):
+    @world.ranks(2)
+    def _(r):
+        x = numbers(40_000, r.rank)
+        with r.comm.batch():
+            for i in range(len(x)):
+                r.comm.all_reduce(x[i : i + 1])
+        assert_same_bits(x, 2 * numbers(len(x)) + 1)
+
+
+@pytest.mark.only("cpu")
 def test_a_batch_misses_a_rank_that_leaves_while_another_is_late(world, tmp_path):
     @world.ranks(3, layout=[0, 1, 2], timeout=600.0)
     def _(r):

@@ -27,7 +27,7 @@
 using namespace sw;
 
 enum Result { kOk, kSystemError = 2, kInvalidArgument = 4, kInvalidUsage, kRemoteError, kInProgress };
-constexpr int kRanks = 16, kProxyOperations = 8;
+constexpr int kRanks = 65, kProxyOperations = 8;
 constexpr size_t kWidths[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 
 struct Pipe {

@@ -93,6 +93,17 @@ def test_a_client_runs_and_gains_the_errors(gpu, client, module, size, tmp_path)
     assert "all_reduce(count=" in run.stderr
 
 
+@pytest.mark.kills
+@pytest.mark.parametrize("steps", ["eager", "replayed"])
+def test_ddp_that_loses_a_rank_names_it_and_saves_nothing(gpu, steps, tmp_path):
+    program = [sys.executable, HERE / "clients/ddp_loses_a_rank.py", steps, tmp_path]
+    command = [*RUN, "2", "--keep-going", "--", *program]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    assert run.stdout.count("has trained") == 2, run.stderr
+    assert not (tmp_path / "weights").exists(), run.stderr
+    assert "the process of rank 1 ended" in run.stderr and "rank 0 failed" in run.stderr, run.stderr
+
+
 def test_a_psum_of_jax(gpu):
     if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
         pytest.skip("JAX has no plug-in for CUDA")

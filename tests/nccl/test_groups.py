@@ -8,8 +8,9 @@ import pytest
 
 from harness import cuda
 from harness.workers import Workers
+from harness.world import as_host
 
-from .library import INT32, SUM, Failure, NcclRank, call, group, make, numbers
+from .library import INT32, SUM, Failure, NcclRank, as_rank, call, group, make, numbers, unique_id
 
 pytestmark = pytest.mark.quick
 
@@ -116,6 +117,28 @@ def test_a_rank_may_skip_an_empty_collective(ranks):
                 r.run("Bcast", x, 0, INT32, 2)
         r.run("AllReduce", x, x, 4, INT32, SUM)
         assert not r.fault() and list(x.read()) == [0, 2, 4, 6]
+
+
+@pytest.mark.slow
+def test_more_ranks_than_a_host_holds_each_trade_with_all_in_one_group(mock, monkeypatch):
+    size = 65
+
+    def trade(r):
+        x, out = r.array(numbers(size, 100 * r.rank)), r.array(numbers(size))
+        with group():
+            for peer in range(size):
+                r.run("Send", x[peer:], 1, INT32, peer)
+                r.run("Recv", out[peer:], 1, INT32, peer)
+        assert not r.fault()
+        call("CommFinalize", r.handle)
+        return list(out.read())
+
+    monkeypatch.setenv("SYMWIN_INTERFACE", "lo")
+    patience = {"SYMWIN_TIMEOUT": "120", "SYMWIN_HOST_TIMEOUT": "120", "OPENBLAS_NUM_THREADS": "1"}
+    job, workers = unique_id(), Workers(mock | patience | {"SYMWIN_LOG": "error"})
+    play = [functools.partial(as_host, r // 8, as_rank, trade, job, r, size) for r in range(size)]
+    assert workers.run(play) == [[100 * peer + r for peer in range(size)] for r in range(size)]
+    workers.stop()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What torch's own process group does around a backend: modes, tracing, and work in flight."""
 
+import gc
 import time
 
 import pytest
@@ -27,6 +28,21 @@ def test_the_backend_is_one_of_torchs(ranks):
         torch.ops.c10d.broadcast_([x.add_(rank)], world.boxed(), 1, 0)
         dist.barrier()
         assert x.tolist() == [2, 2]
+
+
+@on_cpu
+def test_a_group_gives_back_a_store_that_the_program_has_let_go_of(ranks, tmp_path):
+    @ranks(2)
+    def _(rank, size, device):
+        dist.destroy_process_group()
+        store = dist.FileStore(str(tmp_path / "dropped"))
+        dist.init_process_group("symwin", store=store, rank=rank, world_size=size)
+        del store
+        gc.collect()
+        for number, group in enumerate([dist.group.WORLD, dist.new_group()]):
+            group.get_group_store().set(f"from {rank}", str(number))
+            assert int(group.get_group_store().get(f"from {1 - rank}")) == number
+        dist.barrier()
 
 
 @pytest.mark.parametrize("observed", [False, True], ids=["plain", "under a mode"])
