@@ -170,7 +170,9 @@ def ratio(us: dict[str, float], memory: str) -> float:
     return min(t for name, t in us.items() if name.startswith(peers)) / us[f"symwin {memory}"]
 
 
-def all_reduce_row(nbytes: int, times: list[dict[str, float]], rate: float) -> dict[str, str]:
+def all_reduce_row(
+    nbytes: int, times: list[dict[str, float]], rate: float, has_torch: bool
+) -> dict[str, str]:
     """`times` has an entry for each dtype. The times shown are the first's."""
     size, us = dist.get_world_size(), times[0]
     torch_best = min((t for name, t in us.items() if name.startswith("torch")), default=None)
@@ -179,7 +181,8 @@ def all_reduce_row(nbytes: int, times: list[dict[str, float]], rate: float) -> d
     for memory in MEMORIES:
         row |= {name: f"{us[name]:.2f}" for name in (f"symwin {memory}", f"NCCL {memory}")}
         if memory == "window":
-            row["torch"] = f"{torch_best:.2f}" if torch_best else "hangs"
+            if has_torch:
+                row["torch"] = f"{torch_best:.2f}" if torch_best else "hangs"
             row["of copy"] = f"{copy_us / us['symwin window']:.0%}" if nbytes > 64 * MIB else ""
         row[f"ratio, {memory}"] = " / ".join(f"{ratio(each, memory):.2f}x" for each in times)
     return row
@@ -190,16 +193,22 @@ def report_all_reduce(field: list[Contender], options: argparse.Namespace) -> No
     card, rows = torch.cuda.get_device_name(), []
     for nbytes in options.sizes:
         times = [measure(field, "all_reduce", nbytes, dtype) for dtype in options.dtypes]
-        rows.append(all_reduce_row(nbytes, times, rate))
+        rows.append(all_reduce_row(nbytes, times, rate, has_torch=not options.sms))
+    if dist.get_rank() == 0:
+        dtypes = " / ".join(options.dtypes)
+        print(f"all_reduce on an {card}; µs for {options.dtypes[0]}, and ratios for {dtypes}")
+        print_table(list(rows[0]), [list(row.values()) for row in rows])
+    if not options.sms:
+        report_host_time(field, rate)
+
+
+def report_host_time(field: list[Contender], rate: float) -> None:
     x = torch.zeros(KIB // 4, device="cuda")
     eager = {c.name: functools.partial(c.operations["all_reduce"], x, x) for c in field}
     plain = {n: functools.partial(host_us, c, 200) for n, c in eager.items() if "plain" in n}
     host = [f"{us:.1f}" for us in interleave(plain).values()]
     if dist.get_rank() == 0:
-        dtypes = " / ".join(options.dtypes)
-        print(f"all_reduce on an {card}; µs for {options.dtypes[0]}, and ratios for {dtypes}")
-        print_table(list(rows[0]), [list(row.values()) for row in rows])
-        print("The host's time for an eager call from Python, and the copy rate")
+        print("The host's time for an eager call from Python, and the card's copy rate")
         header = ["ranks", "symwin, µs", "nccl4py, µs", "read plus written, TB/s"]
         print_table(header, [[str(dist.get_world_size()), *host, f"{rate / 1e6:.2f}"]])
 
@@ -230,7 +239,9 @@ def main() -> None:
         most = max(options.sizes)
         field = [*symwin_contenders(comm, most), *nccl_contenders(comm.rank, comm.size, most)]
         if "all_reduce" in options.operations:
-            report_all_reduce([*field, *torch_contenders(comm.size, most)], options)
+            # torch's kernels take no cap.
+            torchs = [] if options.sms else torch_contenders(comm.size, most)
+            report_all_reduce([*field, *torchs], options)
         report_others(field, options)
 
 

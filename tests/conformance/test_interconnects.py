@@ -76,10 +76,10 @@ def test_through_host_memory_a_refusal_a_pause_and_a_fault_are_survived(through_
 @pytest.mark.only("mock")
 @pytest.mark.only("threads")
 def test_a_window_that_cannot_be_pinned_is_refused_on_all_ranks(through_host):
-    @through_host.setting(MOCK_PINNABLE=str(80 << 20)).ranks(2)
+    @through_host.setting(MOCK_PINNABLE=str(90 << 20)).ranks(2)
     def _(r):
-        with pytest.raises(symwin.Unsupported, match=f"{82 << 20} bytes .* cannot be pinned"):
-            r.comm.window(41 << 20, "uint8")
+        with pytest.raises(symwin.Unsupported, match=f"{92 << 20} bytes .* cannot be pinned"):
+            r.comm.window(46 << 20, "uint8")
         assert not r.part(r.comm.window(9, "uint8").local).read().any()
 
 

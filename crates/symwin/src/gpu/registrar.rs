@@ -182,9 +182,11 @@ impl Registrar {
             let is_free = !self.has_ended() && self.context.watcher.longest_wait().is_zero();
             let stopped = if is_free { self.context.quiet_now()? } else { None };
             let Some(_stopped) = stopped else { return Ok(()) };
-            for (_, (offer, lease)) in imports.extract_if(.., |key, _| !offered.contains(key)) {
-                self.context.retire(lease.filter(|_| !offer.is_asked));
-            }
+            imports.retain(|key, (offer, lease)| {
+                let is_offered = offered.contains(key);
+                self.context.retire(lease.take_if(|_| !is_offered && !offer.is_asked));
+                is_offered
+            });
             let (gpu, current) = (self.context.gpu, self.context.gpu.enter_beside_captures()?);
             for (owner, (slot, offer)) in offers {
                 imports.entry((owner, offer.id)).or_insert_with(|| {
