@@ -23,7 +23,7 @@ class Collectives(DeviceCommunicatorBase):
         name = f"vLLM's group {self.unique_name} of workers {self.ranks}"
         # In that mode, SYMWIN_REPRODUCIBLE=0 must not let a sum's order follow its size.
         exact: dict[str, Any] = {"reproducible": True} if envs.VLLM_BATCH_INVARIANT else {}
-        self.comm = comm_from_group(self.cpu_group, device=self.device, name=name, **exact)
+        self.comm = comm_from_group(self.device_group, device=self.device, name=name, **exact)
         # As with torch.distributed, which these calls stand for.
         self.comm.bumps_versions = False
         logger.info("symwin carries %s", name)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.distributed import get_tp_group
 
 import symwin
@@ -37,7 +37,13 @@ def _(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, 
 class Fusion(InductorPass):
     """It fuses at every number of tokens, so a token's bits do not depend on its batch."""
 
+    def __init__(self, other: InductorPass | None) -> None:
+        """vLLM has room for one pass of its user's, so this one runs that first."""
+        self._other = other
+
     def __call__(self, graph: fx.Graph) -> None:
+        if self._other and self._other.is_applicable_for_range(get_pass_context().compile_range):
+            self._other(graph)
         for norm in list(graph.nodes):
             if (arguments := _arguments_if_fused(norm, get_tp_group().unique_name)) is not None:
                 reduction = _named(norm)["x"]
@@ -48,13 +54,13 @@ class Fusion(InductorPass):
                 graph.erase_node(reduction)
 
     def uuid(self) -> str:
-        return f"symwin {symwin.__version__}"
+        return f"symwin {symwin.__version__} after {self._other and self._other.uuid()}"
 
 
 def install(options: Any, key: str) -> None:
     """Puts the pass in the place of FlashInfer's, in a `CompilationConfig`."""
-    if not isinstance(options.inductor_compile_config.setdefault(key, Fusion()), Fusion):
-        raise symwin.Unsupported(f"vLLM takes one {key}, and has another; unset SYMWIN_VLLM_FUSE")
+    if not isinstance(other := options.inductor_compile_config.get(key), Fusion):
+        options.inductor_compile_config[key] = Fusion(other)
     options.pass_config.fuse_allreduce_rms = False
 
 

@@ -31,7 +31,8 @@ def adapt() -> None:
     platform.dist_backend = "symwin"
     # torch.compile cannot look into a `Comm`, so it must see each collective as an operator.
     platform.use_custom_op_collectives = staticmethod(lambda: True)
-    if is_on("SYMWIN_VLLM_FUSE"):
+    # On the CPU, vLLM's engine gives the compiler no norm that a pass could recognize.
+    if is_on("SYMWIN_VLLM_FUSE", default=current_platform.is_cuda()):
         apply_defaults = platform.apply_config_platform_defaults
 
         def with_fusion(config: VllmConfig) -> None:
