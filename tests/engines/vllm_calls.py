@@ -6,9 +6,14 @@ import pickle
 import torch
 import torch.distributed as dist
 from vllm import distributed, plugins
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.compilation.passes.inductor_pass import CallableInductorPass, pass_context
+from vllm.config import CompilationConfig, ParallelConfig, VllmConfig, set_current_vllm_config
 
-RANK = int(os.environ["RANK"])
+RANK, KEY, GRAPHS = int(os.environ["RANK"]), "post_grad_custom_post_pass", []
+
+
+def users_pass(graph):
+    GRAPHS.append(str(graph))
 
 
 def part(rank, rows=4):
@@ -39,6 +44,7 @@ def collectives(group):
     else:
         same(group.recv(own.shape, own.dtype), both[0]), same(group.recv_tensor_dict(), message)
     assert comm.calls > 15 and dist.get_backend(group.device_group) == "symwin"
+    assert comm.timeout == 77
 
 
 def experts(group):
@@ -71,16 +77,15 @@ def experts(group):
 def fusion(group):
     """vLLM's own passes and inductor compile two layers, of which only the first can be fused."""
     from vllm import ir
-    from vllm.compilation.passes.inductor_pass import CallableInductorPass, pass_context
     from vllm.compilation.passes.pass_manager import PostGradPassManager
     from vllm.config import get_current_vllm_config
     from vllm.config.utils import Range
 
-    key, manager = "post_grad_custom_post_pass", PostGradPassManager()
+    manager = PostGradPassManager()
     manager.configure(config := get_current_vllm_config())
     # That pass looks for the operators of vLLM's kernels for CUDA.
     manager.fix_functionalization = CallableInductorPass(lambda _: None, "none")
-    manager.add(pickle.loads(pickle.dumps(config.compilation_config.inductor_compile_config[key])))
+    manager.add(pickle.loads(pickle.dumps(config.compilation_config.inductor_compile_config[KEY])))
 
     def layers(x, residual, weight):
         x, residual = ir.ops.fused_add_rms_norm(group.all_reduce(x), residual, weight, 1e-5)
@@ -90,7 +95,7 @@ def fusion(group):
     torch.manual_seed(0)
     x, residual = torch.randn(2, 40, 96)[RANK], torch.randn(40, 96)
     weight, before, comm = torch.randn(96), residual.clone(), group.device_communicator.comm
-    compiled = torch.compile(layers, fullgraph=True, dynamic=True, options={key: manager})
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True, options={KEY: manager})
     with pass_context(Range(1, 64)), ir.enable_torch_wrap(True), torch.no_grad():
         whole, few = (compiled(x[:n].clone(), residual[:n].clone(), weight) for n in (40, 3))
         with torch.profiler.profile() as profile:
@@ -102,21 +107,26 @@ def fusion(group):
     same(few[:3], tuple(each[:3] for each in whole[:3]))
     names = [event.name for event in profile.events()]
     assert [names.count(it) for it in ("symwin::all_reduce_rms_norm", "vllm::all_reduce")] == [1, 1]
+    assert "fused_add_rms_norm" in GRAPHS[0]
 
 
 def main():
     plugins.load_general_plugins()
     from vllm.platforms import current_platform
 
+    # vLLM's custom all-reduce would look for a second GPU.
+    distributed.set_custom_all_reduce(False)
     os.environ["VLLM_DIST_IDENT"] = os.environ["MASTER_PORT"]
-    with set_current_vllm_config(VllmConfig()):
+    options = CompilationConfig(inductor_compile_config={KEY: CallableInductorPass(users_pass)})
+    ranks = ParallelConfig(distributed_timeout_seconds=77)
+    with set_current_vllm_config(VllmConfig(compilation_config=options, parallel_config=ranks)):
         distributed.init_distributed_environment(
             2, RANK, "env://", 0, current_platform.dist_backend
         )
         distributed.initialize_model_parallel(2)
-        collectives(distributed.get_tp_group())
-        experts(distributed.get_tp_group())
-        fusion(distributed.get_tp_group())
+        group = distributed.get_tp_group()
+        torch.set_default_device(group.device)
+        collectives(group), experts(group), fusion(group)
         dist.barrier()
         distributed.destroy_model_parallel()
         distributed.destroy_distributed_environment()
