@@ -16,7 +16,11 @@ def product(x, weight, pieces):
     out = torch.empty(len(x), len(weight))
     # With a recent NumPy, the interpreter can loop only to a constant.
     sizes = len(x), len(weight), WIDTH, triton.language.constexpr(2)
-    _kernel._product[(4,)](x.contiguous(), weight.contiguous(), out, *sizes, pieces, 64, 32)
+    _kernel._product[4, 1](x.contiguous(), weight.contiguous(), out, *sizes, pieces, 64, 64, 32)
+    sums, apart = torch.empty(pieces, *out.shape), torch.empty_like(out)
+    _kernel._product[4, pieces](x.contiguous(), weight.contiguous(), sums, *sizes, 1, 64, 64, 32)
+    _kernel._add_pieces[5,](sums, apart, out.numel(), pieces, 1024)
+    assert torch.equal(out, apart)
     return out
 
 
@@ -31,7 +35,7 @@ def interpret():
 
 def compile_for_hopper():
     sizes = dict.fromkeys(["rows", "columns", "width", "steps"], "i32")
-    constants = {"PIECES": 2, "TILE": _kernel.TILE, "STEP": _kernel.STEP_BYTES // 2}
+    constants = {"PIECES": 2, "ROWS": 64, "TILE": _kernel.TILE, "STEP": _kernel.STEP_BYTES // 2}
     signature = {"x": "*bf16", "weight": "*bf16", "out": "*fp32"} | sizes
     source = ASTSource(
         _kernel._product, signature | dict.fromkeys(constants, "constexpr"), constants

@@ -134,6 +134,17 @@ def test_autocast_narrows_the_inputs_and_bad_ones_are_refused(device):
 
 
 @on_gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_row_has_the_same_bits_in_a_batch_that_fills_the_gpu(device, dtype):
+    torch.manual_seed(0)
+    x, weight = (torch.randn(rows, 24 * 80).to(device, dtype) for rows in (1100, 1000))
+    for pieces in 8, 3:
+        whole = linear(x, weight, pieces=pieces)
+        for rows in 1, 17, 70:
+            assert same_bits(linear(x[-rows:], weight, pieces=pieces), whole[-rows:])
+
+
+@on_gpu
 def test_the_logits_of_a_gpt2_with_random_weights(ranks):
     @ranks(4)
     def _(rank, size, device):
