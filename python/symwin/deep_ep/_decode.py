@@ -133,7 +133,7 @@ class Decode(Ranks):
         """Collective. Each token's weighted sum, an event and a hook."""
         _refuse(use_logfmt=use_logfmt, combine_wait_recv_cost_stats=combine_wait_recv_cost_stats)
         moe, batch = handle.moe, handle.batch
-        y = self.get_next_low_latency_combine_buffer(handle) if zero_copy else x
+        y = batch.results if zero_copy else x
         sums: Tensor = moe.combine(
             batch, y, weights=topk_weights, out=out, send_only=return_recv_hook
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,11 +46,11 @@ def _rows(x: Tensor, scales: Tensor | None) -> dict[str, Any]:
     return {"hidden": x.shape[-1], "dtype": dtype, "fp8": scales is not None}
 
 
-def _tally(bins: Tensor, count: int) -> Tensor:
-    """For each token, how often it names each of `count` bins. Other numbers name none."""
-    tally = bins.new_zeros((len(bins), count + 1), dtype=torch.int32)
-    index = torch.where((bins < 0) | (bins >= count), count, bins).long()
-    return tally.scatter_add_(1, index, torch.ones_like(index, dtype=torch.int32))[:, :count]
+def _tally(ids: Tensor, count: int) -> Tensor:
+    """How often each of `count` experts is named. Other numbers name none."""
+    index = ids.flatten().long().clamp(-1, count).add_(1)
+    ones = ids.new_ones(1, dtype=torch.int32).expand_as(index)
+    return ones.new_zeros(count + 2).scatter_add_(0, index, ones)[1:-1]
 
 
 class Prefill(Ranks):
@@ -71,9 +72,10 @@ class Prefill(Ranks):
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
         """The tokens for each rank, `None`, those for each expert, their ranks, and an event."""
         after(previous_event)
-        is_in_rank = _tally(topk_idx // -(-num_experts // self.group_size), self.group_size) > 0
+        owners = topk_idx.unsqueeze(-1) // -(-num_experts // self.group_size)
+        is_in_rank = (owners == torch.arange(self.group_size, device=owners.device)).any(1)
         for_ranks = is_in_rank.sum(0, dtype=torch.int32)
-        for_experts = _tally(topk_idx.reshape(1, -1), num_experts)[0]
+        for_experts = _tally(topk_idx, num_experts)
         return for_ranks, None, for_experts, is_in_rank, finish(async_finish)
 
     def dispatch(
@@ -96,7 +98,7 @@ class Prefill(Ranks):
         """Collective. The tokens, their ids and weights, the counts, a handle, and an event."""
         after(previous_event)
         x, scales = x if isinstance(x, tuple) else (x, None)
-        made = counts = None
+        made = totals = None
         if handle is None:
             if num_tokens_per_expert is None or is_token_in_rank is None:
                 raise symwin.InvalidArgument("give a handle, or the results of get_dispatch_layout")
@@ -105,11 +107,9 @@ class Prefill(Ranks):
                 ids, experts = torch.where(is_token_in_rank, everyone, -1), self.group_size
             else:
                 ids, experts = topk_idx.clone(), len(num_tokens_per_expert)
-            totals: list[int] = []
-            most = num_worst_tokens
             if not num_worst_tokens:
-                totals, most = self._totals(num_tokens_per_expert, len(x))
-            counts = [-(-total // expert_alignment) * expert_alignment for total in totals]
+                totals = self._totals(num_tokens_per_expert)
+            most = num_worst_tokens or self._most(len(x))
             form = _Form(experts, ids.shape[-1], num_worst_tokens or None, **_rows(x, scales))
             handle = made = Handle(ids, form, most)
         elif topk_idx is not None or topk_weights is not None:
@@ -121,6 +121,9 @@ class Prefill(Ranks):
         local = None if topk_idx is None else from_dlpack(batch.ids).to(topk_idx.dtype, copy=True)
         weights = None if topk_weights is None else from_dlpack(batch.weights).clone()
         moe.release(batch)
+        counts: list[int] | None = None if made is None else []
+        if totals is not None:
+            counts = [-(-each // expert_alignment) * expert_alignment for each in totals.tolist()]
         return tokens, local, weights, counts, made, finish(async_finish)
 
     def combine(
@@ -144,15 +147,21 @@ class Prefill(Ranks):
                 out += term
         return out, weights, finish(async_finish)
 
-    def _totals(self, for_experts: Tensor, tokens: int) -> tuple[list[int], int]:
-        """Collective. The tokens for each local expert, and the most that any rank has."""
-        comm, experts = self._on(for_experts.device), len(for_experts)
-        counts = torch.cat([for_experts, for_experts.new_zeros(comm.size)])
-        counts[experts + comm.rank] = tokens
-        comm.all_reduce(counts)
-        comm.synchronize()
-        totals, share = counts.tolist(), -(-experts // comm.size)
-        return totals[:experts][comm.rank * share :][:share], max(totals[experts:])
+    def _totals(self, for_experts: Tensor) -> Tensor:
+        """Collective. The tokens for each local expert, on the host.
+
+        They arrive while the routing that follows waits for its exact size.
+        """
+        comm = self._on(for_experts.device)
+        totals: Tensor = comm.all_reduce(for_experts, out=torch.empty_like(for_experts))
+        share = -(-len(totals) // comm.size)
+        return totals[comm.rank * share :][:share].to("cpu", non_blocking=True)
+
+    def _most(self, tokens: int) -> int:
+        """Collective. The most tokens that any rank has. It does not wait for the GPU."""
+        most = array.array("q", [tokens])
+        self._on(torch.device("cpu")).all_reduce(most, op="max")
+        return most[0]
 
     def _route(self, handle: Handle, form: _Form) -> tuple[symwin.Experts, symwin.Routing]:
         """Collective the first time that the handle meets this form."""

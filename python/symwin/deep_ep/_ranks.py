@@ -1,4 +1,4 @@
-"""What prefill and decoding share: the communicator, which the first call makes."""
+"""What prefill and decoding share: a communicator for each kind of device, made on first use."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from symwin.torch import comm_from_group
 class Ranks:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.rank, self.group_size = group, group.rank(), group.size()
-        self._comm: symwin.Comm | None = None
+        self._comms: dict[str, symwin.Comm] = {}
         self._is_destroyed = False
 
     def _on(self, device: torch.device) -> symwin.Comm:
         """The group may be one for the CPU, so only a tensor tells the device."""
         if self._is_destroyed:
             raise symwin.InvalidArgument("the buffer has been destroyed")
-        if self._comm is None:
-            self._comm = comm_from_group(self.group, device=device, name="deep_ep")
-        return self._comm
+        if device.type not in self._comms:
+            self._comms[device.type] = comm_from_group(self.group, device=device, name="deep_ep")
+        return self._comms[device.type]
 
     def destroy(self) -> None:
         """Gives back the buffer's memory, once no handle or result needs it. It is local."""
-        self._comm, self._is_destroyed = None, True
+        self._comms, self._is_destroyed = {}, True
