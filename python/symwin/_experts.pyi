@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, final
 from symwin._native import _ExportedArray
 
 _Layout: TypeAlias = Literal["expert_major", "grouped", "rank_major", "flat"]
+_ScaleFormat: TypeAlias = Literal["rows", "columns", "ue8m0"]
 _Allocator: TypeAlias = Callable[[tuple[int, ...], str], object]
 
 class _Settings(TypedDict):
@@ -17,6 +18,7 @@ class _Settings(TypedDict):
     capacity: int | None
     fp8: bool
     round_scales: bool
+    scale_format: _ScaleFormat
     results: bool
     in_flight: int
     masking: bool
@@ -37,6 +39,7 @@ class Experts:
         alignment: int = 1,
         fp8: bool = False,
         round_scales: bool = False,
+        scale_format: _ScaleFormat = "rows",
         results: bool = False,
         in_flight: int = 1,
         masking: bool = False,

@@ -15,7 +15,7 @@ from typing import (
 )
 
 from symwin._errors import Error, GlobalRank
-from symwin._experts import Experts, _Allocator, _Layout
+from symwin._experts import Experts, _Allocator, _Layout, _ScaleFormat
 
 __version__: str
 
@@ -310,6 +310,7 @@ class Comm:
         alignment: int = 1,
         fp8: bool = False,
         round_scales: bool = False,
+        scale_format: _ScaleFormat = "rows",
         results: bool = False,
         in_flight: int = 1,
         masking: bool = False,
@@ -328,6 +329,7 @@ class Comm:
             alignment: Each zone of a grouped batch starts at a multiple of this many rows.
             fp8: Whether tokens arrive as float8_e4m3fn, with a scale for each 128 values.
             round_scales: Whether those scales are powers of two.
+            scale_format: "rows", or in expert_major also "columns" or "ue8m0".
             results: Whether an fp8 batch by expert also has an array for the experts' results.
             in_flight: The batches, 1 or 2, whose memory is taken at creation.
             masking: Whether a late rank is skipped, instead of failing the communicator.

@@ -37,6 +37,20 @@ def random_settings(rng, layout, size, large, dtypes):
     return settings
 
 
+@pytest.mark.parametrize("scale_format", ["columns", "ue8m0"])
+def test_scales_arrive_by_column(world, scale_format):
+    @world.ranks(3)
+    def _(r):
+        options = {"fp8": True, "round_scales": True, "scale_format": scale_format}
+        for experts, hidden in (2, 16), (8, 640):
+            moe = small(r, "expert_major", num_experts=experts, hidden=hidden, **options)
+            case = Round(moe.settings, 3, hidden)
+            case.check_batch(r, batch := case.dispatch(r, moe))
+            moe.release(batch)
+        with pytest.raises(symwin.InvalidArgument, match="needs fp8 and the layout expert_major"):
+            small(r, "flat", **options)
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 8])
 def test_random_shapes_and_routings(world, size):
     # Each dtype is a compilation, which is slow for the mock.

@@ -35,6 +35,14 @@ def quantize(x, rounds):
     return scaled.reshape(len(x), groups * 128)[:, : x.shape[1]].astype(FP8), scales
 
 
+def from_columns(scales, groups):
+    """The formats "columns" and "ue8m0" as a row of float32 for each token."""
+    rows = scales.swapaxes(1, 2).reshape(-1, scales.shape[1]).copy()
+    if rows.dtype == np.float32:
+        return rows
+    return (rows.view(np.uint8)[:, :groups].astype(np.uint32) << 23).view(np.float32)
+
+
 class Round:
     """Every rank's inputs for one round trip, and what should come of them."""
 
@@ -139,7 +147,11 @@ class Round:
             assert r.part(batch.offsets).read().tolist() == offsets.tolist()
         tokens = by_row(tokens or batch.tokens, self.settings["hidden"])
         assert_same_bits(tokens[used], self.arrivals(r.rank, [wire[0] for wire in self.wire]))
-        scales = batch.scales and by_row(batch.scales, -(-self.settings["hidden"] // 128))
+        scales, groups = None, -(-self.settings["hidden"] // 128)
+        if batch.scales and self.settings["scale_format"] == "rows":
+            scales = by_row(batch.scales, groups)
+        elif batch.scales:
+            scales = from_columns(r.part(batch.scales).read().reshape(batch.scales.shape), groups)
         if batch.scales:
             assert_same_bits(scales[used], self.arrivals(r.rank, [wire[1] for wire in self.wire]))
         weights = by_row(batch.weights, *[top_k][self.by_expert :])

@@ -29,6 +29,8 @@ pub const TAKES_PUSHES: u32 = 2048;
 pub const AGAIN: u32 = 4096;
 pub const EXACT: u32 = 8192;
 pub const COMBINES: u32 = 16384;
+pub const SCALES_BY_COLUMN: u32 = 1 << 20;
+pub const SCALE_EXPONENTS: u32 = 1 << 21;
 
 pub const BAD_ID: u64 = 0;
 pub const OVER_CAPACITY: u64 = 1;
@@ -187,6 +189,8 @@ pub(crate) fn source(element: &str) -> String {
         ("kAgain", AGAIN.into()),
         ("kExact", EXACT.into()),
         ("kCombines", COMBINES.into()),
+        ("kScalesByColumn", SCALES_BY_COLUMN.into()),
+        ("kScaleExponents", SCALE_EXPONENTS.into()),
         ("kOtherRouting", OTHER_ROUTING),
         ("kBadId", BAD_ID),
         ("kOverCapacity", OVER_CAPACITY),

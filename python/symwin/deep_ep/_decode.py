@@ -26,17 +26,6 @@ class Handle:
     batch: symwin.ExpertBatch
 
 
-def _by_column(rows: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
-    """Room for scales whose last two dimensions are column-major."""
-    return rows.new_empty((len(rows), columns, rows.shape[1]), dtype=dtype).mT
-
-
-def _exponents(scales: Tensor) -> Tensor:
-    """Powers of two as UE8M0, four in each int32."""
-    exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
-    return torch.nn.functional.pad(exponents, (0, -scales.shape[-1] % 4)).view(torch.int32)
-
-
 def _refuse(**options: object) -> None:
     for name, value in options.items():
         if value is not None and value is not False:
@@ -76,7 +65,8 @@ class Decode(Ranks):
         if use_fp8 and use_ue8m0 and not round_scale:
             raise symwin.InvalidArgument("use_ue8m0 needs round_scale")
         most, rounds = num_max_dispatch_tokens_per_rank, use_fp8 and round_scale
-        form = num_experts, x.shape[-1], topk_idx.shape[-1], most, x.dtype, use_fp8, rounds
+        scales = use_fp8, rounds, use_fp8 and use_ue8m0
+        form = num_experts, x.shape[-1], topk_idx.shape[-1], most, x.dtype, scales
         if form not in self._by_expert:
             self._by_expert[form] = self._on(x.device).experts(
                 num_experts=num_experts,
@@ -86,6 +76,7 @@ class Decode(Ranks):
                 dtype=x.dtype,
                 fp8=use_fp8,
                 round_scales=rounds,
+                scale_format="rows" if not use_fp8 else "ue8m0" if use_ue8m0 else "columns",
                 results=use_fp8,
                 in_flight=IN_FLIGHT,
                 masking=self.enable_shrink,
@@ -97,24 +88,17 @@ class Decode(Ranks):
         moe = self._by_expert[form]
         batch = moe.dispatch(x, topk_idx, send_only=return_recv_hook)
         self._in_flight.append(handle := Handle(moe, batch))
-        tokens, counts, scales = from_dlpack(batch.tokens), from_dlpack(batch.counts), None
-        if batch.scales is not None:
-            groups = batch.scales.shape[-1]
-            packing = (-(-groups // 4), torch.int32) if use_ue8m0 else (groups, torch.float32)
-            scales = _by_column(tokens, *packing)
+        tokens, counts = from_dlpack(batch.tokens), from_dlpack(batch.counts)
 
         def receive() -> None:
             if return_recv_hook:
                 moe.complete(batch)
-            if scales is not None:
-                by_row = from_dlpack(batch.scales)
-                scales.copy_(_exponents(by_row) if use_ue8m0 else by_row)
             if cumulative_local_expert_recv_stats is not None:
                 cumulative_local_expert_recv_stats.add_(counts)
 
         if not return_recv_hook:
             receive()
-        received = tokens if scales is None else (tokens, scales)
+        received = tokens if batch.scales is None else (tokens, from_dlpack(batch.scales).mT)
         return received, counts, handle, finish(async_finish), receive if return_recv_hook else None
 
     def low_latency_combine(

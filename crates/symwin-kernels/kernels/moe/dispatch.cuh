@@ -231,6 +231,21 @@ class Dispatch {
     sweep_departures(slot_, steps, memory, job_.segments, false, locate, move);
   }
 
+  // `row` counts from the start of the batch. A column of exponents holds those of four groups.
+  SW_FN void store_scale(u32 expert, u64 row, u32 group, f32 scale) const {
+    auto by_column = [&](u32 columns, u32 column) {
+      return row + (u64(expert) * (columns - 1) + column) * (slot_.ranks * job_.max_tokens);
+    };
+    if (job_.options & kScaleExponents) {
+      u32 bits;
+      memcpy(&bits, &scale, sizeof bits);
+      own<u8>(map_.row_scales)[4 * by_column((job_.groups + 3) / 4, group / 4) + group % 4] = u8(bits >> 23);
+    } else {
+      u64 at = job_.options & kScalesByColumn ? by_column(job_.groups, group) : row * job_.groups + group;
+      own<f32>(map_.row_scales)[at] = scale;
+    }
+  }
+
   SW_FN void deliver(const Arrivals& arrivals, ArrivalsMemory<Weight>& memory) const {
     auto move = [&](const Arrival<Weight>& token, u32 leaders, u32 segment) {
       Line from = outbox(token.source, me_, token.token);
@@ -242,9 +257,7 @@ class Dispatch {
       SW_NO_UNROLL for (u32 group = segment * arch::kLanes + lane(); group < job_.groups;
                         group += job_.segments * arch::kLanes) {
         f32 scale = scales(token.source, me_)[token.token * job_.groups + group];
-        for_each_bit(leaders, [&](u32 k) {
-          own<f32>(map_.row_scales)[u64(token.rows[k]) * job_.groups + group] = scale;
-        });
+        for_each_bit(leaders, [&](u32 k) { store_scale(token.experts[k], token.rows[k], group, scale); });
       }
     };
     auto note = [&](const Arrival<Weight>& token, u32 k) {

@@ -44,6 +44,9 @@ enum Option : u32 {
   kExact = 8192,
   // The call is a combine.
   kCombines = 16384,
+  // The scales of each expert's rows stand column by column, and are only their exponents.
+  kScalesByColumn = 1 << 20,
+  kScaleExponents = 1 << 21,
 };
 
 // The low bits of a call's signature are its *note*, which also travels in its signals.

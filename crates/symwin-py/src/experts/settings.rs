@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use symwin::DType;
-use symwin::moe::{Layout, Settings};
+use symwin::moe::{Layout, ScaleFormat, Settings};
 
 use super::{Experts, Maybe};
 use crate::comm::Comm;
@@ -20,6 +20,10 @@ fn layout_name(layout: &Bound<'_, PyAny>) -> PyResult<&'static str> {
     layout.to_string().parse().map(Layout::name).map_err(raise)
 }
 
+fn format_name(format: &Bound<'_, PyAny>) -> PyResult<&'static str> {
+    format.to_string().parse().map(ScaleFormat::name).map_err(raise)
+}
+
 /// Defines a method whose Python signature ends with the settings. The names between the bars are
 /// given the [`Settings`] and the allocator.
 macro_rules! with_settings {
@@ -34,7 +38,7 @@ macro_rules! with_settings {
             #[pyo3(signature = (
                 $($positional,)? *, num_experts, hidden, top_k, max_tokens, dtype="bfloat16",
                 layout="expert_major", capacity=None, alignment=1, fp8=false, round_scales=false,
-                results=false, in_flight=1, masking=false, allocator=None
+                scale_format="rows", results=false, in_flight=1, masking=false, allocator=None
             ))]
             #[allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
             fn $name(
@@ -49,6 +53,7 @@ macro_rules! with_settings {
                 alignment: i64,
                 fp8: bool,
                 round_scales: bool,
+                #[pyo3(from_py_with = format_name)] scale_format: &str,
                 results: bool,
                 in_flight: i64,
                 masking: bool,
@@ -64,6 +69,7 @@ macro_rules! with_settings {
                 s.capacity = capacity.map(|rows| index("capacity", rows)).transpose()?;
                 (s.alignment, s.in_flight) = (index("alignment", alignment)?, index("in_flight", in_flight)?);
                 (s.fp8, s.round_scales, s.results, s.masking) = (fp8, round_scales, results, masking);
+                s.scale_format = scale_format.parse().map_err(raise)?;
                 if let Some(allocator) = allocator.as_ref().filter(|it| !it.is_callable()) {
                     return Err(invalid!("the allocator must be a function, not {allocator:?}"));
                 }
@@ -88,6 +94,7 @@ with_settings! { impl Comm {
     ///     alignment: Each zone of a grouped batch starts at a multiple of this many rows.
     ///     fp8: Whether tokens arrive as float8_e4m3fn, with a scale for each 128 values.
     ///     round_scales: Whether those scales are powers of two.
+    ///     scale_format: "rows", or in expert_major also "columns" or "ue8m0".
     ///     results: Whether an fp8 batch by expert also has an array for the experts' results.
     ///     in_flight: The batches, 1 or 2, whose memory is taken at creation.
     ///     masking: Whether a late rank is skipped, instead of failing the communicator.
@@ -117,6 +124,7 @@ pub fn write<'py>(py: Python<'py>, settings: &Settings) -> PyResult<Bound<'py, P
     options.set_item("capacity", settings.capacity)?;
     options.set_item("fp8", settings.fp8)?;
     options.set_item("round_scales", settings.round_scales)?;
+    options.set_item("scale_format", settings.scale_format.name())?;
     options.set_item("results", settings.results)?;
     options.set_item("in_flight", settings.in_flight)?;
     options.set_item("masking", settings.masking)?;

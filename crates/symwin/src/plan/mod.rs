@@ -15,7 +15,7 @@ mod tuning;
 
 pub(crate) use self::kind::{Kind, no_data};
 pub(crate) use self::moe::{Arrangement, MAX_IN_FLIGHT, MoePlan, MoeTag, SlotLayout, StepWord};
-pub use self::moe::{Layout, Settings};
+pub use self::moe::{Layout, ScaleFormat, Settings};
 pub(crate) use self::norm::NormTiling;
 pub(crate) use self::select::{Algorithm, InWindow, Selection};
 pub(crate) use self::signature::{MAX_COUNT, Signature};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::base::{DType, Device, View, ViewMut};
 use crate::memory::Symmetric;
-use crate::plan::{Layout, MoePlan, SlotLayout};
+use crate::plan::{Layout, MoePlan, ScaleFormat, SlotLayout};
 
 /// A batch's hold on its slot, which its arrays share.
 pub(super) struct SlotLease {
@@ -104,10 +104,17 @@ impl Batch {
         self.by_row(self.lease.layout.map.row_weights, each, self.plan().weight())
     }
 
-    /// `[rows, hidden / 128]`, rounded up: what fp8 tokens are to be multiplied by.
+    /// `[rows, hidden / 128]`, rounded up, or another [`ScaleFormat`]: what fp8 tokens are to be
+    /// multiplied by.
     pub fn scales(&self) -> Option<BatchArray<'_>> {
-        let (offset, groups) = (self.lease.layout.map.row_scales, self.plan().groups());
-        (groups > 0).then(|| self.by_row(offset, Some(groups), DType::F32))
+        let (offset, columns) = (self.lease.layout.map.row_scales, self.plan().scale_columns());
+        let format = self.plan().settings.scale_format;
+        let dtype = if format == ScaleFormat::Ue8m0 { DType::I32 } else { DType::F32 };
+        let mut scales = self.by_row(offset, Some(columns), dtype);
+        if format != ScaleFormat::Rows {
+            scales.shape.swap(1, 2);
+        }
+        (columns > 0).then_some(scales)
     }
 
     fn plan(&self) -> &MoePlan {

@@ -29,7 +29,7 @@ use std::sync::{Arc, Weak};
 pub use self::batch::{Batch, BatchArray};
 pub use self::calls::Tokens;
 pub use self::routing::Routing;
-pub use crate::plan::{Layout, Settings};
+pub use crate::plan::{Layout, ScaleFormat, Settings};
 
 use self::batch::SlotLease;
 use super::comm::Comm;

@@ -15,7 +15,7 @@ use crate::base::{DType, Dim, Geometry, Result, View, invalid};
 use crate::engine::{Exchange, Route};
 use crate::gpu::{Admission, matrix};
 use crate::memory::Symmetric;
-use crate::plan::{Kind, MoePlan, MoeTag, Signature};
+use crate::plan::{Kind, MoePlan, MoeTag, ScaleFormat, Signature};
 
 /// The bytes of tokens for each thread from which a dispatch pays two more steps to save a copy.
 const PUSH_BYTES: usize = 256;
@@ -269,6 +269,8 @@ impl GpuBackend {
             layout: settings.layout as u32,
             options: when(settings.masking, kernels::MASKS)
                 | when(settings.round_scales, kernels::ROUNDS_SCALES)
+                | when(settings.scale_format == ScaleFormat::Columns, kernels::SCALES_BY_COLUMN)
+                | when(settings.scale_format == ScaleFormat::Ue8m0, kernels::SCALE_EXPONENTS)
                 | when(ids.is_some_and(|ids| ids.dtype() == DType::I64), kernels::WIDE_IDS),
             experts: settings.num_experts as u32,
             share: Divisor::new(plan.share),

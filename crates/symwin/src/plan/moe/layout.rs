@@ -6,7 +6,7 @@ use std::ops::Range;
 use symwin_kernels::abi::{MAX_BLOCKS, PACK_BYTES};
 use symwin_kernels::experts::{Control, Entry, Inboxes, Map, SCALE_GROUP};
 
-use super::settings::{Layout, Settings};
+use super::settings::{Layout, ScaleFormat, Settings};
 use crate::base::{DType, MAX_RANKS, Result, invalid};
 
 pub(crate) const MAX_IN_FLIGHT: usize = 2;
@@ -88,6 +88,7 @@ impl MoePlan {
         }
         let share = settings.num_experts.div_ceil(size);
         let plan = Self { share, settings, rank, size, local_ranks, only_writes: false };
+        let format = plan.settings.scale_format;
         let most_rows = plan.fixed_rows(0).unwrap_or(0).max(plan.worst_rows());
         Err(if ![DType::BF16, DType::F16, DType::F32, DType::F64].contains(&dtype) {
             invalid!(
@@ -98,6 +99,10 @@ impl MoePlan {
             invalid!("fp8 needs tokens of bfloat16, float16 or float32, not float64")
         } else if plan.settings.round_scales && !fp8 {
             invalid!("round_scales needs fp8")
+        } else if format != ScaleFormat::Rows && !(fp8 && layout == Layout::ExpertMajor) {
+            invalid!("the scale_format {} needs fp8 and the layout expert_major", format.name())
+        } else if format == ScaleFormat::Ue8m0 && !plan.settings.round_scales {
+            invalid!("the scale_format ue8m0 needs round_scales")
         } else if alignment != 1 && layout != Layout::Grouped {
             invalid!("only the grouped layout has an alignment, and the layout is {layout}")
         } else if capacity.is_some() && !layout.is_compact() {
@@ -210,6 +215,11 @@ impl MoePlan {
     /// The scales of a token.
     pub fn groups(&self) -> usize {
         if self.settings.fp8 { self.settings.hidden.div_ceil(SCALE_GROUP) } else { 0 }
+    }
+
+    /// The four-byte elements that hold the scales of a batch's row.
+    pub fn scale_columns(&self) -> usize {
+        self.groups().div_ceil(if self.settings.scale_format == ScaleFormat::Ue8m0 { 4 } else { 1 })
     }
 
     /// The weights of a row.

@@ -5,5 +5,5 @@ mod settings;
 mod tag;
 
 pub(crate) use self::layout::{Arrangement, MAX_IN_FLIGHT, MoePlan, SlotLayout};
-pub use self::settings::{Layout, Settings};
+pub use self::settings::{Layout, ScaleFormat, Settings};
 pub(crate) use self::tag::{MoeTag, StepWord};

@@ -56,6 +56,40 @@ impl FromStr for Layout {
     }
 }
 
+/// How a batch holds the scales of fp8 tokens. All but `Rows` need [`Layout::ExpertMajor`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ScaleFormat {
+    /// `[rows, groups]` as `F32`, where a group is 128 values.
+    #[default]
+    Rows,
+    /// `[local experts, groups, ranks × max_tokens]` as `F32`.
+    Columns,
+    /// Like `Columns`, but each `I32` has the biased exponents of four groups, the first in its
+    /// lowest byte. It needs [`Settings::round_scales`].
+    Ue8m0,
+}
+
+impl ScaleFormat {
+    const ALL: [Self; 3] = [Self::Rows, Self::Columns, Self::Ue8m0];
+
+    /// The name that Python uses.
+    pub fn name(self) -> &'static str {
+        ["rows", "columns", "ue8m0"][self as usize]
+    }
+}
+
+impl FromStr for ScaleFormat {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.into_iter().find(|format| format.name() == name).ok_or_else(|| {
+            let known = Self::ALL.map(Self::name).join(", ");
+            invalid!("unknown scale_format {name:?}; use one of {known}")
+        })
+    }
+}
+
 /// The shape of an exchange, for [`Comm::experts`](crate::Comm::experts).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -81,6 +115,8 @@ pub struct Settings {
     pub fp8: bool,
     /// The scales that dispatch makes are powers of two.
     pub round_scales: bool,
+    /// By default, [`ScaleFormat::Rows`].
+    pub scale_format: ScaleFormat,
     /// With `fp8` and rows for each token and expert, a batch also has
     /// [`results`](crate::moe::Batch::results), which take twice the memory of its tokens or more.
     /// Without them a combine goes in parts, so it can neither mask nor only send.
@@ -105,6 +141,7 @@ impl Settings {
             capacity: None,
             fp8: false,
             round_scales: false,
+            scale_format: ScaleFormat::default(),
             results: false,
             in_flight: 1,
             masking: false,
@@ -133,6 +170,7 @@ impl Settings {
             ("capacity", capacity),
             ("fp8", self.fp8.to_string()),
             ("round_scales", self.round_scales.to_string()),
+            ("scale_format", self.scale_format.name().into()),
             ("results", self.results.to_string()),
             ("in_flight", self.in_flight.to_string()),
             ("masking", self.masking.to_string()),

@@ -18,6 +18,7 @@ use crate::base::Result;
 use crate::engine::{other_routing, over_capacity};
 use crate::memory::Packed;
 use crate::plan::Layout;
+use crate::plan::ScaleFormat;
 
 /// The bytes of a rank's tokens from which a dispatch pays two more steps to save a copy.
 const PUSH_BYTES: usize = 128 << 10;
@@ -42,6 +43,30 @@ impl SlotView<'_> {
 
     fn scales(self, rank: usize, offset: usize, row: usize) -> *mut f32 {
         self.at(rank, offset, row * self.plan.groups())
+    }
+
+    /// # Safety
+    /// `row` is in the batch, and `scales` are those of a token.
+    unsafe fn store_scales(self, row: usize, scales: *const f32) {
+        let SlotView { plan, map, me, .. } = self;
+        let (rows, groups) = (plan.size * plan.settings.max_tokens, plan.groups());
+        let by_column = |column| (row / rows * plan.scale_columns() + column) * rows + row % rows;
+        // SAFETY: the array has four bytes for each group of each row, and no more columns.
+        unsafe {
+            let each = (0..groups).map(|group| (group, scales.add(group).read()));
+            match plan.settings.scale_format {
+                ScaleFormat::Rows => {
+                    self.scales(me, map.row_scales, row).copy_from_nonoverlapping(scales, groups)
+                }
+                ScaleFormat::Columns => each.for_each(|(group, scale)| {
+                    self.at::<f32>(me, map.row_scales, by_column(group)).write(scale)
+                }),
+                ScaleFormat::Ue8m0 => each.for_each(|(group, scale)| {
+                    let index = 4 * by_column(group / 4) + group % 4;
+                    self.at::<u8>(me, map.row_scales, index).write((scale.to_bits() >> 23) as u8)
+                }),
+            }
+        }
     }
 }
 
@@ -224,7 +249,7 @@ fn fill_gaps(slot: SlotView<'_>, arrivals: &Arrivals<'_>, output: &Packed<'_>) {
 
 fn deliver(slot: SlotView<'_>, arrivals: &Arrivals<'_>, output: &Packed<'_>) {
     let SlotView { plan, map, me, .. } = slot;
-    let (bytes, groups, top_k) = (plan.wire_bytes(), plan.groups(), plan.settings.top_k);
+    let (bytes, top_k) = (plan.wire_bytes(), plan.settings.top_k);
     let (fetches, whole) = (!slot.takes_pushes(), arrivals.total() * bytes);
     // SAFETY: `for_each` gives tokens within the outboxes, and rows within the batch.
     arrivals.for_each(|source, token, choices| unsafe {
@@ -239,8 +264,7 @@ fn deliver(slot: SlotView<'_>, arrivals: &Arrivals<'_>, output: &Packed<'_>) {
             }
             if fetches && !choice.repeats {
                 let scales = slot.scales(source, map.outbox_scales, token);
-                slot.scales(me, map.row_scales, choice.row)
-                    .copy_from_nonoverlapping(scales, groups);
+                slot.store_scales(choice.row, scales);
                 let row = output.view.as_ptr().add(choice.row * bytes);
                 copy_piece(slot.outbox(source, token), row, bytes, whole);
             }
