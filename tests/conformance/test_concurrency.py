@@ -144,7 +144,8 @@ def test_groups_do_not_lock_each_other_out_while_a_rank_is_late(world, size, ord
 
     @world.ranks(2)
     def _(r):
-        groups = [(r.comm.split(0), cuda.Stream()) for _ in range(4)]
+        # A new stream may wait for a sibling's kernel, so these come before the last meeting.
+        groups = [(r.comm.split(0), stream) for stream in [cuda.Stream() for _ in range(4)]]
         buffers = [r.comm.all_reduce(r.array(np.ones(count, np.float32))) for _ in groups]
         r.sync()
         work = list(zip(groups, buffers, strict=True))
@@ -247,7 +248,8 @@ MESSAGE_FORMS = ["batch", "started", "listed"]
 def test_messages_of_groups_in_opposite_orders_do_not_lock_each_other_out(world, form, count):
     @world.ranks(2)
     def _(r):
-        groups, peer = [(r.comm.split(0), cuda.Stream()) for _ in range(4)], 1 - r.rank
+        streams, peer = [cuda.Stream() for _ in range(4)], 1 - r.rank
+        groups = [(r.comm.split(0), stream) for stream in streams]
         sent = [r.array(sample((i, r.rank), count, "int32")) for i in range(4)]
         received = [r.array(np.zeros(count, np.int32)) for _ in groups]
         for group, stream in groups:

@@ -172,6 +172,23 @@ def test_a_first_call_of_siblings_lets_another_group_finish_before_it_loads(fres
 
 
 @pytest.mark.only("threads")
+def test_a_siblings_first_started_message_makes_no_stream_beside_a_kernel_that_waits(world):
+    @world.ranks(3)
+    def _(r):
+        x = warm_up(r, r.comm).write(r.rank)
+        with cuda.slow_streams():
+            time.sleep(0.3 * r.rank)
+            if r.rank == 1:
+                r.comm.isend(x, 2).wait(stream=r.stream)
+            else:
+                r.comm.recv(x, 1 if r.rank else 2)
+            if r.rank == 2:
+                r.comm.send(x, 0)
+            r.barrier(), r.sync()
+        assert (x.read() == 1).all()
+
+
+@pytest.mark.only("threads")
 def test_a_sibling_that_the_driver_locks_out_gets_the_cause_and_the_cure(world):
     def program():
         from harness.rank import Rank

@@ -78,6 +78,11 @@ def one_queue():
     return limited("mock_limit_queues")
 
 
+def slow_streams():
+    """Makes each new stream on the mock wait for the GPU, as some do on a real one."""
+    return limited("mock_limit_streams")
+
+
 @contextlib.contextmanager
 def limited(switch):
     limit = getattr(driver(), switch, lambda _: None)

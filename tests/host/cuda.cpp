@@ -5,6 +5,7 @@
 // between them; and loading or freeing waits for the GPU to go idle while it holds up all other work
 // of its context, as the real driver does. After mock_limit_sms(true), kernels also wait for each other's
 // SMs, and after mock_limit_queues(true) the primary context's streams share one hardware queue.
+// After mock_limit_streams(true), a new stream waits as a load does, which on a GPU only some do.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -185,7 +186,7 @@ static struct State {
   std::atomic<u64> captures;
   // The SMs of each GPU that this process leaves free, if kernels wait for them.
   std::atomic<int> free_sms[kMostGpus];
-  std::atomic<bool> limits_sms, limits_queues;
+  std::atomic<bool> limits_sms, limits_queues, limits_streams;
   // Set once the last work in the one hardware queue has left it.
   Time issued;
   std::atomic<int> secondaries;
@@ -267,6 +268,7 @@ int mock_launch(Stream* stream, Work work) { return exclusive(), issue(resolve(s
 int mock_take_sms(int count) { return state.free_sms[current] -= count, kOk; }
 int mock_limit_sms(bool limit) { return state.limits_sms = limit, kOk; }
 int mock_limit_queues(bool limit) { return state.limits_queues = limit, kOk; }
+int mock_limit_streams(bool limit) { return state.limits_streams = limit, kOk; }
 int mock_secondary_contexts() { return state.secondaries; }
 
 // How often a kernel has run to its end.
@@ -496,6 +498,7 @@ int cuLaunchKernelEx(Config* launch, Function* function, char** parameters, void
 }
 
 int cuStreamCreate(Stream** stream, unsigned) {
+  if (state.limits_streams) exclusive(), idle();
   return Lock(state.tables), state.streams.push_back(*stream = new Stream{current}), kOk;
 }
 int cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }

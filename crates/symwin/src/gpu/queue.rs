@@ -44,6 +44,8 @@ pub(crate) struct Queue {
     context: &'static GpuContext,
     timeline: Arc<Timeline>,
     own: OwnedStream,
+    /// For the progress thread. Making a stream can wait for the whole GPU, so that is not left to a message.
+    pub urgent: Arc<OwnedStream>,
     chosen: Option<Stream>,
     /// One for each [`Traffic`].
     orders: [Order; 2],
@@ -83,6 +85,7 @@ impl Queue {
             forked: false,
             orders_streams: !config.unordered_streams,
             own: OwnedStream::new(current)?,
+            urgent: Arc::new(OwnedStream::urgent(current)?),
             chosen: None,
             orders: [order()?, order()?],
             handover: Event::new(current)?,

@@ -1,7 +1,7 @@
 //! Siblings are ranks that are threads of one process on one GPU. This ends the two deadlocks of
 //! theirs that nothing can prevent.
 //!
-//! A thread that loads a kernel or frees memory waits for the GPU, and holds up every launch meanwhile.
+//! A thread that loads a kernel, frees memory or makes a stream may wait for the GPU, and hold up every launch.
 //! If a kernel waits for a sibling that has still to launch its own, none of the three can go on.
 //!
 //! And the driver may give two streams one hardware queue. Whatever follows a waiting kernel on its stream
@@ -122,9 +122,9 @@ fn judge(rank: &KernelStatus, siblings: &[Arc<KernelStatus>]) {
     if is_locked_out(sibling) {
         rank.group.fail(Error::InvalidUsage(format!(
             "rank {} waits on the GPU for rank {}, which shares its process and can launch nothing: \
-             a thread is loading a kernel or freeing memory, and the driver holds up all launches until \
-             the GPU is idle. Set CUDA_MODULE_LOADING=EAGER and free no GPU memory while calls are in \
-             flight, or make each rank a process",
+             a thread is loading a kernel, freeing memory or making a stream, and the driver holds up all \
+             launches until the GPU is idle. Set CUDA_MODULE_LOADING=EAGER, and free no GPU memory and \
+             make no stream while calls are in flight, or make each rank a process",
             rank.group.own_rank(),
             sibling.group.own_rank(),
         )));

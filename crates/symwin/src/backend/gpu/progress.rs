@@ -68,6 +68,7 @@ struct Shared {
     status: Arc<KernelStatus>,
     topology: Topology,
     kernels: TransferKernels,
+    stream: Arc<OwnedStream>,
     /// The host may be far ahead of the GPU. So a message stays here until the GPU has ended it, even
     /// if the wait for it is queued: the stream may be held up before that.
     unfinished: Mutex<Vec<abi::Message>>,
@@ -84,8 +85,9 @@ pub(super) struct ProgressThread {
 impl ProgressThread {
     pub fn start(rank: &GpuRank, kernels: TransferKernels) -> Result<Self> {
         let (context, status, topology) = (rank.context, rank.status.clone(), rank.topology);
-        let (unfinished, rounds) = Default::default();
-        let shared = Arc::new(Shared { context, status, topology, kernels, unfinished, rounds });
+        let (stream, (unfinished, rounds)) = (rank.queue.urgent.clone(), Default::default());
+        let shared =
+            Arc::new(Shared { context, status, topology, kernels, stream, unfinished, rounds });
         let start = |name, serve: fn(&Shared, &Receiver<()>) -> Result<()>| {
             let shared = shared.clone();
             ServiceThread::start(name, move |bell| {
@@ -138,7 +140,7 @@ impl Shared {
 
     fn serve(&self, bell: &Receiver<()>) -> Result<()> {
         let current = &self.context.gpu.enter_beside_captures()?;
-        let (stream, mut pause, mut idle) = (OwnedStream::urgent(current)?, PAUSES[0], 0);
+        let (stream, mut pause, mut idle) = (self.stream.get(), PAUSES[0], 0);
         while bell.try_recv() != Err(TryRecvError::Disconnected) {
             std::thread::sleep(pause);
             self.rounds.fetch_add(1, Relaxed);
@@ -153,8 +155,8 @@ impl Shared {
             let before = self.marks().position(&messages);
             if !messages.is_empty() {
                 let turns = if pause.is_zero() { BUSY_TURNS } else { 2 };
-                Self::launch(&self.kernels, (&messages, turns), current, stream.get())?;
-                current.drain(stream.get())?;
+                Self::launch(&self.kernels, (&messages, turns), current, stream)?;
+                current.drain(stream)?;
             }
             let moved = self.marks().position(&messages) != before;
             pause = if moved { Duration::ZERO } else { (2 * pause).clamp(PAUSES[0], PAUSES[1]) };
