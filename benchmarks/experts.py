@@ -66,7 +66,7 @@ def ours(comm: symwin.Comm, inputs: Inputs, layout: str, **options: object) -> d
     def trip(y: Tensor) -> Trip:
         return lambda: moe.combine(moe.dispatch(inputs.x, inputs.ids, inputs.weights), y, out=out)
 
-    trips = {"symwin": trip(results), "copied": trip(results.clone())}
+    trips = {"symwin": trip(results), "own `y`": trip(results.clone())}
     for each in trips.values():
         tolerance = 0.03 if batch.scales is None else 0.1
         inputs.check("symwin", each(), layout in ("expert_major", "grouped"), tolerance)
@@ -156,7 +156,7 @@ def decode(comm: symwin.Comm, sms: int) -> list[list[str]]:
     # NCCL EP needs 19 SMs a rank for 256 experts.
     experts = 256 if sms >= 19 else 128
     peer = nccl_ep(experts, sms)
-    rows = [["ranks", "tokens", "NCCL EP", "`expert_major`", "ratio", "copied", "ratio", "fp8"]]
+    rows = [["ranks", "tokens", "NCCL EP", "`expert_major`", "ratio", "own `y`", "ratio", "fp8"]]
     rows[0].append("`rank_major`")
     for tokens in (1, DECODE_TOKENS):
         inputs = Inputs.draw(experts, tokens, comm.device)
@@ -174,7 +174,7 @@ def prefill(comm: symwin.Comm, lengths: list[int]) -> list[list[str]]:
     on_gpu = comm.device != "cpu"
     group = dist.new_group(backend="nccl") if on_gpu else dist.group.WORLD
     rate = copy_rate() if on_gpu else None
-    rows = [["ranks", "tokens", "layout", "torch", "symwin", "ratio", "copied", "ratio"]]
+    rows = [["ranks", "tokens", "layout", "torch", "symwin", "ratio", "own `y`", "ratio"]]
     rows[0] += ["of copy"] * on_gpu
     for tokens, layout in [
         (tokens, layout) for tokens in lengths for layout in ("grouped", "flat")
