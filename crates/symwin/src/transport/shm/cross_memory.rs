@@ -74,7 +74,7 @@ unsafe fn fetch(process: u32, from: usize, to: *mut u8, bytes: usize) -> Result<
     let mut relay = vec![0; RELAY_PIECE_BYTES];
     (0..bytes).step_by(RELAY_PIECE_BYTES).try_for_each(|done| {
         let (relay, length) = (relay.as_mut_ptr(), RELAY_PIECE_BYTES.min(bytes - done));
-        // SAFETY: the piece fits the heartbeat thread, and lies within the destination.
+        // SAFETY: the piece fits the relay, and lies within the destination.
         unsafe {
             read_process(process, from + done, relay, length)
                 .map(|()| copy_piece(relay, to.add(done), length, bytes))
