@@ -39,6 +39,11 @@ def smaps():
     return Path("/proc/self/smaps").read_text()
 
 
+def mapped(nbytes):
+    """How many of the mock's allocations of this size are mapped here, with this rank's own."""
+    return len(re.findall(rf"memfd:mock.*\nSize: +{nbytes >> 10} kB", smaps()))
+
+
 def imported(*own):
     """For each peer's allocation that is mapped here, on the mock, whether it has been used."""
     entry = r"^(\w+)-\w+ rw-s .*memfd:mock.*\nSize: +(\d+)(?:.*\n)+?Rss: +(\d+)"
@@ -215,19 +220,41 @@ def test_memory_is_let_go_once_it_is_freed_although_a_graph_still_names_it(
 def test_a_large_allocation_is_mapped_only_if_it_is_shared(world):
     @world.ranks(2)
     def _(r):
-        def is_mapped():
-            return len(re.findall(rf"memfd:mock.*\nSize: +{large >> 10} kB", smaps())) == 2
-
         # The mock's GPU has 16 GiB.
         large = 513 << 20
         x = floats(Buffer(r, cuda.make("cuMemAlloc_v2", large), np.empty(BYTES, np.uint8)), 0)
         step = summing(r, x, captured(r, lambda: r.comm.all_reduce(x)))
         repeat_until(r, False, None, step)
-        assert not is_mapped()
+        assert mapped(large) == 1
         peer.share(x)
-        repeat_until(r, True, is_mapped, summing(r, x, lambda: r.comm.all_reduce(x)))
+        step = summing(r, x, lambda: r.comm.all_reduce(x))
+        repeat_until(r, True, lambda: mapped(large) == 2, step)
         destroy_graphs(r)
         cuda.call("cuMemFree_v2", x.address)
+
+
+@pytest.mark.only("processes")
+@pytest.mark.only("mock")
+def test_a_rank_that_never_captures_keeps_only_so_much_of_what_its_peer_has_freed(world, tmp_path):
+    @world.ranks(2)
+    def _(r):
+        # The limit has room for two.
+        large, held = 200 << 20, []
+        own = floats(r.memory(BYTES), 0)
+        for life in range(4):
+            memory = Buffer(r, cuda.make("cuMemAlloc_v2", large), np.empty(BYTES, np.uint8))
+            x = own if r.rank else floats(memory, 0)
+            call = functools.partial(r.comm.all_reduce, x)
+            step = summing(r, x, call if r.rank else captured(r, call))
+            repeat_until(r, True, lambda n=life: not r.rank or mapped(large) > min(n, 1), step)
+            # Time enough to map what should be refused.
+            time.sleep(1.5)
+            step(life)
+            destroy_graphs(r)
+            free(r, tmp_path, life, memory)
+            time.sleep(1)
+            held.append(mapped(large))
+        assert held == ([1, 2, 2, 2] if r.rank else [0] * 4)
 
 
 @pytest.mark.also_on("processes")

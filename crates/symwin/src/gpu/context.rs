@@ -97,8 +97,8 @@ pub(crate) struct GpuContext {
     launches: RwLock<()>,
     timelines: Mutex<Vec<Weak<Timeline>>>,
     garbage: Mutex<Vec<Box<dyn Any + Send>>>,
-    /// Mappings of peers' memory that no kernel uses any more.
-    retired: Mutex<Vec<IpcLease>>,
+    /// Mappings of peers' memory that no kernel uses any more, with their sizes.
+    retired: Mutex<Vec<(IpcLease, usize)>>,
 }
 
 impl GpuContext {
@@ -247,8 +247,20 @@ impl GpuContext {
         IS_MEMORY_PRIVATE.store(true, Relaxed);
     }
 
-    pub(super) fn retire(&self, mapping: Option<IpcLease>) {
-        self.retired.lock().extend(mapping);
+    /// The limit on what a communicator offers its peers unasked, and on what this process keeps retired.
+    /// Either can keep memory from being freed.
+    pub(super) fn most_unasked_bytes(&self) -> usize {
+        self.gpu.properties.memory_bytes / 32
+    }
+
+    pub(super) fn retire(&self, mapping: IpcLease, bytes: usize) {
+        self.retired.lock().push((mapping, bytes));
+    }
+
+    /// Whether a further mapping of `bytes` could be retired within the limit.
+    pub(super) fn could_retire(&self, bytes: usize) -> bool {
+        let held: usize = self.retired.lock().iter().map(|(_, bytes)| bytes).sum();
+        held + bytes <= self.most_unasked_bytes()
     }
 
     /// It may wait for the whole GPU, but ends no capture. If a collective is in flight it does nothing.

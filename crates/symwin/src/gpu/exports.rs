@@ -15,16 +15,13 @@ use crate::memory::{Directory, Offer, SLOTS, Symmetric};
 const WORD: usize = size_of::<u64>();
 /// The words of a `Registration` before its addresses: its id, and the first call that saw that.
 const HEAD: usize = 2;
-/// What the program has not shared is offered up to one part in so many of the GPU's memory. Peers may keep
-/// that much from being freed.
-const UNASKED_SHARE: usize = 32;
 
 #[derive(Clone, Copy)]
 struct Export {
     extent: Extent,
     slot: usize,
     id: u64,
-    is_asked: bool,
+    unasked_bytes: usize,
     /// Whether kernels can find it in the table.
     is_entered: bool,
     is_freed: bool,
@@ -103,10 +100,10 @@ impl Exports {
             true => IpcHandle::default(),
             false => current.export_memory(extent.base)?,
         };
-        let (is_asked, mut slots) = (is_shared(extent), self.slots.lock());
-        let unasked = slots.live.values().filter(|(it, _)| !it.is_asked);
-        let bytes = extent.bytes + unasked.map(|(it, _)| it.extent.bytes).sum::<usize>();
-        if !is_asked && bytes > self.context.gpu.properties.memory_bytes / UNASKED_SHARE {
+        let unasked_bytes = if is_shared(extent) { 0 } else { extent.bytes };
+        let mut slots = self.slots.lock();
+        let offered: usize = slots.live.values().map(|(it, _)| it.unasked_bytes).sum();
+        if offered + unasked_bytes > self.context.most_unasked_bytes() {
             return Ok(None);
         }
         let Some(slot) = slots.free.pop().or(Some(slots.used).filter(|&next| next < SLOTS)) else {
@@ -114,8 +111,8 @@ impl Exports {
         };
         (slots.used, slots.made) = (slots.used.max(slot + 1), slots.made + 1);
         let id = slots.made;
-        let export = Export { extent, slot, id, is_asked, is_entered: false, is_freed: false };
-        directory.offer(slot, Offer { id, handle, is_asked });
+        let export = Export { extent, slot, id, unasked_bytes, is_entered: false, is_freed: false };
+        directory.offer(slot, Offer { id, handle, unasked_bytes });
         Ok(Some(slots.live.entry(extent.id).or_insert((export, Arc::default())).clone()))
     }
 

@@ -14,7 +14,8 @@
 //!
 //! An unmap waits for the whole GPU and holds up launches, which could deadlock a program that has another
 //! library's kernel waiting. So what the program has not asked for is only *retired*, and is unmapped in one of
-//! its own calls that may wait for the GPU anyway: a capture, or a collection of garbage.
+//! its own calls that may wait for the GPU anyway: a capture, or a collection of garbage. A rank that makes
+//! neither refuses new offers once it has retired enough.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -40,7 +41,7 @@ const ROUND: Duration = Duration::from_millis(10);
 /// The driver is asked what has been freed once in so many rounds.
 const ROUNDS_PER_CENSUS: usize = 10;
 
-/// The peers' offers by owner and id, with the mapping unless that failed.
+/// The peers' offers by owner and id, with the mapping unless that was refused.
 type Imports = BTreeMap<(usize, u64), (Offer, Option<IpcLease>)>;
 
 pub(crate) struct Registrar {
@@ -184,12 +185,17 @@ impl Registrar {
             let Some(_stopped) = stopped else { return Ok(()) };
             imports.retain(|key, (offer, lease)| {
                 let is_offered = offered.contains(key);
-                self.context.retire(lease.take_if(|_| !is_offered && !offer.is_asked));
+                if let Some(lease) = lease.take_if(|_| !is_offered && offer.unasked_bytes > 0) {
+                    self.context.retire(lease, offer.unasked_bytes);
+                }
                 is_offered
             });
             let (gpu, current) = (self.context.gpu, self.context.gpu.enter_beside_captures()?);
             for (owner, (slot, offer)) in offers {
                 imports.entry((owner, offer.id)).or_insert_with(|| {
+                    if offer.unasked_bytes > 0 && !self.context.could_retire(offer.unasked_bytes) {
+                        return (offer, None);
+                    }
                     let refuse = |error: &_| {
                         symwin_hal::log!(DEBUG, "a buffer of rank {owner} is staged: {error}")
                     };

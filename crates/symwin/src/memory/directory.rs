@@ -22,8 +22,8 @@ pub(crate) const SLOTS: usize = 1024;
 pub(crate) struct Offer {
     pub id: u64,
     pub handle: IpcHandle,
-    /// Whether the program has asked for that.
-    pub is_asked: bool,
+    /// Its size, or zero if the program has asked for it to be shared.
+    pub unasked_bytes: usize,
 }
 
 /// Words that are valid while `id` is not zero.
@@ -80,9 +80,10 @@ impl Directory {
         (0..self.size).map(|rank| self.part(rank).version.load(SeqCst)).sum()
     }
 
-    pub fn offer(&self, slot: usize, Offer { id, handle, is_asked }: Offer) {
+    pub fn offer(&self, slot: usize, Offer { id, handle, unasked_bytes }: Offer) {
         let (own, words) = (self.part(self.rank), handle.0.as_chunks().0);
-        let word = |i| words.get(i).map_or(is_asked.into(), |&bytes| u64::from_ne_bytes(bytes));
+        let word =
+            |i| words.get(i).map_or(unasked_bytes as u64, |&bytes| u64::from_ne_bytes(bytes));
         own.offers[slot].store(id, std::array::from_fn(word));
         own.used.fetch_max(slot + 1, SeqCst);
         own.version.fetch_add(1, SeqCst);
@@ -99,7 +100,7 @@ impl Directory {
         slots.filter_map(|(slot, offer)| {
             let (id, words) = offer.load()?;
             let handle = IpcHandle(std::array::from_fn(|i| words[i / 8].to_ne_bytes()[i % 8]));
-            Some((slot, Offer { id, handle, is_asked: words[8] != 0 }))
+            Some((slot, Offer { id, handle, unasked_bytes: words[8] as usize }))
         })
     }
 
