@@ -364,6 +364,37 @@ def test_a_fault_spoils_a_registered_output_and_closing_unmaps_it(world, can_see
 
 
 @pytest.mark.only("processes")
+def test_a_rank_that_replays_after_a_shrink_has_left_it_out_writes_to_no_survivor(
+    world, can_see, tmp_path
+):
+    @world.ranks(3)
+    def _(r):
+        memory = allocate(r)
+        x = floats(memory, 0)
+        replay = captured(r, lambda: r.comm.all_reduce(x))
+        repeat_until(r, can_see, lambda: imported(memory) == [True] * 2, summing(r, x, replay))
+        if r.rank == 1:
+            meet_on_host(tmp_path, r, "shrunk")
+            # The survivors' headers for this call are waiting here, with their addresses.
+            replay()
+            await_fault(r)
+            meet_on_host(tmp_path, r, "replayed")
+            destroy_graphs(r)
+            return r.comm.__exit__(Exception, None, None)
+        r.comm.timeout = 1
+        replay()
+        assert await_fault(r).ranks == [1]
+        r.comm.timeout = 30
+        with r.comm.shrink(exclude=[1]):
+            x.write(7)
+            meet_on_host(tmp_path, r, "shrunk")
+            meet_on_host(tmp_path, r, "replayed")
+            assert (x.read() == 7).all()
+        destroy_graphs(r)
+        r.allocations.append(memory.address)
+
+
+@pytest.mark.only("processes")
 @pytest.mark.only("mock")
 def test_a_variable_turns_it_off(world):
     @world.setting(SYMWIN_REGISTER="0").ranks(2)
