@@ -149,7 +149,7 @@ class Comm(core.Comm):
             raise CommClosedError(f"in {self!r}: {error}") from error
         # As with tcp://, a write does not wait for the peer to read.
         if send is not None:
-            spawn(_deliver(send))
+            spawn(_deliver, send)
         return sum(map(_frame_bytes, frames))
 
     async def close(self) -> None:

@@ -363,7 +363,12 @@ async def test_exit_is_silent_with_everything_left_open(ucx):
             region = worker.expose(bytearray(8))
             return ends, region, await ends[1].attach(region.key)
 
-        globals()["kept"] = asyncio.new_event_loop().run_until_complete(main())
+        loop = asyncio.new_event_loop()
+        globals()["kept"] = ends, *_ = loop.run_until_complete(main())
+        # This makes a task in the loop's last turn, which therefore never starts.
+        loop.call_soon(ends[1].on_close, id)
+        loop.stop()
+        loop.run_forever()
 
     async with (
         msg.Worker(ucx=ucx) as worker,

@@ -210,7 +210,7 @@ class Endpoint:
         if not callable(callback):
             raise InvalidArgument(f"the callback must be callable, not {callback!r}")
         if not self._on_close:
-            spawn(_call_back_after(self._native.ended(), self._on_close))
+            spawn(_call_back_after, self._native.ended(), self._on_close)
         self._on_close.append(callback)
 
     @property

@@ -37,12 +37,12 @@ class Listener:
         self._native = native
         self.host, self.port = native.address()
         self._closed = False
-        spawn(self._accept(handler, allocators)).add_done_callback(lambda _: self.close())
+        spawn(self._accept, handler, allocators).add_done_callback(lambda _: self.close())
 
     async def _accept(self, handler: Callable[[Endpoint], object], allocators: Allocators) -> None:
         with contextlib.suppress(Closed):
             while True:
-                spawn(_serve(handler, Endpoint(await finish(self._native.accept()), allocators)))
+                spawn(_serve, handler, Endpoint(await finish(self._native.accept()), allocators))
 
     @property
     def closed(self) -> bool:

@@ -9,14 +9,15 @@ import logging
 import select
 import threading
 import weakref
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar, overload
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar, TypeVarTuple, overload
 
 from symwin import _msg
 from symwin._errors import InvalidArgument
 from symwin._msg import Operation
 
 _T = TypeVar("_T")
+_Ts = TypeVarTuple("_Ts")
 
 logger = logging.getLogger("symwin")
 
@@ -121,11 +122,18 @@ async def finish(call: _T | Operation[_T]) -> _T:
     return call
 
 
-def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+def spawn(work: Callable[[*_Ts], Awaitable[None]], *arguments: *_Ts) -> asyncio.Task[None]:
     """Runs `work` for as long as the running loop does. It must deal with its own exceptions."""
-    loop = asyncio.get_running_loop()
-    tasks, task = _waiters(loop).tasks, loop.create_task(work)
-    # The program did not make this task, so a loop that is closed under it is no mistake.
+
+    async def run() -> None:
+        await asyncio.sleep(0)
+        await work(*arguments)
+
+    # The program did not make this task, so a loop that ends before or during it is no mistake.
+    # Python warns of a coroutine that has never begun, and asyncio of a task that has not ended.
+    loop, begun = asyncio.get_running_loop(), run()
+    begun.send(None)
+    tasks, task = _waiters(loop).tasks, loop.create_task(begun)
     task._log_destroy_pending = False  # type: ignore[attr-defined]
     tasks.add(task)
     task.add_done_callback(tasks.discard)

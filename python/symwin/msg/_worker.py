@@ -151,7 +151,7 @@ class Worker:
             raise InvalidArgument(f"the callback must be callable, not {callback!r}")
         if id in self._handlers and not self._handlers[id].closed:
             raise InvalidArgument(f"the id {id} has a handler already")
-        handler = self._handlers[id] = Handler(spawn(self._handle(id, callback)))
+        handler = self._handlers[id] = Handler(spawn(self._handle, id, callback))
         return handler
 
     async def _handle(self, id: int, callback: Callable[[Message], object]) -> None:
