@@ -370,6 +370,7 @@ def test_a_rank_that_replays_after_a_shrink_has_left_it_out_writes_to_no_survivo
     @world.ranks(3)
     def _(r):
         memory = allocate(r)
+        r.allocations.append(memory.address)
         x = floats(memory, 0)
         replay = captured(r, lambda: r.comm.all_reduce(x))
         repeat_until(r, can_see, lambda: imported(memory) == [True] * 2, summing(r, x, replay))
@@ -391,7 +392,6 @@ def test_a_rank_that_replays_after_a_shrink_has_left_it_out_writes_to_no_survivo
             meet_on_host(tmp_path, r, "replayed")
             assert (x.read() == 7).all()
         destroy_graphs(r)
-        r.allocations.append(memory.address)
 
 
 @pytest.mark.only("processes")
