@@ -453,8 +453,9 @@ def test_a_small_send_needs_no_receive_once_its_ranks_have_connected(world, tmp_
 
 
 @across_hosts
-def test_a_first_message_connects_before_a_free_can_hold_it_up(world, tmp_path):
-    @world.ranks(2, timeout=120.0)
+@pytest.mark.parametrize("eager", ["0", "1"])
+def test_a_first_message_connects_before_a_free_can_hold_it_up(world, eager, tmp_path):
+    @world.setting(SYMWIN_EAGER_CONNECT=eager).ranks(2, timeout=120.0)
     def _(r):
         x, y = r.array(numbers(200_000, r.rank)), r.comm.all_reduce(r.array(numbers(9)))
         r.sync()
