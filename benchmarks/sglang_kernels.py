@@ -281,7 +281,8 @@ def compare_all_reduce(contest: Contest, peers: list[SGLang | FlashInfer | vLLM]
             name, timings = type(peer).__name__, list(peer.all_reduce(nbytes))
             best[name] = on_nvlink[name] = fastest(timings)[0]
             if isinstance(peer, SGLang):
-                chosen = min(us for kernel, us in timings if kernel == peer.choice(nbytes))
+                choice = peer.choice(nbytes)
+                chosen = min(us for kernel, us in timings if kernel == choice)
                 best["SGLang's NVLink kernel"] = on_nvlink[name] = chosen
         ours = [contest.all_reduce(memory, nbytes) for memory in (contest.windows, contest.plain)]
         times = [f"{us:.2f}" for us in (*best.values(), *ours)]

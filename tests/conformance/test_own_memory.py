@@ -87,6 +87,14 @@ def captured(r, call):
     return replay
 
 
+def mapped_sum(r, can_see, memory):
+    """An array in `memory` and a graph that sums it, once that uses every peer's buffer."""
+    x, in_use = floats(memory, 0), [True] * (r.size - 1)
+    replay = captured(r, lambda: r.comm.all_reduce(x))
+    repeat_until(r, can_see, lambda: imported(memory) == in_use, summing(r, x, replay))
+    return x, replay
+
+
 def destroy_graphs(r):
     while r.stream.graphs:
         cuda.call("cuGraphExecDestroy", r.stream.graphs.pop())
@@ -204,10 +212,7 @@ def test_memory_is_let_go_once_it_is_freed_although_a_graph_still_names_it(
 ):
     @world.ranks(2)
     def _(r):
-        memory = allocate(r)
-        x = floats(memory, 0)
-        step = summing(r, x, captured(r, lambda: r.comm.all_reduce(x)))
-        repeat_until(r, can_see, lambda: imported(memory) == [True], step)
+        mapped_sum(r, can_see, memory := allocate(r))
         free(r, tmp_path, "end", memory)
         # An unmap waits for the GPU, so it is left to a call that may do that.
         time.sleep(0.5)
@@ -348,10 +353,7 @@ def test_the_allocator_for_torch_gives_memory_that_is_shared(world, can_see):
 def test_a_fault_spoils_a_registered_output_and_closing_unmaps_it(world, can_see, tmp_path):
     @world.ranks(2)
     def _(r):
-        memory = allocate(r)
-        x = floats(memory, 0)
-        replay = captured(r, lambda: r.comm.all_reduce(x))
-        repeat_until(r, can_see, lambda: imported(memory) == [True], summing(r, x, replay))
+        x, replay = mapped_sum(r, can_see, memory := allocate(r))
         r.comm.all_reduce(x, op="max") if r.rank else replay()
         assert isinstance(await_fault(r), symwin.Mismatch)
         assert (x.read().view(np.int32) == -1).all()
@@ -369,11 +371,8 @@ def test_a_rank_that_replays_after_a_shrink_has_left_it_out_writes_to_no_survivo
 ):
     @world.ranks(3)
     def _(r):
-        memory = allocate(r)
+        x, replay = mapped_sum(r, can_see, memory := allocate(r))
         r.allocations.append(memory.address)
-        x = floats(memory, 0)
-        replay = captured(r, lambda: r.comm.all_reduce(x))
-        repeat_until(r, can_see, lambda: imported(memory) == [True] * 2, summing(r, x, replay))
         if r.rank == 1:
             meet_on_host(tmp_path, r, "shrunk")
             # The survivors' headers for this call are waiting here, with their addresses.

@@ -52,10 +52,13 @@ def default_device(group: dist.ProcessGroup) -> torch.device:
     return group.bound_device_id or torch.device("cpu")
 
 
+def unwrapped(backend: Any) -> Any:
+    """With `TORCH_DISTRIBUTED_DEBUG=DETAIL`, torch puts a wrapper around each backend."""
+    return getattr(backend, "wrapped_pg", backend)
+
+
 def backends_of(group: dist.ProcessGroup) -> list[Any]:
-    """With `TORCH_DISTRIBUTED_DEBUG=DETAIL`, torch puts a wrapper around each."""
-    backends = (group._get_backend(device) for device in group._device_types)
-    return [getattr(backend, "wrapped_pg", backend) for backend in backends]
+    return [unwrapped(group._get_backend(device)) for device in group._device_types]
 
 
 def timeout_of(group: dist.ProcessGroup) -> float | None:

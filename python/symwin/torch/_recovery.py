@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 import symwin
-from symwin.torch._comm import backends_of, resolve
+from symwin.torch._comm import backends_of, resolve, unwrapped
 from symwin.torch._group import Group, open_groups
 from symwin.torch._host import leave
 
@@ -130,8 +130,7 @@ def install() -> None:
     torchs, torchs_choice = c10d._finalize_shrunk_group, c10d._validate_shrink_backend_requirements
 
     def choose(info: Mapping[str, Any]) -> Any:
-        backend = torchs_choice(info)
-        inner = getattr(backend, "wrapped_pg", None)
+        inner = unwrapped(backend := torchs_choice(info))
         return inner if isinstance(getattr(inner, "group", None), Group) else backend
 
     def finalize(info: Mapping[str, Any], excluded: object, backend: object, *more: Any) -> Any:

@@ -17,8 +17,7 @@ use crate::backend::cpu::CpuBackend;
 use crate::base::Result;
 use crate::engine::{other_routing, over_capacity};
 use crate::memory::Packed;
-use crate::plan::Layout;
-use crate::plan::ScaleFormat;
+use crate::plan::{Layout, ScaleFormat};
 
 /// The bytes of a rank's tokens from which a dispatch pays two more steps to save a copy.
 const PUSH_BYTES: usize = 128 << 10;
