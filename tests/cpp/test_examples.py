@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness.mock import build_ucx_for_mocks
+from harness.mock import build_ucx_wrapper
 
 from .programs import ENVIRONMENT, PREFIX, ROOT, SYMWIN, Project, output, run
 
@@ -50,7 +50,7 @@ def test_the_shuffle(programs, transport):
 
 
 def test_the_shuffle_of_cuda_buffers_on_the_mock(programs, mock):
-    ucx = str(build_ucx_for_mocks())
+    ucx = str(build_ucx_wrapper("ucx_gpu.cpp"))
     assert shuffle(programs["shuffle_cuda"], **mock, SYMWIN_UCX_LIBRARY=ucx) == SHUFFLED
 
 

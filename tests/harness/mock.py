@@ -31,8 +31,8 @@ def build_mock(*names, flags=()):
     return library
 
 
-def build_ucx_for_mocks():
-    """The real UCX, posing as one that reaches the mock's GPUs."""
+def build_ucx_wrapper(name):
+    """The real UCX, with the functions of this file in front of its own."""
     ucx = Path(importlib.util.find_spec("libucx").origin).parent
     linked = ["-Wl,--no-as-needed", f"-Wl,-rpath,{ucx}/lib", ucx / "lib/libucp.so.0"]
-    return build_mock("ucx_gpu.cpp", flags=[f"-I{ucx}/include", *linked])
+    return build_mock(name, flags=[f"-I{ucx}/include", *linked])

@@ -8,7 +8,7 @@ import pytest
 
 import symwin
 from harness import cuda
-from harness.mock import build_ucx_for_mocks
+from harness.mock import build_ucx_wrapper
 from harness.rank import Buffer, Rank
 from harness.workers import Workers
 from symwin import msg
@@ -19,7 +19,7 @@ from .peers import MIB, pair, pattern
 @pytest.fixture(scope="module")
 def play(hipmock):
     """Runs `body(rank)`, a coroutine, in a process with one AMD GPU."""
-    workers = Workers(hipmock | {"SYMWIN_UCX_LIBRARY": str(build_ucx_for_mocks())})
+    workers = Workers(hipmock | {"SYMWIN_UCX_LIBRARY": str(build_ucx_wrapper("ucx_gpu.cpp"))})
 
     def in_worker(body):
         with symwin.init(device="hip:1", timeout=60) as comm:

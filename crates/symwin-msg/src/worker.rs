@@ -7,13 +7,14 @@ use std::sync::Arc;
 use symwin_hal::{Error, Result};
 
 use crate::device::Gpus;
+use crate::exit::{self, ExitGuard};
 use crate::matching::{ANY_CONN, Filter};
 use crate::progress::SharedWorker;
 use crate::state::{ConnectionRef, Topic, WorkerState};
 use crate::wire::{Channel, Limits};
 use crate::{
     BufferMut, Context, Endpoint, Envelope, Handler, Listener, Match, Message, Options, Region,
-    WorkerAddress, exit, ucx,
+    WorkerAddress, ucx,
 };
 
 /// Owns listeners and endpoints, and one thread that sleeps unless they need it.
@@ -47,15 +48,21 @@ impl Worker {
     }
 
     pub(crate) fn start(context: Arc<ucx::Context>, limits: Limits) -> Result<Self> {
+        let guard = ExitGuard::new()?;
         let ucx = ucx::Worker::new(context.clone())?;
         let events = ucx.descriptor()?;
         let gpus = Gpus::new(context.clone());
         let shared =
             Arc::new(SharedWorker::new(WorkerState::new(context, ucx, limits)?, events, gpus)?);
+        exit::stop_at_exit(&shared)?;
         let served = shared.clone();
+        let serve = move || {
+            served.serve();
+            drop(served);
+            drop(guard);
+        };
         let thread = std::thread::Builder::new().name("symwin-msg".into());
-        thread.spawn(move || served.serve()).map_err(|e| Error::os("starting a thread", e))?;
-        exit::stop_at_exit(&shared);
+        thread.spawn(serve).map_err(|error| Error::os("starting a thread", error))?;
         Ok(Self(Arc::new(Running(shared))))
     }
 

@@ -11,6 +11,7 @@ use symwin_hal::{Error, Result};
 use super::library::{self, Failure, OLDEST};
 use super::second_copy;
 use super::sys::*;
+use crate::exit::{self, ExitGuard};
 use crate::{Memory, Span};
 
 /// Where symwin departs from UCX's defaults. UCX's variables and the caller's options both win.
@@ -88,7 +89,8 @@ impl Drop for Config {
 
 impl Context {
     pub fn new(options: &BTreeMap<String, String>) -> Result<Self> {
-        let is_fork = crate::exit::forked_after_use();
+        let _guard = ExitGuard::new()?;
+        let is_fork = exit::forked_after_use();
         let api = if is_fork { library::load_in_fork()? } else { &library::load()?.api };
         let mut config = Config::read(api)?;
         let given = |name: &str| {
@@ -122,6 +124,11 @@ impl Context {
         Failure::check(status)
             .map_err(|failure| failure.of("starting UCX with its TLS and NET_DEVICES settings"))?;
         Ok(Self { api, handle, origin: Origin::here() })
+    }
+
+    /// Nothing is given back to UCX in a fork, or once its destructors may be running.
+    fn guard_release(&self) -> Option<ExitGuard> {
+        ExitGuard::new().ok().filter(|_| !self.origin.forked())
     }
 
     pub fn supports(&self, memory: Memory) -> bool {
@@ -163,7 +170,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if !self.origin.forked() {
+        if let Some(_guard) = self.guard_release() {
             // SAFETY: workers and registrations hold the context, so none is left.
             unsafe { (self.api.ucp_cleanup)(self.handle) }
         }
@@ -184,7 +191,7 @@ unsafe impl Sync for Registration {}
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if !self.context.origin.forked() {
+        if let Some(_guard) = self.context.guard_release() {
             // SAFETY: the handle came from this context and is unmapped once.
             unsafe { (self.context.api.ucp_mem_unmap)(self.context.handle, self.handle) };
         }
