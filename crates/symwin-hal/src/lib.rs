@@ -4,6 +4,7 @@
 
 mod dtype;
 mod error;
+pub mod exit;
 pub mod fork;
 pub mod gpu;
 pub mod header;

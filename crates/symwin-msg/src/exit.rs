@@ -2,11 +2,12 @@
 //! UCX while the library's own destructors run.
 
 use std::sync::{Arc, Once, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use symwin_hal::Result;
+use symwin_hal::exit::{ExitGate, exiting, wait_until};
 use symwin_hal::fork::{Origin, ProcessLocal};
-use symwin_hal::{Error, Result};
 
 use crate::progress::SharedWorker;
 use crate::state::WorkerState;
@@ -16,46 +17,21 @@ const GRACE: Duration = Duration::from_secs(2);
 /// How long it then waits for calls that are under way. Starting UCX with GPUs takes seconds.
 const LONGEST_CALL: Duration = Duration::from_secs(10);
 
-/// What uses UCX in this process.
+/// Each worker's thread holds a guard, and so does each call that is not under a worker's lock.
+pub(crate) static UCX: ExitGate = ExitGate::new();
+
 #[derive(Default)]
-struct Users {
-    workers: Vec<Weak<SharedWorker>>,
-    guards: usize,
-    is_exiting: bool,
+struct Workers {
+    started: Vec<Weak<SharedWorker>>,
+    are_stopping: bool,
 }
 
-static USERS: ProcessLocal<Mutex<Users>> = ProcessLocal::new();
+static WORKERS: ProcessLocal<Mutex<Workers>> = ProcessLocal::new();
 static ORIGIN: std::sync::OnceLock<Origin> = std::sync::OnceLock::new();
 
 /// Whether this process is a fork of one that had a worker. UCX's threads are missing in it.
 pub(crate) fn forked_after_use() -> bool {
     ORIGIN.get().is_some_and(|origin| origin.forked())
-}
-
-fn exiting() -> Error {
-    Error::Closed("the process is exiting".into())
-}
-
-/// The exit waits while one lives. Each worker's thread holds one, and so does each call into UCX
-/// that is not made under a worker's lock.
-pub(crate) struct ExitGuard(());
-
-impl ExitGuard {
-    /// Fails once the exit has seen the last guard go, since it then waits no more.
-    pub fn new() -> Result<Self> {
-        let mut users = USERS.lock();
-        if users.is_exiting && users.guards == 0 {
-            return Err(exiting());
-        }
-        users.guards += 1;
-        Ok(Self(()))
-    }
-}
-
-impl Drop for ExitGuard {
-    fn drop(&mut self) {
-        USERS.lock().guards -= 1;
-    }
 }
 
 pub(crate) fn stop_at_exit(worker: &Arc<SharedWorker>) -> Result<()> {
@@ -65,35 +41,24 @@ pub(crate) fn stop_at_exit(worker: &Arc<SharedWorker>) -> Result<()> {
         // SAFETY: the hook does not unwind. UCX is loaded by now, so its destructors run later.
         unsafe { libc::atexit(at_exit) };
     });
-    let mut users = USERS.lock();
-    if users.is_exiting {
+    let mut workers = WORKERS.lock();
+    if workers.are_stopping {
         return Err(exiting());
     }
-    users.workers.retain(|worker| worker.strong_count() > 0);
-    users.workers.push(Arc::downgrade(worker));
+    workers.started.retain(|worker| worker.strong_count() > 0);
+    workers.started.push(Arc::downgrade(worker));
     Ok(())
 }
 
 extern "C" fn at_exit() {
-    let guard = ExitGuard::new();
-    let mut users = USERS.lock();
-    users.is_exiting = true;
-    let workers = users.workers.iter().filter_map(Weak::upgrade).collect();
-    drop(users);
-    stop_all(workers);
-    drop(guard);
+    stop_all();
     // A worker that has stopped still has its context to clean up.
-    wait_until(LONGEST_CALL, || USERS.lock().guards == 0);
+    UCX.close(LONGEST_CALL);
 }
 
-fn wait_until(limit: Duration, is_done: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !is_done() && start.elapsed() < limit {
-        std::thread::sleep(Duration::from_micros(500));
-    }
-}
-
-fn stop_all(workers: Vec<Arc<SharedWorker>>) {
+fn stop_all() {
+    WORKERS.lock().are_stopping = true;
+    let workers: Vec<_> = WORKERS.lock().started.iter().filter_map(Weak::upgrade).collect();
     let finished = |worker: &Arc<SharedWorker>| worker.lock().map_or(true, |e| e.has_finished());
     let stop_within = |stop: fn(&mut WorkerState), limit: Duration| {
         workers.iter().for_each(|worker| worker.hand_over(stop));

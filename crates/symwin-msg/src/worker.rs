@@ -7,14 +7,13 @@ use std::sync::Arc;
 use symwin_hal::{Error, Result};
 
 use crate::device::Gpus;
-use crate::exit::{self, ExitGuard};
 use crate::matching::{ANY_CONN, Filter};
 use crate::progress::SharedWorker;
 use crate::state::{ConnectionRef, Topic, WorkerState};
 use crate::wire::{Channel, Limits};
 use crate::{
     BufferMut, Context, Endpoint, Envelope, Handler, Listener, Match, Message, Options, Region,
-    WorkerAddress, ucx,
+    WorkerAddress, exit, ucx,
 };
 
 /// Owns listeners and endpoints, and one thread that sleeps unless they need it.
@@ -48,7 +47,7 @@ impl Worker {
     }
 
     pub(crate) fn start(context: Arc<ucx::Context>, limits: Limits) -> Result<Self> {
-        let guard = ExitGuard::new()?;
+        let guard = exit::UCX.enter()?;
         let ucx = ucx::Worker::new(context.clone())?;
         let events = ucx.descriptor()?;
         let gpus = Gpus::new(context.clone());

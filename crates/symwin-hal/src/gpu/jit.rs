@@ -10,6 +10,7 @@ pub use symwin_kernels::Program;
 use super::cache::Entry;
 pub use super::cache::{folder as cache_folder, include_folder, publish};
 use super::driver::Driver;
+use super::jit_exit;
 use super::vendor::{Architecture, Vendor};
 use crate::library::{Library, Search};
 use crate::settings::Setting;
@@ -103,6 +104,7 @@ impl Compiler {
     /// A vendor's compiler, which is loaded on first use.
     pub fn of(vendor: Vendor) -> Result<&'static Self> {
         static COMPILERS: [OnceLock<Result<Compiler>>; 2] = [const { OnceLock::new() }; 2];
+        let _guard = jit_exit::guard()?;
         let load = || match vendor {
             Vendor::Cuda => Self::load_nvrtc(),
             Vendor::Hip => Self::load_hiprtc(),
@@ -220,6 +222,7 @@ impl Compiler {
 
     /// Compiles `source`, which may include any of symwin's headers.
     pub fn compile(&self, source: &str, architecture: &str) -> Result<Compiled> {
+        let _guard = jit_exit::guard()?;
         let names = CStrings::new(symwin_kernels::files().map(|&(name, _)| name));
         let texts = CStrings::new(symwin_kernels::files().map(|&(_, text)| text));
         let options = CStrings::new(self.options(architecture).iter().map(String::as_str));

@@ -9,6 +9,7 @@ mod graph;
 mod hip;
 mod host_nodes;
 pub mod jit;
+mod jit_exit;
 mod memory;
 mod module;
 pub mod nccl;

@@ -5,14 +5,14 @@ use std::ffi::{CString, c_uint};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
+use symwin_hal::exit::ExitGuard;
 use symwin_hal::fork::Origin;
 use symwin_hal::{Error, Result};
 
 use super::library::{self, Failure, OLDEST};
 use super::second_copy;
 use super::sys::*;
-use crate::exit::{self, ExitGuard};
-use crate::{Memory, Span};
+use crate::{Memory, Span, exit};
 
 /// Where symwin departs from UCX's defaults. UCX's variables and the caller's options both win.
 /// Each comes with the names in `TLS` of the transports that it is for.
@@ -89,7 +89,7 @@ impl Drop for Config {
 
 impl Context {
     pub fn new(options: &BTreeMap<String, String>) -> Result<Self> {
-        let _guard = ExitGuard::new()?;
+        let _guard = exit::UCX.enter()?;
         let is_fork = exit::forked_after_use();
         let api = if is_fork { library::load_in_fork()? } else { &library::load()?.api };
         let mut config = Config::read(api)?;
@@ -128,7 +128,7 @@ impl Context {
 
     /// Nothing is given back to UCX in a fork, or once its destructors may be running.
     fn guard_release(&self) -> Option<ExitGuard> {
-        ExitGuard::new().ok().filter(|_| !self.origin.forked())
+        exit::UCX.enter().ok().filter(|_| !self.origin.forked())
     }
 
     pub fn supports(&self, memory: Memory) -> bool {

@@ -4,8 +4,9 @@
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use symwin_hal::exit::wait_until;
 use symwin_hal::fork::Origin;
 
 /// How long the data gets, unless the peers have said that they have it.
@@ -36,8 +37,7 @@ impl Drop for ExitGuard {
 }
 
 extern "C" fn linger() {
-    let (since, is_own) = (Instant::now(), ORIGIN.get().is_some_and(|origin| !origin.forked()));
-    while is_own && HELD.load(Relaxed) != 0 && since.elapsed() < LINGER {
-        std::thread::sleep(LINGER / 100);
+    if ORIGIN.get().is_some_and(|origin| !origin.forked()) {
+        wait_until(LINGER, || HELD.load(Relaxed) == 0);
     }
 }
