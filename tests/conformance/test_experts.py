@@ -4,6 +4,7 @@ SYMWIN_TEST_SEEDS sets how many random shapes each rank count gets.
 """
 
 import os
+import time
 
 import numpy as np
 import pytest
@@ -236,6 +237,61 @@ def test_strided_and_unaligned_arrays(world, layout):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_routing_serves_experts_with_other_rows(world, layout):
+    @world.ranks(2)
+    def _(r):
+        maker = small(r, layout, hidden=8, dtype="float32")
+        moe = small(r, layout, fp8=True, allocator=lambda *form: r.array(np.zeros(*form)))
+        case = Round(moe.settings, 2, seed=0)
+        routing = maker.route(r.array(case.ids[r.rank]))
+        del maker
+        batch = moe.dispatch(r.array(case.x[r.rank]), routing, r.array(case.weights[r.rank]))
+        case.check_batch(r, batch)
+        assert_same_bits(case.combine(r, moe, batch).read(), case.sums(r.rank))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("layout", ["grouped", "flat"])
+@pytest.mark.also_on("hosts", size=3)
+def test_a_backward_pass_sends_no_routing_that_a_released_batch_has_left(world, layout, size):
+    @world.ranks(size)
+    def _(r):
+        moe = small(r, layout, in_flight=2)
+        first, second = (Round(moe.settings, size, seed) for seed in (3, 4))
+        routing, other = (moe.route(r.array(case.ids[r.rank])) for case in (first, second))
+
+        def dispatch(case, routing, **options):
+            weights = r.array(case.weights[r.rank])
+            return moe.dispatch(r.array(case.x[r.rank]), routing, weights, **options)
+
+        def is_one_call(case):
+            """Checks a backward pass."""
+            rows, before = case.results(r.rank), r.comm.calls
+            ones = np.ones((len(rows), *[3][case.by_expert :]), np.float32)
+            x, weights = moe.dispatch_backward(routing, r.array(rows), r.array(ones))
+            assert_same_bits(r.part(x).read(), case.sums(r.rank, weighted=False))
+            np.testing.assert_array_equal(r.part(weights).read(), case.ids[r.rank] >= 0)
+            return r.comm.calls == before + 1
+
+        moe.release(dispatch(first, routing))
+        assert is_one_call(first) and not is_one_call(first)
+
+        held = dispatch(first, routing)
+        assert not is_one_call(first)
+        first.check_batch(r, held)
+        moe.release(held)
+        moe.release(dispatch(second, other))
+        assert not is_one_call(first)
+
+        moe.release(dispatch(first, routing, send_only=True))
+        assert not is_one_call(first)
+
+        moe.release(dispatch(first, routing))
+        routing.update(r.array(second.ids[r.rank]))
+        assert not is_one_call(second)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.also_on("hosts", layout="expert_major")
 def test_a_routing_is_reused_and_updated_and_serves_the_backward_pass(world, layout):
     @world.ranks(3)
@@ -353,6 +409,62 @@ def test_batches_that_are_released_or_dropped_need_no_combine(world):
             del batch
             r.kept.clear()
         case.play(r, moe)
+
+
+@pytest.mark.parametrize("masking", [False, True])
+@pytest.mark.also_on("hosts")
+def test_a_release_without_complete_does_not_overtake_a_slow_ranks_combine(world, masking):
+    @world.ranks(2)
+    def _(r):
+        moe = small(r, masking=masking)
+        case = Round(moe.settings, 2, seed=0)
+        inputs = [r.array(values[r.rank]) for values in (case.x, case.ids, case.weights)]
+        batch = moe.dispatch(*inputs)
+        out = case.combine(r, moe, batch, send_only=True)
+        time.sleep(0.3 * r.rank)
+        moe.complete(batch, stream=r.stream)
+        for _ in range(3):
+            moe.release(moe.dispatch(*inputs, send_only=True))
+        assert_same_bits(out.read(), case.sums(r.rank))
+        case.play(r, moe)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.also_on("hosts", layout="flat")
+def test_any_order_of_halves_and_releases_with_a_rank_that_lags(world, layout):
+    def life(r, moe, case, rng):
+        """One batch's calls. The other batch may make some of its own wherever this yields."""
+        routing, halves = moe.route(r.array(case.ids[r.rank])), rng.random(2) < 0.6
+        x, weights = r.array(case.x[r.rank]), r.array(case.weights[r.rank])
+        batch = moe.dispatch(x, routing, weights, send_only=bool(halves[0]))
+        yield
+        if (stages := rng.integers(4)) > 0:
+            moe.complete(batch, stream=r.stream)
+            case.check_batch(r, batch)
+            yield
+        if stages > 1:
+            out = case.combine(r, moe, batch, send_only=bool(halves[1]))
+            yield
+        if stages > 2:
+            moe.complete(batch, stream=r.stream)
+            assert_same_bits(out.read(), case.sums(r.rank))
+        moe.release(batch)
+        if rng.random() < 0.3:
+            sums, _ = moe.dispatch_backward(routing, r.array(case.results(r.rank)))
+            assert_same_bits(r.part(sums).read(), case.sums(r.rank, weighted=False))
+
+    @world.ranks(3)
+    def _(r):
+        moe = small(r, layout, in_flight=2)
+        for seed in range(SEEDS):
+            rng, lives = np.random.default_rng(seed), {}
+            for turn in range(30):
+                time.sleep(0.005 * (rng.integers(6) == r.rank))
+                which, case = rng.integers(2), Round(moe.settings, 3, turn)
+                if next(lives.setdefault(which, life(r, moe, case, rng)), "ended"):
+                    del lives[which]
+            for rest in lives.values():
+                list(rest)
 
 
 def test_an_allocator_makes_the_outputs_at_their_exact_size(world):

@@ -77,7 +77,9 @@ def test_bad_arguments_are_refused_and_harm_nothing(world):
         refused("output must be 24 rows", moe.dispatch, x, ids, out=x)
         refused("output must be 24 rows", moe.dispatch, x, ids, out=x, send_only=True)
         refused("overlaps the tokens", moe.dispatch, y[0, :4], ids, out=y)
-        refused("made by other experts", moe.dispatch, x, other.route(ids))
+        for setting in {"max_tokens": 5}, {"num_experts": 7}, {"layout": "rank_major"}:
+            unlike = small(r, **{"max_tokens": 4} | setting)
+            refused("made by other experts, which differ", moe.dispatch, x, unlike.route(ids))
         refused("dispatched by other experts", moe.combine, foreign, y)
 
         batch = moe.dispatch(x, ids, weights, send_only=True)

@@ -3,7 +3,8 @@
 //
 // Dispatches and combines alternate, so neither needs a second barrier: whoever has every signal of
 // one step knows that all have finished reading the step before. A dispatch that follows a dispatch
-// first takes an empty step.
+// first takes an empty step. Its signal takes the place of that of the last combine, so it too comes only
+// after every signal of the dispatch between, also if that was never completed.
 //
 // With masking, the first block to wait decides for all whom to skip. It tells those ranks
 // before this one overwrites anything that they might still read.
@@ -188,6 +189,7 @@ class Steps {
   // Waits until no peer reads what a dispatch is about to overwrite.
   static SW_COLD u64 reclaim(Steps steps, Call call) {
     if (!call.settle(Block())) return ~0ull;
+    if (steps.progress_.stage % 4 == kDispatchSent && !steps.await(call, false)) return ~0ull;
     if (steps.progress_.step % 2) ++steps.progress_.step, steps.signal(kEmptyStep, false);
     return steps.await(call, false) ? steps.masked_ : ~0ull;
   }

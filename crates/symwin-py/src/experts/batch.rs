@@ -169,18 +169,14 @@ impl Routing {
     pub(super) fn lock(&self) -> MutexGuard<'_, moe::Routing> {
         self.routing.lock()
     }
-
-    pub(super) fn lengths(&self) -> Vec<usize> {
-        self.shape.lock().clone()
-    }
 }
 
 #[pymethods]
 impl Routing {
-    /// The shape of `batch.tokens` in a dispatch with it.
+    /// The shape of `batch.tokens` when the experts that made it dispatch with it.
     #[getter]
     fn batch_shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.lengths())
+        PyTuple::new(py, self.shape.lock().clone())
     }
 
     /// Routes other tokens, in the same memory. Batches in flight are not affected.
@@ -197,6 +193,6 @@ impl Routing {
     }
 
     fn __repr__(&self) -> String {
-        format!("Routing(batch_shape={:?})", self.lengths())
+        format!("Routing(batch_shape={:?})", self.shape.lock())
     }
 }

@@ -213,16 +213,22 @@ impl Experts {
             check_apart((role, home), ("gradient", &gradient))?;
         }
         self.refuse_capture_if_exact(comm)?;
-        // The routing travels alone first, and leaves a batch that has no tokens.
-        let batch = self.begin(comm, routing.tokens, rows, routing.most_rows)?;
+        let resumed = self.resume(routing);
+        let is_routed = resumed.is_some();
+        let batch = match resumed {
+            Some(batch) => batch,
+            None => self.begin(comm, routing.tokens, rows, routing.most_rows)?,
+        };
         for given in [Some(&gradient), weights.as_ref()].into_iter().flatten() {
             self.check_clear_of(batch.slot, "gradient", given)?;
         }
         let tag = MoeTag { backward: true, weight_gradients: ids.is_some(), ..MoeTag::default() };
         let step = |kind, arrays| BatchCall { tag, ..BatchCall::new(kind, Halves::Both, arrays) };
-        let there =
-            BatchCall { routing: Some(routing), ..step(Kind::Dispatch, ExchangeArrays::default()) };
-        self.run(comm, &batch, there)?;
+        if !is_routed {
+            // The routing travels alone first, and leaves a batch that has no tokens.
+            let there = step(Kind::Dispatch, ExchangeArrays::default());
+            self.run(comm, &batch, BatchCall { routing: Some(routing), ..there })?;
+        }
         let arrays =
             ExchangeArrays { input: Some(gradient), output: Some(out), ids, weights, scales: None };
         self.run(comm, &batch, step(Kind::Combine, arrays))
@@ -350,7 +356,10 @@ impl Experts {
             _ => None,
         };
         self.hold(batch, phase);
-        self.slots[batch.slot].is_unreturned = phase.is_some();
+        let slot = &mut self.slots[batch.slot];
+        slot.is_unreturned = phase.is_some();
+        let arrived = routing.filter(|_| phase == Some(Phase::Dispatched));
+        slot.unreturned_routing = arrived.and_then(|routing| Some((routing.call?, batch.serial)));
         Ok(())
     }
 }

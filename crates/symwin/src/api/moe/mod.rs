@@ -61,6 +61,8 @@ struct Slot {
     holder: Option<(Weak<SlotLease>, Phase)>,
     /// Whether its last batch has not been combined, although it may have been released.
     is_unreturned: bool,
+    /// The [`Routing::call`] of such a batch, and the batch's serial number.
+    unreturned_routing: Option<(u64, u64)>,
 }
 
 /// One rank's end of the exchange between tokens and experts, from [`Comm::experts`].
@@ -178,11 +180,25 @@ impl Experts {
                 None => self.slots.push(slot),
             }
         }
-        let Slot { memory, layout, .. } = &self.slots[index];
+        self.batches += 1;
+        Ok(self.batch(index, self.batches, tokens, rows))
+    }
+
+    /// The released batch of `routing`, if its slot has had no other since. Only an exact size is
+    /// routed by all ranks together, so only there do they all find the same.
+    fn resume(&self, routing: &Routing) -> Option<Batch> {
+        self.slots.iter().enumerate().find_map(|(index, slot)| {
+            let (call, serial) = slot.unreturned_routing.filter(|_| slot.holder.is_none())?;
+            (routing.call == Some(call))
+                .then(|| self.batch(index, serial, routing.tokens, routing.rows))
+        })
+    }
+
+    fn batch(&self, slot: usize, serial: u64, tokens: usize, rows: usize) -> Batch {
+        let Slot { memory, layout, .. } = &self.slots[slot];
         let (plan, memory, device) = (self.plan.clone(), memory.clone(), self.device);
         let lease = Arc::new(SlotLease { plan, memory, layout: *layout, device });
-        self.batches += 1;
-        Ok(Batch { lease, slot: index, serial: self.batches, tokens, rows })
+        Batch { lease, slot, serial, tokens, rows }
     }
 
     /// That of the calls that take memory or unmask.
@@ -210,7 +226,14 @@ impl Experts {
             (memory.part(plan.local_rank()), memory.stride),
             &memory,
         );
-        Ok(Slot { memory, layout, remote_slot, holder: None, is_unreturned: false })
+        Ok(Slot {
+            memory,
+            layout,
+            remote_slot,
+            holder: None,
+            is_unreturned: false,
+            unreturned_routing: None,
+        })
     }
 }
 

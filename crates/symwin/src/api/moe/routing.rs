@@ -6,12 +6,16 @@ use super::Experts;
 use super::batch::leading_shape;
 use crate::api::comm::Comm;
 use crate::base::{DType, Result, View, ViewMut, invalid};
+use crate::control::CommId;
 use crate::engine::{Route, Work};
 use crate::memory::Symmetric;
-use crate::plan::MoePlan;
+use crate::plan::{MoePlan, Settings};
 
 /// Where one rank's tokens go, from [`Experts::route`]. It no longer needs the ids.
+///
+/// It also serves other experts of its communicator that differ only in what a row holds.
 pub struct Routing {
+    group: CommId,
     pub(super) plan: Arc<MoePlan>,
     /// The entries, this rank's tallies, and for an exact size, every rank's.
     pub(super) memory: Arc<Symmetric>,
@@ -19,6 +23,8 @@ pub struct Routing {
     /// The rows of this rank's batch, and the most of any rank's.
     pub(super) rows: usize,
     pub(super) most_rows: usize,
+    /// For an exact size, the number of the collective call that gave it its choices.
+    pub(super) call: Option<u64>,
 }
 
 impl Routing {
@@ -49,7 +55,15 @@ impl Experts {
                 memory
             }
         };
-        let mut routing = Routing { plan, memory, tokens: 0, rows: 0, most_rows: 0 };
+        let mut routing = Routing {
+            group: self.group,
+            plan,
+            memory,
+            tokens: 0,
+            rows: 0,
+            most_rows: 0,
+            call: None,
+        };
         self.reroute(comm, &mut routing, ids).map(|()| routing)
     }
 
@@ -71,6 +85,7 @@ impl Experts {
             Some(rows) => (rows, 0),
             None => exact_rows(comm, routing)?,
         };
+        routing.call = plan.is_exact().then_some(comm.calls);
         Ok(())
     }
 
@@ -89,8 +104,19 @@ impl Experts {
     }
 
     fn check_routing(&self, routing: &Routing) -> Result<()> {
-        if !Arc::ptr_eq(&routing.plan, &self.plan) {
-            return Err(invalid!("the routing was made by other experts than these"));
+        if (routing.group, routing.plan.rank) != (self.group, self.plan.rank) {
+            return Err(invalid!("the routing was made by another communicator"));
+        }
+        let form = |plan: &MoePlan| {
+            let Settings { num_experts, top_k, max_tokens, layout, capacity, alignment, .. } =
+                plan.settings;
+            (num_experts, top_k, max_tokens, layout, capacity, alignment)
+        };
+        if form(&routing.plan) != form(&self.plan) {
+            return Err(invalid!(
+                "the routing was made by other experts, which differ from these in num_experts, \
+                 top_k, max_tokens, layout, capacity or alignment"
+            ));
         }
         Ok(())
     }

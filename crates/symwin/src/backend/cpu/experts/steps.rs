@@ -115,6 +115,7 @@ impl CpuBackend {
             return Ok(());
         }
         if slot.step() % 2 == 1 {
+            self.await_signals(slot)?;
             self.signal(slot, EMPTY_STEP);
         }
         self.await_signals(slot)
