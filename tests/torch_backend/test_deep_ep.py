@@ -73,6 +73,19 @@ def test_prefill_with_handles_that_live_until_a_backward_pass(ranks):
                 same(buffer.dispatch(narrow(x), handle)[0], narrow(expected[0]))
 
 
+def test_counts_have_each_repeat_of_an_id_and_no_expert_past_the_last(ranks):
+    @ranks(2, backend="gloo")
+    def _(rank, size, device):
+        buffer, x = Buffer(dist.group.WORLD), torch.ones(2, 8, device=device)
+        ids = torch.tensor([[0, 0, 4], [5, -1, -7]], device=device)
+        for_ranks, _, for_experts, is_in_rank, _ = buffer.get_dispatch_layout(ids, 5)
+        assert (for_ranks.tolist(), for_experts.tolist()) == ([1, 1], [2, 0, 0, 0, 1])
+        assert is_in_rank.tolist() == [[True, True], [False, False]]
+        ids[1] = -1
+        counts = dispatch(buffer, x, ids, torch.ones(2, 3, device=device))[3]
+        assert counts == [[4, 0, 0], [0, 2, 0]][rank]
+
+
 def test_prefill_in_fp8_without_ids_and_at_a_fixed_size(ranks):
     @ranks(2, backend="gloo")
     def _(rank, size, device):

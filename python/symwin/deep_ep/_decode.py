@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 import symwin
 from symwin.deep_ep._events import EventOverlap, finish
-from symwin.deep_ep._ranks import Ranks
+from symwin.deep_ep._ranks import Ranks, as_tensor
 
 Hook = Callable[[], None]
 IN_FLIGHT = 2
@@ -88,7 +87,7 @@ class Decode(Ranks):
         moe = self._by_expert[form]
         batch = moe.dispatch(x, topk_idx, send_only=return_recv_hook)
         self._in_flight.append(handle := Handle(moe, batch))
-        tokens, counts = from_dlpack(batch.tokens), from_dlpack(batch.counts)
+        tokens, counts = as_tensor(batch.tokens), as_tensor(batch.counts)
 
         def receive() -> None:
             if return_recv_hook:
@@ -98,7 +97,7 @@ class Decode(Ranks):
 
         if not return_recv_hook:
             receive()
-        received = tokens if batch.scales is None else (tokens, from_dlpack(batch.scales).mT)
+        received = tokens if batch.scales is None else (tokens, as_tensor(batch.scales).mT)
         return received, counts, handle, finish(async_finish), receive if return_recv_hook else None
 
     def low_latency_combine(
@@ -133,7 +132,7 @@ class Decode(Ranks):
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """Where the experts write, for a combine with `zero_copy`."""
-        return from_dlpack(handle.batch.results)
+        return as_tensor(handle.batch.results)
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int

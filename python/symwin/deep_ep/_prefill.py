@@ -3,60 +3,61 @@
 from __future__ import annotations
 
 import array
-from dataclasses import dataclass, field, replace
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 import symwin
 from symwin.deep_ep._events import EventOverlap, after, finish
-from symwin.deep_ep._ranks import Ranks
+from symwin.deep_ep._ranks import Ranks, as_tensor
 
 Tokens = Tensor | tuple[Tensor, Tensor]
 FEWEST_TOKENS = 256
 
 
+class _Family:
+    """An `Experts` for each kind of row. They all take the same routings."""
+
+    def __init__(self, max_tokens: int, **settings: Any) -> None:
+        self.max_tokens = max_tokens
+        self._settings: dict[str, Any] = dict(settings, max_tokens=max_tokens, layout="flat")
+        self._members: dict[tuple[int, torch.dtype, bool], symwin.Experts] = {}
+
+    def member(
+        self, comm: symwin.Comm, hidden: int, dtype: torch.dtype, fp8: bool
+    ) -> symwin.Experts:
+        """Collective the first time."""
+        if (rows := (hidden, dtype, fp8)) not in self._members:
+            moe = comm.experts(**self._settings, hidden=hidden, dtype=dtype, fp8=fp8)
+            self._members[rows] = moe
+        return self._members[rows]
+
+
 @dataclass(frozen=True)
-class _Form:
-    """Those settings of an `Experts` that follow from a call's arguments."""
-
-    num_experts: int
-    top_k: int
-    capacity: int | None
-    hidden: int
-    dtype: torch.dtype
-    fp8: bool
-
-
-@dataclass
 class Handle:
     """Where a dispatch's tokens went. It holds no batch, so any number may live."""
 
-    ids: Tensor
-    form: _Form
-    most_tokens: int
-    routings: dict[_Form, tuple[symwin.Experts, symwin.Routing]] = field(default_factory=dict)
+    family: _Family
+    routing: symwin.Routing
+    fp8: bool
 
 
-def _rows(x: Tensor, scales: Tensor | None) -> dict[str, Any]:
-    dtype = x.dtype if scales is None else torch.bfloat16
-    return {"hidden": x.shape[-1], "dtype": dtype, "fp8": scales is not None}
-
-
-def _tally(ids: Tensor, count: int) -> Tensor:
-    """How often each of `count` experts is named. Other numbers name none."""
-    index = ids.flatten().long().clamp(-1, count).add_(1)
-    ones = ids.new_ones(1, dtype=torch.int32).expand_as(index)
-    return ones.new_zeros(count + 2).scatter_add_(0, index, ones)[1:-1]
+@functools.cache
+def _tables(num_experts: int, ranks: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each id from -1 to `num_experts`, whether each rank has that expert; and a one."""
+    ids = torch.arange(-1, num_experts + 1, device="cpu")[:, None]
+    owners = ids // -(-num_experts // ranks) == torch.arange(ranks, device="cpu")
+    return (owners & (ids < num_experts)).to(device), ids.new_ones(1).int().to(device)
 
 
 class Prefill(Ranks):
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__(group)
-        self._flat: dict[_Form, symwin.Experts] = {}
+        self._flat: dict[tuple[int, int, int], _Family] = {}
 
     def destroy(self) -> None:
         self._flat.clear()
@@ -72,11 +73,12 @@ class Prefill(Ranks):
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
         """The tokens for each rank, `None`, those for each expert, their ranks, and an event."""
         after(previous_event)
-        owners = topk_idx.unsqueeze(-1) // -(-num_experts // self.group_size)
-        is_in_rank = (owners == torch.arange(self.group_size, device=owners.device)).any(1)
+        owners, one = _tables(num_experts, self.group_size, topk_idx.device)
+        index = topk_idx.flatten().long().clamp(-1, num_experts).add_(1)
+        is_in_rank = owners.index_select(0, index).view(*topk_idx.shape, self.group_size).any(1)
         for_ranks = is_in_rank.sum(0, dtype=torch.int32)
-        for_experts = _tally(topk_idx, num_experts)
-        return for_ranks, None, for_experts, is_in_rank, finish(async_finish)
+        tallies = one.new_zeros(num_experts + 2).scatter_add_(0, index, one.expand_as(index))
+        return for_ranks, None, tallies[1:-1], is_in_rank, finish(async_finish)
 
     def dispatch(
         self,
@@ -98,6 +100,8 @@ class Prefill(Ranks):
         """Collective. The tokens, their ids and weights, the counts, a handle, and an event."""
         after(previous_event)
         x, scales = x if isinstance(x, tuple) else (x, None)
+        comm, fp8 = self._on(x.device), scales is not None
+        rows = x.shape[-1], torch.bfloat16 if fp8 else x.dtype, fp8
         made = totals = None
         if handle is None:
             if num_tokens_per_expert is None or is_token_in_rank is None:
@@ -106,24 +110,29 @@ class Prefill(Ranks):
                 everyone = torch.arange(self.group_size, device=x.device)
                 ids, experts = torch.where(is_token_in_rank, everyone, -1), self.group_size
             else:
-                ids, experts = topk_idx.clone(), len(num_tokens_per_expert)
+                ids, experts = topk_idx, num_tokens_per_expert.shape[0]
             if not num_worst_tokens:
-                totals = self._totals(num_tokens_per_expert)
-            most = num_worst_tokens or self._most(len(x))
-            form = _Form(experts, ids.shape[-1], num_worst_tokens or None, **_rows(x, scales))
-            handle = made = Handle(ids, form, most)
+                # They reach the host while the routing waits for its exact size.
+                sums = torch.empty_like(num_tokens_per_expert)
+                totals = comm.all_reduce(num_tokens_per_expert, out=sums).to(
+                    "cpu", non_blocking=True
+                )
+            family = self._family(experts, ids.shape[-1], num_worst_tokens, x.shape[0])
+            handle = made = Handle(family, family.member(comm, *rows).route(ids), fp8)
         elif topk_idx is not None or topk_weights is not None:
             raise symwin.InvalidArgument("a dispatch with a handle takes no ids and no weights")
-        moe, routing = self._route(handle, replace(handle.form, **_rows(x, scales)))
-        out = x.new_empty(routing.batch_shape)
+        moe, routing = handle.family.member(comm, *rows), handle.routing
+        out = x.new_empty(routing.batch_shape[0], x.shape[-1])
         batch = moe.dispatch(x, routing, topk_weights, scales=scales, out=out)
-        tokens = out if batch.scales is None else (out, from_dlpack(batch.scales).clone())
-        local = None if topk_idx is None else from_dlpack(batch.ids).to(topk_idx.dtype, copy=True)
-        weights = None if topk_weights is None else from_dlpack(batch.weights).clone()
+        tokens = out if batch.scales is None else (out, as_tensor(batch.scales).clone())
+        local = None if topk_idx is None else as_tensor(batch.ids).to(topk_idx.dtype, copy=True)
+        weights = None if topk_weights is None else as_tensor(batch.weights).clone()
         moe.release(batch)
         counts: list[int] | None = None if made is None else []
         if totals is not None:
-            counts = [-(-each // expert_alignment) * expert_alignment for each in totals.tolist()]
+            share = -(-totals.shape[0] // self.group_size)
+            own = totals.tolist()[self.rank * share :][:share]
+            counts = [-(-each // expert_alignment) * expert_alignment for each in own]
         return tokens, local, weights, counts, made, finish(async_finish)
 
     def combine(
@@ -139,38 +148,21 @@ class Prefill(Ranks):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Collective. Each token's sum without weights, the weights brought home, and an event."""
         after(previous_event)
-        form = replace(handle.form, hidden=x.shape[-1], dtype=x.dtype)
-        moe, routing = self._route(handle, form)
-        out, weights = moe.dispatch_backward(routing, x, topk_weights)
+        moe = handle.family.member(self._on(x.device), x.shape[-1], x.dtype, handle.fp8)
+        out, weights = moe.dispatch_backward(handle.routing, x, topk_weights)
         for term in bias if isinstance(bias, tuple) else (bias,):
             if term is not None:
                 out += term
         return out, weights, finish(async_finish)
 
-    def _totals(self, for_experts: Tensor) -> Tensor:
-        """Collective. The tokens for each local expert, on the host.
-
-        They arrive while the routing that follows waits for its exact size.
-        """
-        comm = self._on(for_experts.device)
-        totals: Tensor = comm.all_reduce(for_experts, out=torch.empty_like(for_experts))
-        share = -(-len(totals) // comm.size)
-        return totals[comm.rank * share :][:share].to("cpu", non_blocking=True)
-
-    def _most(self, tokens: int) -> int:
-        """Collective. The most tokens that any rank has. It does not wait for the GPU."""
-        most = array.array("q", [tokens])
-        self._on(torch.device("cpu")).all_reduce(most, op="max")
-        return most[0]
-
-    def _route(self, handle: Handle, form: _Form) -> tuple[symwin.Experts, symwin.Routing]:
-        """Collective the first time that the handle meets this form."""
-        comm = self._on(handle.ids.device)
-        if form not in handle.routings:
-            moe = self._flat.get(form)
-            if moe is None or moe.settings["max_tokens"] < handle.most_tokens:
-                room = 1 << (max(handle.most_tokens, FEWEST_TOKENS) - 1).bit_length()
-                moe = comm.experts(**vars(form), max_tokens=form.capacity or room, layout="flat")
-                self._flat[form] = moe
-            handle.routings[form] = moe, moe.route(handle.ids)
-        return handle.routings[form]
+    def _family(self, num_experts: int, top_k: int, capacity: int, tokens: int) -> _Family:
+        """Collective. One with room for every rank's tokens. It does not wait for the GPU."""
+        most = array.array("q", [capacity or tokens])
+        if not capacity:
+            self._on(torch.device("cpu")).all_reduce(most, op="max")
+        form = num_experts, top_k, capacity
+        if form not in self._flat or self._flat[form].max_tokens < most[0]:
+            room = capacity or 1 << (max(most[0], FEWEST_TOKENS) - 1).bit_length()
+            settings = {"num_experts": num_experts, "top_k": top_k, "capacity": capacity or None}
+            self._flat[form] = _Family(room, **settings)
+        return self._flat[form]

@@ -1,15 +1,24 @@
-"""What prefill and decoding share: a communicator for each kind of device, made on first use."""
+"""What prefill and decoding share: the communicators, and a batch's arrays as tensors."""
 
 from __future__ import annotations
 
 import torch
 import torch.distributed as dist
+from torch.utils.dlpack import from_dlpack
 
 import symwin
 from symwin.torch import comm_from_group
 
 
+def as_tensor(array: symwin.BatchArray | None) -> torch.Tensor:
+    """A batch's array is ready on the current stream, and a capsule spares torch looking for it."""
+    assert array is not None
+    return from_dlpack(array.__dlpack__())
+
+
 class Ranks:
+    """A communicator for each kind of device, made on first use."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group, self.rank, self.group_size = group, group.rank(), group.size()
         self._comms: dict[str, symwin.Comm] = {}
