@@ -114,9 +114,8 @@ class Prefill(Ranks):
             if not num_worst_tokens:
                 # They reach the host while the routing waits for its exact size.
                 sums = torch.empty_like(num_tokens_per_expert)
-                totals = comm.all_reduce(num_tokens_per_expert, out=sums).to(
-                    "cpu", non_blocking=True
-                )
+                comm.all_reduce(num_tokens_per_expert, out=sums)
+                totals = sums.to("cpu", non_blocking=True)
             family = self._family(experts, ids.shape[-1], num_worst_tokens, x.shape[0])
             handle = made = Handle(family, family.member(comm, *rows).route(ids), fp8)
         elif topk_idx is not None or topk_weights is not None:
