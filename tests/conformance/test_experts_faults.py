@@ -80,6 +80,9 @@ def test_bad_arguments_are_refused_and_harm_nothing(world):
         for setting in {"max_tokens": 5}, {"num_experts": 7}, {"layout": "rank_major"}:
             unlike = small(r, **{"max_tokens": 4} | setting)
             refused("made by other experts, which differ", moe.dispatch, x, unlike.route(ids))
+        with r.comm.split(0) as twin:
+            alike = twin.experts(**moe.settings).route(ids, stream=r.stream)
+            refused("made by another communicator", moe.dispatch, x, alike)
         refused("dispatched by other experts", moe.combine, foreign, y)
 
         batch = moe.dispatch(x, ids, weights, send_only=True)

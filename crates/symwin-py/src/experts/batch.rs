@@ -169,6 +169,14 @@ impl Routing {
     pub(super) fn lock(&self) -> MutexGuard<'_, moe::Routing> {
         self.routing.lock()
     }
+
+    /// The shape of a batch's tokens, for experts whose rows have `hidden` elements.
+    pub(super) fn shape_with(&self, hidden: usize) -> Vec<usize> {
+        let mut shape = self.shape.lock().clone();
+        shape.pop();
+        shape.push(hidden);
+        shape
+    }
 }
 
 #[pymethods]

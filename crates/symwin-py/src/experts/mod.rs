@@ -218,10 +218,10 @@ impl Experts {
             if is_exact && !ids.is_instance_of::<Routing>() {
                 ids = Bound::new(py, Self::route(this, ids, stream.clone())?)?.into_any();
             }
-            let routing = ids.cast::<Routing>().ok().map(Bound::get);
-            let shape = own.call(py, |experts, _| {
-                experts.batch_shape(routing.map(Routing::lock).as_deref())
-            })?;
+            let shape = match ids.cast::<Routing>() {
+                Ok(routing) => routing.get().shape_with(settings.hidden),
+                Err(_) => own.call(py, |experts, _| experts.batch_shape(None))?,
+            };
             let dtype = if settings.fp8 { DType::F8E4M3 } else { settings.dtype };
             out = Some(own.empty(&x.get_type(), &shape, dtype)?);
         }
