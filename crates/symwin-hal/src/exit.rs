@@ -1,23 +1,23 @@
 //! Keeping threads out of a vendor's library while the exit of the process runs its destructors.
 
-use std::time::{Duration, Instant};
-
-use parking_lot::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use crate::fork::ProcessLocal;
-use crate::{Error, Result};
+use crate::{Error, Result, poll_until};
+
+/// How often an exit looks at what it waits for.
+pub const PAUSE: Duration = Duration::from_micros(500);
+
+/// Set in a gate's count of guards once the exit waits for them.
+const CLOSING: usize = 1 << (usize::BITS - 1);
 
 /// Counts the threads that are inside one library, so that an exit can wait for them.
-pub struct ExitGate(ProcessLocal<Mutex<State>>);
-
-#[derive(Default)]
-struct State {
-    guards: usize,
-    is_closing: bool,
-}
+pub struct ExitGate(ProcessLocal<AtomicUsize>);
 
 /// The exit waits while one lives.
-pub struct ExitGuard(&'static Mutex<State>);
+pub struct ExitGuard(&'static AtomicUsize);
 
 impl ExitGate {
     /// One that is open.
@@ -28,36 +28,25 @@ impl ExitGate {
 
     /// Fails once [`close`](Self::close) has been called and the last guard has gone.
     pub fn enter(&'static self) -> Result<ExitGuard> {
-        let mut state = self.0.lock();
-        if state.is_closing && state.guards == 0 {
-            return Err(exiting());
-        }
-        state.guards += 1;
+        let one_more = |guards| (guards != CLOSING).then_some(guards + 1);
+        self.0.fetch_update(SeqCst, SeqCst, one_more).map_err(|_| exiting())?;
         Ok(ExitGuard(&self.0))
     }
 
     /// Waits for the last guard to go, at most for `limit`.
     pub fn close(&self, limit: Duration) {
-        self.0.lock().is_closing = true;
-        wait_until(limit, || self.0.lock().guards == 0);
+        self.0.fetch_or(CLOSING, SeqCst);
+        poll_until(limit, PAUSE, || self.0.load(SeqCst) == CLOSING);
     }
 }
 
 impl Drop for ExitGuard {
     fn drop(&mut self) {
-        self.0.lock().guards -= 1;
+        self.0.fetch_sub(1, SeqCst);
     }
 }
 
 /// The error of a call that comes too late.
 pub fn exiting() -> Error {
     Error::Closed("the process is exiting".into())
-}
-
-/// Looks now and then until `is_done`, at most for `limit`.
-pub fn wait_until(limit: Duration, is_done: impl Fn() -> bool) {
-    let start = Instant::now();
-    while !is_done() && start.elapsed() < limit {
-        std::thread::sleep(Duration::from_micros(500));
-    }
 }

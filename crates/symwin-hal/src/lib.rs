@@ -13,8 +13,10 @@ pub mod library;
 pub mod log;
 pub mod nvtx;
 mod operator;
+mod poll;
 pub mod settings;
 
 pub use dtype::{Checksum, DType, Number};
 pub use error::{Error, GlobalRank, RankKey, Result};
 pub use operator::{Op, Operator};
+pub use poll::poll_until;

@@ -5,9 +5,9 @@ use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use symwin_hal::Result;
-use symwin_hal::exit::{ExitGate, exiting, wait_until};
+use symwin_hal::exit::{ExitGate, PAUSE, exiting};
 use symwin_hal::fork::{Origin, ProcessLocal};
+use symwin_hal::{Result, poll_until};
 
 use crate::progress::SharedWorker;
 use crate::state::WorkerState;
@@ -62,7 +62,7 @@ fn stop_all() {
     let finished = |worker: &Arc<SharedWorker>| worker.lock().map_or(true, |e| e.has_finished());
     let stop_within = |stop: fn(&mut WorkerState), limit: Duration| {
         workers.iter().for_each(|worker| worker.hand_over(stop));
-        wait_until(limit, || workers.iter().all(finished));
+        poll_until(limit, PAUSE, || workers.iter().all(finished));
     };
     // A peer gets as long to confirm that it has everything as it may be silent at any other time.
     let timeouts = workers.iter().filter_map(|worker| Some(worker.lock().ok()?.peer_timeout()));

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use tracing::field::Field;
@@ -19,10 +19,8 @@ static IS_EXITING: AtomicBool = AtomicBool::new(false);
 #[pyfunction]
 fn await_log_threads(py: Python<'_>) {
     IS_EXITING.store(true, SeqCst);
-    let since = Instant::now();
-    while LOG_THREADS.load(SeqCst) != 0 && since.elapsed() < Duration::from_secs(5) {
-        py.detach(|| std::thread::sleep(Duration::from_millis(1)));
-    }
+    let (limit, pause) = (Duration::from_secs(5), Duration::from_millis(1));
+    py.detach(|| symwin_hal::poll_until(limit, pause, || LOG_THREADS.load(SeqCst) == 0));
 }
 
 /// Counts a thread among the log threads.

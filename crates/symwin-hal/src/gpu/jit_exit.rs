@@ -35,8 +35,7 @@ static AT_LOAD: extern "C" fn() = {
 };
 
 fn is_main_thread() -> bool {
-    // SAFETY: neither call has a precondition.
-    unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() }
+    rustix::thread::gettid() == rustix::process::getpid()
 }
 
 /// To be held inside the compiler. The main thread needs none, so its exit handlers can compile.

@@ -91,11 +91,9 @@ pub(super) fn investigate(
     // A rank whose own wait has just failed here looks like a cause. From another host its verdict is
     // still on the way, and comes no later than the news that it has gone.
     if let Some(membership) = group.as_ref().and_then(|it| it.membership.as_ref()) {
-        let (since, failed) = (Instant::now(), verdict.may_have_failed(seat.id));
+        let failed = verdict.may_have_failed(seat.id);
         let is_coming = || failed.iter().any(|rank| !membership.absent().contains(rank));
-        while is_coming() && !is_moot() && since.elapsed() < PATIENCE {
-            std::thread::sleep(Duration::from_millis(5));
-        }
+        symwin_hal::poll_until(PATIENCE, Duration::from_millis(5), || !is_coming() || is_moot());
     }
     Stall {
         subject: own.subject.clone(),

@@ -1,43 +1,24 @@
 //! A kernel of NCCL ends before all its data has left the host. An abort would lose that data, and
 //! so would the end of the process.
 
-use std::sync::OnceLock;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::Once;
 use std::time::Duration;
 
-use symwin_hal::exit::wait_until;
-use symwin_hal::fork::Origin;
+use symwin_hal::exit::{ExitGate, ExitGuard};
 
 /// How long the data gets, unless the peers have said that they have it.
 pub(super) const LINGER: Duration = Duration::from_secs(1);
 
-static HELD: AtomicUsize = AtomicUsize::new(0);
-static ORIGIN: OnceLock<Origin> = OnceLock::new();
+static NCCL: ExitGate = ExitGate::new();
 
-/// While one lives, the process lingers at its exit.
-pub(super) struct ExitGuard(());
-
-impl ExitGuard {
-    pub fn new() -> Self {
-        ORIGIN.get_or_init(|| {
-            // SAFETY: the hook does not unwind. NCCL is loaded by now, so its own run later.
-            unsafe { libc::atexit(linger) };
-            Origin::here()
-        });
-        HELD.fetch_add(1, Relaxed);
-        Self(())
-    }
-}
-
-impl Drop for ExitGuard {
-    fn drop(&mut self) {
-        HELD.fetch_sub(1, Relaxed);
-    }
+/// While it lives, the process lingers at its exit. There is none once it has lingered.
+pub(super) fn exit_guard() -> Option<ExitGuard> {
+    static HOOK: Once = Once::new();
+    // SAFETY: the hook does not unwind. NCCL is loaded by now, so its own run later.
+    HOOK.call_once(|| _ = unsafe { libc::atexit(linger) });
+    NCCL.enter().ok()
 }
 
 extern "C" fn linger() {
-    if ORIGIN.get().is_some_and(|origin| !origin.forked()) {
-        wait_until(LINGER, || HELD.load(Relaxed) == 0);
-    }
+    NCCL.close(LINGER);
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use symwin_kernels::abi::{self, MAX_MESSAGES};
 use symwin_kernels::network::{Note, TRACKS};
 
-use super::exit::{ExitGuard, LINGER};
+use super::exit::{LINGER, exit_guard};
 use super::link::Link;
 use super::lockout::Lockout;
 use super::state::{CALLS, LANES, NcclState};
@@ -32,7 +32,7 @@ const DOUBT: Duration = Duration::from_millis(800);
 /// Starts the thread. It is sent how long to linger, or lingers for [`LINGER`] when it is dropped. It
 /// aborts NCCL once the rank's calls have run and that time has passed, or after a fault.
 pub(super) fn start_watchdog(state: &Arc<NcclState>) -> Result<ServiceThread<Duration>> {
-    let (state, exit_guard) = (state.clone(), ExitGuard::new());
+    let (state, exit_guard) = (state.clone(), exit_guard());
     ServiceThread::start("watchdog", move |ended| {
         let (mut watchdog, _exit_guard) = (
             Watchdog { state: &state, steps: Default::default(), lockout: Lockout::default() },
@@ -277,11 +277,9 @@ impl Watchdog<'_> {
             spawn("abort", abort).ok()
         };
         let threads: Vec<_> = state.links.all().filter_map(start).collect();
-        let await_threads = |most: Duration| {
-            let since = Instant::now();
-            while !threads.iter().all(JoinHandle::is_finished) && since.elapsed() < most {
-                std::thread::sleep(Duration::from_millis(1));
-            }
+        let await_threads = |most| {
+            let have_ended = || threads.iter().all(JoinHandle::is_finished);
+            symwin_hal::poll_until(most, Duration::from_millis(1), have_ended);
         };
         await_threads(ABORTING);
         progress.released.store(1, Release);
