@@ -436,6 +436,9 @@ async def test_a_flood_of_a_million_messages_leaves_memory_flat():
         print((await worker.listen(clients.put_nowait)).port)
         endpoint = await (worker.connect("127.0.0.1", port) if port else clients.get())
         for count in range(1_100_000):
+            # The queue of unread messages takes its memory when it first fills, and none after.
+            if not port and count in (50_000, 500_000):
+                await asyncio.sleep(1)
             if count == 100_000:
                 before = resident()
             await (endpoint.send(b"8 bytes.") if port else endpoint.recv())
