@@ -208,6 +208,26 @@ async def test_lists_of_blocks_are_moved_whole_or_refused(ucx):
     assert not np.delete(got, here, 0).any()
 
 
+async def test_a_block_may_be_read_twice_but_has_one_source():
+    memory, own = np.zeros((8, 16), np.uint8), np.arange(128, dtype=np.uint8).reshape(8, 16)
+    got = np.zeros_like(own)
+    async with msg.Worker() as worker, pair(worker) as (a, _):
+        with worker.expose(memory) as region, await a.attach(region.key) as remote:
+            with pytest.raises(symwin.InvalidArgument, match=r"1 and 3 .* block 5 of the region"):
+                await remote.put_blocks(own, [3, 2, 1], [5, 0, 5], block_bytes=16)
+            await a.flush()
+            assert not memory.any()
+            here, there = [2, 1, 3, 3, 7, 7], [5, 4, 6, 7, 0, 0]
+            await remote.put_blocks(own, here, there, block_bytes=16)
+            await a.flush()
+            assert same(memory[there], own[here]) and not memory[1:4].any()
+            with pytest.raises(symwin.InvalidArgument, match=r"6 and 7 .* block 3 of the buffer"):
+                await remote.get_blocks(got, here, there, block_bytes=16)
+            assert not got.any()
+            await remote.get_blocks(got, [0, 1, 2, 3], [4, 5, 6, 6], block_bytes=16)
+    assert same(got[:4], own[[1, 2, 3, 3]]) and not got[4:].any()
+
+
 async def test_wait_needs_no_event_loop():
     def client(port):
         endpoint = msg.wait(msg.connect("localhost", port))

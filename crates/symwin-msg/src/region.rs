@@ -105,7 +105,8 @@ impl RemoteRegion {
     }
 
     /// Puts blocks of `block_bytes`, which are all under way at once. A pair holds the number of a
-    /// block of `buffer`, and that of its place in the region. If one is bad, none is put.
+    /// block of `buffer`, and that of its place in the region. If one is bad, or two blocks would
+    /// go to one place, none is put.
     pub async fn put_blocks<B: Buffer>(
         &self,
         buffer: B,
@@ -113,7 +114,7 @@ impl RemoteRegion {
         pairs: &[(usize, usize)],
     ) -> Result<B> {
         let span = buffer.span();
-        let ranges = self.blocks(span, block_bytes, pairs)?;
+        let ranges = block_ranges(Access::Put, span, self.nbytes, block_bytes, pairs)?;
         // SAFETY: a buffer keeps its span.
         unsafe { self.access(Access::Put, span, &ranges, buffer) }.await
     }
@@ -126,29 +127,9 @@ impl RemoteRegion {
         pairs: &[(usize, usize)],
     ) -> Result<B> {
         let span = buffer.span_mut();
-        let ranges = self.blocks(span, block_bytes, pairs)?;
+        let ranges = block_ranges(Access::Get, span, self.nbytes, block_bytes, pairs)?;
         // SAFETY: the buffer keeps its span writable.
         unsafe { self.access(Access::Get, span, &ranges, buffer) }.await
-    }
-
-    fn blocks(
-        &self,
-        span: Span,
-        bytes: usize,
-        pairs: &[(usize, usize)],
-    ) -> Result<Vec<(Span, usize)>> {
-        let start = |block: usize, len: usize, whose: &str| match len.checked_div(bytes) {
-            Some(count) if block < count => Ok(block * bytes),
-            Some(count) => Err(Error::InvalidArgument(format!(
-                "there is no block {block} in the {whose}, which has {count} of {bytes} bytes"
-            ))),
-            None => Err(Error::InvalidArgument("a block must have at least one byte".into())),
-        };
-        let range = |&(here, there)| {
-            let local = span.slice(start(here, span.len, "buffer")?, bytes);
-            Ok((local, start(there, self.nbytes, "region")?))
-        };
-        pairs.iter().map(range).collect()
     }
 
     /// # Safety
@@ -174,5 +155,66 @@ impl Drop for RemoteRegion {
     fn drop(&mut self) {
         let conn = self.endpoint.conn();
         self.endpoint.shared().hand_over(|state| state.detach(conn, self.attachment));
+    }
+}
+
+/// The parts of `buffer` that `pairs` name, each with its offset in a region of `region_bytes`.
+/// Blocks that are neighbours on both sides make one part, since UCX has a cost for each.
+fn block_ranges(
+    access: Access,
+    buffer: Span,
+    region_bytes: usize,
+    bytes: usize,
+    pairs: &[(usize, usize)],
+) -> Result<Vec<(Span, usize)>> {
+    let refuse = |cause| Err(Error::InvalidArgument(cause));
+    let check = |block: usize, len: usize, whose: &str| match len.checked_div(bytes) {
+        Some(count) if block < count => Ok(()),
+        Some(count) => refuse(format!(
+            "there is no block {block} in the {whose}, which has {count} of {bytes} bytes"
+        )),
+        None => refuse("a block must have at least one byte".into()),
+    };
+    for &(here, there) in pairs {
+        check(here, buffer.len, "buffer")?;
+        check(there, region_bytes, "region")?;
+    }
+    let is_get = access == Access::Get;
+    let to_and_from =
+        |&(here, there): &(usize, usize)| if is_get { (here, there) } else { (there, here) };
+    let mut pairs = pairs.to_vec();
+    pairs.sort_unstable_by_key(to_and_from);
+    pairs.dedup();
+    for two in pairs.windows(2) {
+        let [(to, first), (next, second)] = [&two[0], &two[1]].map(to_and_from);
+        if to == next {
+            let whose = if is_get { "buffer" } else { "region" };
+            refuse(format!(
+                "blocks {first} and {second} would both go to block {to} of the {whose}"
+            ))?;
+        }
+    }
+    let runs = pairs.chunk_by(|&(here, there), next| (here + 1, there + 1) == *next);
+    let range = |run: &[(usize, usize)]| {
+        let (here, there) = run[0];
+        (buffer.slice(here * bytes, run.len() * bytes), there * bytes)
+    };
+    Ok(runs.map(range).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_neighbours_on_both_sides_are_joined() {
+        let memory = [0; 80];
+        let pairs = [(1, 6), (0, 5), (2, 7), (1, 6), (3, 0), (7, 1), (9, 3), (8, 4)];
+        let ranges = block_ranges(Access::Get, Span::of(&memory), 64, 8, &pairs).unwrap();
+        let blocks = |(span, offset): (Span, usize)| {
+            [span.address.addr() - memory.as_ptr().addr(), offset, span.len].map(|bytes| bytes / 8)
+        };
+        let expected = [[0, 5, 3], [3, 0, 1], [7, 1, 1], [8, 4, 1], [9, 3, 1]];
+        assert_eq!(Vec::from_iter(ranges.into_iter().map(blocks)), expected);
     }
 }
