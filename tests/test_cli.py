@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,14 @@ OPERATIONS += ["scatter", "all_to_all", "ring"]
 def cli(*arguments, **environment):
     environment = {**os.environ, **environment}
     return subprocess.run([*SYMWIN, *arguments], capture_output=True, text=True, env=environment)
+
+
+def test_a_report_and_its_newline_are_one_write():
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        subprocess.run([*SYMWIN, "info", "--json"], stdout=theirs, check=True)
+        first = ours.recv(1 << 16)
+    assert first.endswith(b"\n}\n") and json.loads(first)
 
 
 def test_run_passes_arguments_as_text():

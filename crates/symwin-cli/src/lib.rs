@@ -72,9 +72,10 @@ fn parse(arguments: &[OsString]) -> Result<Command, clap::Error> {
     Command::from_arg_matches(&matches)
 }
 
-/// Prints a line. A reader that has gone, as `head` does, is no error.
+/// Prints a line in one write, since ranks share their output. A reader that has gone, as `head`
+/// does, is no error.
 fn say(text: impl std::fmt::Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
+    match std::io::stdout().write_all(format!("{text}\n").as_bytes()) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(Error::os("writing the output", error))
         }
