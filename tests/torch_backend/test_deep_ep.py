@@ -188,6 +188,64 @@ def test_a_third_dispatch_ends_the_first_and_misuse_is_refused(ranks):
             buffer.low_latency_dispatch(x, ids, MOST, EXPERTS)
 
 
+def test_a_combine_follows_its_own_ids(ranks):
+    @ranks(2, backend="gloo")
+    def _(rank, size, device):
+        buffer, (x, ids, weights) = Buffer(dist.group.WORLD), inputs(0, (MOST, 5), device)[rank]
+        # Such sums are exact in any order.
+        x, weights = x.round(), (8 * weights).round()
+        ids[0] = torch.tensor([4, 1, 4])
+        fewer = ids.index_fill(1, torch.tensor([1], device=device), -1)
+
+        def send(ids):
+            tokens, _, handle, *_ = buffer.low_latency_dispatch(x, ids, MOST, 6, use_fp8=False)
+            return run_experts(tokens, rank), handle
+
+        for other in ids.int(), ids.roll(1, 1), fewer, fewer.flip(1), ids[:, [0, 0, 2]]:
+            for is_in_place in False, True:
+                y, handle = send(sent := ids.clone())
+                sent.copy_(other if is_in_place else -torch.ones_like(ids))
+                out, *_ = buffer.low_latency_combine(
+                    y, sent if is_in_place else other, weights, handle
+                )
+                same(out, weighted_sums(x, other, weights))
+        with torch.inference_mode():
+            y, handle = send(sent := ids.clone())
+            with pytest.raises(symwin.InvalidArgument, match=r"shapes \[2, 3\] and"):
+                buffer.low_latency_combine(y, sent[:2], weights, handle)
+            unsent = sent.clone()
+            unsent[0, 1] = 2
+            if x.is_cpu:
+                with pytest.raises(symwin.InvalidArgument, match=r"token 0 .* to \[4, 1, 4\]"):
+                    buffer.low_latency_combine(y, unsent, weights, handle)
+            out, *_ = buffer.low_latency_combine(y, sent if x.is_cpu else unsent, weights, handle)
+            same(out[1:], weighted_sums(x, ids, weights)[1:])
+            assert out[0].isnan().all() != x.is_cpu
+
+
+def test_errors_name_the_callers_own_arguments(ranks):
+    @ranks(2, backend="gloo")
+    def _(rank, size, device):
+        buffer, (x, ids, weights) = Buffer(dist.group.WORLD), inputs(0, (5, 5), device)[rank]
+        tokens, *_, prefill, _ = dispatch(buffer, x, ids, weights)
+        y, _, decoding, *_ = buffer.low_latency_dispatch(x, ids, MOST, EXPERTS, use_fp8=False)
+        for cause, call in [
+            ("needs a process group", lambda: Buffer(None)),
+            ("expert_alignment is 0", lambda: dispatch(buffer, x, ids, expert_alignment=0)),
+            ("num_worst_tokens is 2", lambda: dispatch(buffer, x, ids, num_worst_tokens=2)),
+            ("a row for each token", lambda: dispatch(buffer, x.T, ids, weights)),
+            ("a row for each token", lambda: buffer.low_latency_dispatch(x, ids[:, 0], MOST, 6)),
+            (f"brought {len(tokens)} rows", lambda: buffer.combine(tokens[1:], prefill)),
+            ("dispatch has returned", lambda: buffer.combine(tokens, None)),
+            ("dispatch has returned", lambda: buffer.dispatch(x, decoding)),
+            ("not from this", lambda: buffer.low_latency_combine(y, ids, weights, prefill)),
+        ]:
+            with pytest.raises(symwin.InvalidArgument, match=cause):
+                call()
+        out, *_ = buffer.low_latency_combine(run_experts(y, rank), ids, weights, decoding)
+        same(out, weighted_sums(x, ids, weights))
+
+
 def decode(buffer, x, ids, weights, most=MOST):
     tokens, _, handle, *_ = buffer.low_latency_dispatch(x, ids, most, 9, use_fp8=False)
     return buffer.low_latency_combine(run_experts(tokens, buffer.rank), ids, weights, handle)[0]

@@ -11,18 +11,50 @@ from torch import Tensor
 
 import symwin
 from symwin.deep_ep._events import EventOverlap, finish
-from symwin.deep_ep._ranks import Ranks, as_tensor
+from symwin.deep_ep._ranks import Ranks, as_tensor, check_rows
 
 Hook = Callable[[], None]
 IN_FLIGHT = 2
 
 
-@dataclass(frozen=True)
+def _version(tensor: Tensor) -> int | None:
+    """torch counts a tensor's changes, unless it was made in inference mode."""
+    return None if tensor.is_inference() else tensor._version
+
+
+@dataclass(eq=False, slots=True)
 class Handle:
     """A batch that awaits its combine."""
 
     moe: symwin.Experts
     batch: symwin.ExpertBatch
+    ids: Tensor
+    version: int | None
+
+    def order_weights(self, ids: Tensor, weights: Tensor) -> Tensor:
+        """A combine's weights in the order of the dispatch's ids. It waits for no GPU."""
+        if ids is self.ids and _version(ids) == self.version:
+            return weights
+        sent = as_tensor(self.batch.choices)[..., 0]
+        if not ids.shape == weights.shape == sent.shape:
+            raise symwin.InvalidArgument(
+                f"topk_idx and topk_weights have the shapes {list(ids.shape)} and "
+                f"{list(weights.shape)}, and the dispatch's ids had {list(sent.shape)}"
+            )
+        stays = ids == sent
+        moves = ~stays & (ids != -1)
+        # A weight that moves goes to the first of the dispatch's choices that has its expert.
+        matches = ids[:, :, None] == sent[:, None, :]
+        goes_to = moves[:, :, None] & matches & (matches.cumsum(2) == 1)
+        is_unsent = (moves & ~matches.any(2)).any(1, keepdim=True)
+        if ids.is_cpu and is_unsent.any():
+            token = int(is_unsent.nonzero()[0, 0])
+            raise symwin.InvalidArgument(
+                f"token {token} has the ids {ids[token].tolist()}, "
+                f"and was dispatched to {sent[token].tolist()}"
+            )
+        ordered = weights.where(stays, 0) + weights[:, :, None].where(goes_to, 0).sum(1)
+        return ordered.masked_fill_(is_unsent, torch.nan)
 
 
 def _refuse(**options: object) -> None:
@@ -61,6 +93,7 @@ class Decode(Ranks):
     ) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor, Handle, EventOverlap, Hook | None]:
         """Collective. Each local expert's tokens, their counts, a handle, an event and a hook."""
         _refuse(dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats)
+        check_rows(x, topk_idx)
         if use_fp8 and use_ue8m0 and not round_scale:
             raise symwin.InvalidArgument("use_ue8m0 needs round_scale")
         most, rounds = num_max_dispatch_tokens_per_rank, use_fp8 and round_scale
@@ -86,7 +119,7 @@ class Decode(Ranks):
             self._end_oldest()
         moe = self._by_expert[form]
         batch = moe.dispatch(x, topk_idx, send_only=return_recv_hook)
-        self._in_flight.append(handle := Handle(moe, batch))
+        self._in_flight.append(handle := Handle(moe, batch, topk_idx, _version(topk_idx)))
         tokens, counts = as_tensor(batch.tokens), as_tensor(batch.counts)
 
         def receive() -> None:
@@ -115,11 +148,14 @@ class Decode(Ranks):
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """Collective. Each token's weighted sum, an event and a hook."""
         _refuse(use_logfmt=use_logfmt, combine_wait_recv_cost_stats=combine_wait_recv_cost_stats)
+        if handle not in self._in_flight:
+            raise symwin.InvalidArgument(
+                "the handle is stale, or not from this buffer's low_latency_dispatch: a batch "
+                "ends with its combine, or at the second dispatch after it"
+            )
         moe, batch = handle.moe, handle.batch
-        y = batch.results if zero_copy else x
-        sums: Tensor = moe.combine(
-            batch, y, weights=topk_weights, out=out, send_only=return_recv_hook
-        )
+        y, weights = batch.results if zero_copy else x, handle.order_weights(topk_idx, topk_weights)
+        sums: Tensor = moe.combine(batch, y, weights=weights, out=out, send_only=return_recv_hook)
 
         def receive() -> None:
             if return_recv_hook:

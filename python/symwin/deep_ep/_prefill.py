@@ -13,7 +13,7 @@ from torch import Tensor
 
 import symwin
 from symwin.deep_ep._events import EventOverlap, after, finish
-from symwin.deep_ep._ranks import Ranks, as_tensor
+from symwin.deep_ep._ranks import Ranks, as_tensor, check_rows
 
 Tokens = Tensor | tuple[Tensor, Tensor]
 FEWEST_TOKENS = 256
@@ -44,6 +44,11 @@ class Handle:
     family: _Family
     routing: symwin.Routing
     fp8: bool
+
+
+def _check_handle(handle: object) -> None:
+    if not isinstance(handle, Handle):
+        raise symwin.InvalidArgument("the handle must be one that dispatch has returned")
 
 
 @functools.cache
@@ -111,6 +116,15 @@ class Prefill(Ranks):
                 ids, experts = torch.where(is_token_in_rank, everyone, -1), self.group_size
             else:
                 ids, experts = topk_idx, num_tokens_per_expert.shape[0]
+            check_rows(x, ids)
+            if expert_alignment < 1:
+                raise symwin.InvalidArgument(
+                    f"expert_alignment is {expert_alignment}, and must be at least 1"
+                )
+            if num_worst_tokens and num_worst_tokens < len(x):
+                raise symwin.InvalidArgument(
+                    f"num_worst_tokens is {num_worst_tokens}, and this rank alone has {len(x)}"
+                )
             if not num_worst_tokens:
                 # They reach the host while the routing waits for its exact size.
                 sums = torch.empty_like(num_tokens_per_expert)
@@ -120,6 +134,7 @@ class Prefill(Ranks):
             handle = made = Handle(family, family.member(comm, *rows).route(ids), fp8)
         elif topk_idx is not None or topk_weights is not None:
             raise symwin.InvalidArgument("a dispatch with a handle takes no ids and no weights")
+        _check_handle(handle)
         moe, routing = handle.family.member(comm, *rows), handle.routing
         out = x.new_empty(routing.batch_shape[0], x.shape[-1])
         batch = moe.dispatch(x, routing, topk_weights, scales=scales, out=out)
@@ -147,6 +162,12 @@ class Prefill(Ranks):
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Collective. Each token's sum without weights, the weights brought home, and an event."""
         after(previous_event)
+        _check_handle(handle)
+        if x.shape[:-1] != handle.routing.batch_shape[:1]:
+            raise symwin.InvalidArgument(
+                f"x has the shape {list(x.shape)}, and the handle's dispatch brought "
+                f"{handle.routing.batch_shape[0]} rows"
+            )
         moe = handle.family.member(self._on(x.device), x.shape[-1], x.dtype, handle.fp8)
         out, weights = moe.dispatch_backward(handle.routing, x, topk_weights)
         for term in bias if isinstance(bias, tuple) else (bias,):

@@ -16,10 +16,21 @@ def as_tensor(array: symwin.BatchArray | None) -> torch.Tensor:
     return from_dlpack(array.__dlpack__())
 
 
+def check_rows(x: torch.Tensor, ids: torch.Tensor) -> None:
+    """The shapes choose the experts, so a wrong one must be refused before any are made."""
+    if x.ndim != 2 or ids.ndim != 2 or x.shape[0] != ids.shape[0]:
+        raise symwin.InvalidArgument(
+            f"x has the shape {list(x.shape)} and its choices have {list(ids.shape)}; "
+            "each must be a matrix with a row for each token"
+        )
+
+
 class Ranks:
     """A communicator for each kind of device, made on first use."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise symwin.InvalidArgument(f"a Buffer needs a process group, not {group!r}")
         self.group, self.rank, self.group_size = group, group.rank(), group.size()
         self._comms: dict[str, symwin.Comm] = {}
         self._is_destroyed = False

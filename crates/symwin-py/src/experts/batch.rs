@@ -95,6 +95,12 @@ impl ExpertBatch {
         self.batch.scales().map(Into::into)
     }
 
+    /// For this rank's own tokens, `choices[..., 0]` are the ids that the dispatch read.
+    #[getter]
+    fn choices(&self) -> BatchArray {
+        self.batch.choices().into()
+    }
+
     fn __repr__(&self) -> String {
         format!("Expert{:?}", self.batch)
     }
