@@ -191,6 +191,8 @@ async def test_lists_of_blocks_are_moved_whole_or_refused(ucx):
                 (own, [0, 1], [0, 300], size, "no block 300 in the region, which has 300"),
                 (own, [0, 2**62], [0, 1], size, f"no block {2**62} in the buffer"),
                 (own, [0, -1], [0, 1], size, "an entry of blocks"),
+                (own, [False, True], [0, 1], size, "blocks must be a sequence of integers"),
+                (own, [0, 1], memoryview(b"\0\1").cast("?"), size, "sequence of integers"),
                 (own, [0, 1], [0], size, "2 blocks, and 1 remote"),
                 (own, [0], [0], 0, "at least one byte"),
                 (own[::2], [0], [0], size, "must be contiguous"),

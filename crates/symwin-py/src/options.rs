@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyString;
+use pyo3::types::{PyBool, PyString};
 use symwin::{Device, Op, UniqueId};
 use symwin_hal::gpu::Driver;
 
@@ -15,12 +15,18 @@ pub fn index(name: &str, value: i64) -> PyResult<usize> {
     value.try_into().map_err(|_| invalid!("{name} is {value}, and cannot be negative"))
 }
 
-/// Any iterable of integers that are not negative.
+/// Any iterable of integers that are not negative. A mask is none, though `True` converts to 1.
 pub fn indices(name: &str, values: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
-    let numbers =
-        values.try_iter().and_then(|values| values.map(|value| value?.extract()).collect());
+    let listed = match values.getattr_opt("tolist")? {
+        Some(to_list) => to_list.call0()?,
+        None => values.clone(),
+    };
+    let number = |value: PyResult<Bound<'_, PyAny>>| {
+        value.ok().filter(|value| !value.is_instance_of::<PyBool>())?.extract().ok()
+    };
     let numbers: Vec<i64> =
-        numbers.map_err(|_| invalid!("{name} must be a sequence of integers, not {values:?}"))?;
+        (listed.try_iter().ok().and_then(|values| values.map(number).collect()))
+            .ok_or_else(|| invalid!("{name} must be a sequence of integers, not {values:?}"))?;
     numbers.into_iter().map(|number| index(&format!("an entry of {name}"), number)).collect()
 }
 
