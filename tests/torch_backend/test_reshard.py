@@ -51,7 +51,17 @@ def test_replicas_share_the_sending_and_bad_layouts_are_refused():
     assert [(piece.source, piece.target) for piece in pieces(*scalar)] == [(0, 0), (1, 1), (0, 2)]
     with pytest.raises(symwin.InvalidArgument, match=r"shapes \(\) and \(4,\) differ"):
         pieces(scalar[0], Layout((4,), (2,), (Shard(0),)))
-    with pytest.raises(symwin.InvalidArgument, match="partial"):
-        Layout((4,), (2,), (Partial(),))
-    with pytest.raises(symwin.InvalidArgument, match="does not fit"):
-        Layout((4,), (2, 2), (Shard(0),))
+    assert Layout([4, 6], torch.tensor([2]), [Shard(1)]) == Layout((4, 6), (2,), (Shard(1),))
+    for cause, *arguments in [
+        ("partial", (4,), (2,), (Partial(),)),
+        ("does not fit", (4,), (2, 2), (Shard(0),)),
+        ("no rank", (4,), (0,), (Shard(0),)),
+        ("negative length", (-4,), (2,), (Shard(0),)),
+        ("no placement", (4,), (2,), (Shard(1),)),
+        ("no placement", (4,), (2,), (0,)),
+        ("sequences of integers", (4,), 2, Shard(0)),
+    ]:
+        with pytest.raises(symwin.InvalidArgument, match=cause):
+            Layout(*arguments)
+    with pytest.raises(symwin.InvalidArgument, match="a Tensor is no DTensor"):
+        Layout.of(torch.ones(4))

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from dataclasses import dataclass
 
 import torch
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 import symwin
 
@@ -27,16 +28,39 @@ class Layout:
     placements: tuple[Placement, ...]
 
     def __post_init__(self) -> None:
+        try:
+            for name in "shape", "mesh_shape":
+                object.__setattr__(self, name, tuple(map(operator.index, getattr(self, name))))
+            object.__setattr__(self, "placements", tuple(self.placements))
+        except TypeError:
+            raise symwin.InvalidArgument(
+                f"{self} must have two sequences of integers, and one of placements"
+            ) from None
+        if min(self.shape, default=0) < 0 or min(self.mesh_shape, default=1) < 1:
+            raise symwin.InvalidArgument(f"{self} has a negative length, or a mesh with no rank")
         if len(self.placements) != len(self.mesh_shape):
             raise symwin.InvalidArgument(
                 f"a mesh of shape {self.mesh_shape} does not fit the placements {self.placements}"
             )
-        if any(placement.is_partial() for placement in self.placements):
-            raise symwin.InvalidArgument("a partial tensor has no slices; redistribute it first")
+        dims = range(-len(self.shape), len(self.shape))
+        for placement in self.placements:
+            if isinstance(placement, Partial):
+                raise symwin.InvalidArgument(
+                    "a partial tensor has no slices; redistribute it first"
+                )
+            if not isinstance(placement, Replicate) and getattr(placement, "dim", None) not in dims:
+                raise symwin.InvalidArgument(
+                    f"{placement!r} is no placement of a tensor of shape {self.shape}"
+                )
 
     @staticmethod
     def of(tensor: DTensor) -> Layout:
-        return Layout(tuple(tensor.shape), tuple(tensor.device_mesh.shape), tensor.placements)
+        if not isinstance(tensor, DTensor):
+            raise symwin.InvalidArgument(
+                f"a {type(tensor).__name__} is no DTensor; a whole tensor on one rank has "
+                "Layout(shape, (1,), (Replicate(),))"
+            )
+        return Layout(tensor.shape, tensor.device_mesh.shape, tensor.placements)
 
 
 @dataclass(frozen=True)
