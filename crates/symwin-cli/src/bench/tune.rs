@@ -59,13 +59,13 @@ fn run(mut comm: Comm, collectives: &[Operation]) -> Result<()> {
     let say = |line: String| if leads { crate::say(line) } else { Ok(()) };
     let (clock, mut tuning) = (Clock::new(&mut comm)?, Tuning::new());
     say(format!(
-        "{ranks} ranks ({}); results checked; the most bytes for a pair of ranks\n\n{:15}{:>10}{:>12}{:>10}{:>12}",
+        "{ranks} ranks ({}); results checked\nEach algorithm takes calls up to this size for a pair of ranks.\n\n{:15}{:>10}{:>12}{:>10}{:>12}",
         comm.interconnect(),
         "",
         "one-shot",
-        "built in",
+        "(built in)",
         "two-shot",
-        "built in"
+        "(built in)"
     ))?;
     let mut times = vec![Vec::new(); collectives.len()];
     for _ in 0..ROUNDS {

@@ -77,7 +77,7 @@ class Placement:
             _PEERS[group] = Peers(
                 _sibling(group, torch.device("cpu"))
                 if isinstance(group, symwin.Comm)
-                else comm_from_group(group, device="cpu")
+                else comm_from_group(group, device="cpu", name="MoE")
             )
         self.peers = _PEERS[group]
         self.rank, self.size = self.peers.comms.cpu.rank, self.peers.comms.cpu.size
