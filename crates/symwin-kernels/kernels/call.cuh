@@ -249,8 +249,9 @@ class Call {
   enum class Next { kTurn, kConclude, kLeave };
 
   // What a block that has settled does after a turn. All of its `crew` have broken off, or none.
+  // Until it `is_last_pass`, a deputy comes back to its own turn and goes through all of them again.
   template <class Crew>
-  SW_FN Next after_turn(Block block, Crew crew, bool has_broken_off) {
+  SW_FN Next after_turn(Block block, Crew crew, bool has_broken_off, bool is_last_pass = true) {
     if (has_broken_off && !is_deputy_) {
       auto choice = Choice(crew.follow([&] { return u32(block.all(!has_failed()) ? choose_after_break(launch, number_) : Choice::kFail); }));
       if (choice == Choice::kDelegate) return give_back_sm(block), Next::kLeave;
@@ -258,10 +259,10 @@ class Call {
       return ok_ ? Next::kTurn : Next::kConclude;
     }
     if (!is_deputy_) return Next::kConclude;
-    if (index_ != arch::block_index()) count_as_finished(block);
+    if (is_last_pass && index_ != arch::block_index()) count_as_finished(block);
     index_ = crew.follow([&] { return next_delegated(launch, number_, index_, crew.size()); }) + crew.rank();
     if (index_ < arch::block_count()) return Next::kTurn;
-    return index_ = arch::block_index(), Next::kConclude;
+    return index_ = arch::block_index(), is_last_pass ? Next::kConclude : Next::kTurn;
   }
 
   // In place of finish(), after each turn: whether this block has another to take. If not, it finishes.

@@ -66,6 +66,7 @@ pub struct Control {
     pub lengths: [AtomicU32; MAX_RANKS],
     /// Each block's step and stage.
     pub progress: [[AtomicU64; 2]; MAX_BLOCKS],
+    _broken_at: [AtomicU64; MAX_BLOCKS],
 }
 
 #[repr(C)]

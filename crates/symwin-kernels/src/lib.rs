@@ -74,6 +74,7 @@ const SOURCES: &[(&str, &str)] = files!("kernels":
     "moe/route.cuh",
     "moe/rows.cuh",
     "moe/signal.cuh",
+    "moe/turns.cuh",
     "moe/slot.cuh",
     "network/fold.cu",
     "network/nccl.cu",

@@ -37,22 +37,23 @@ class Dispatch {
     if (kInboxes && arch::block_index() == 0 && call.settle(Block())) send_routing(steps);
   }
 
-  SW_FN void receive(Call& call, Steps& steps, const Arrivals& arrivals, ArrivalsMemory<Weight>& incoming,
+  // Comes after the signals of each `step`, of which only a push has more than one.
+  SW_FN void receive(Call& call, Steps& steps, u32 step, const Arrivals& arrivals, ArrivalsMemory<Weight>& incoming,
                      DeparturesMemory<Weight>& outgoing) const {
-    u32 rows = arrivals.lay_out(incoming.rows);
-    if (!slot_.lean && (slot_.has(kExact) ? rows != job_.capacity : rows > job_.capacity)) {
-      return call.refuse(slot_.has(kExact) ? kOtherRouting : kOverCapacity, rows, job_.capacity);
+    if (step == 0) {
+      u32 rows = arrivals.lay_out(incoming.rows);
+      if (!slot_.lean && (slot_.has(kExact) ? rows != job_.capacity : rows > job_.capacity)) {
+        return call.refuse(slot_.has(kExact) ? kOtherRouting : kOverCapacity, rows, job_.capacity);
+      }
+      // A lean kernel delivers first, and its last warps report while the first still copy.
+      if (slot_.lean) deliver(arrivals, incoming);
+      report(arrivals, rows);
+      if (slot_.has(kBackward)) return;
+      fill_gaps(arrivals, rows);
     }
-    // A lean kernel delivers first, and its last warps report while the first still copy.
-    if (slot_.lean) deliver(arrivals, incoming);
-    report(arrivals, rows);
-    if (slot_.has(kBackward)) return;
-    fill_gaps(arrivals, rows);
-    SW_NO_UNROLL for (u32 step = 0; step < 2 && slot_.has(kPushSteps); ++step) {
-      if (step == 1) push(steps, outgoing);
-      if (!steps.advance(call)) return;
-    }
-    if (!slot_.lean) deliver(arrivals, incoming);
+    if (step == 1) push(steps, outgoing);
+    if (slot_.has(kPushSteps) && step + 1 < kStepsOfPush) steps.pass_on(call);
+    else if (!slot_.lean) deliver(arrivals, incoming);
   }
 
   // Counts and offsets become zero, so that no queued kernel is led out of bounds.

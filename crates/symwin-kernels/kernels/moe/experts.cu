@@ -5,10 +5,11 @@
 // runs a call's sending half, its receiving half, or both. With both, and without masking, it is
 // also a collective, whose header every rank checks.
 //
-// A late peer must not keep a launch's SMs. A collective has a gate, or else leaves its receiving half to a
-// deputy. Other calls run as two launches, and `experts_await` waits between them with one warp.
+// A late peer must not keep a launch's SMs. A collective leaves its receiving half to a deputy, and a large
+// one also has a gate. Other calls run as two launches, and `experts_await` waits between them with one warp.
 #include "moe/combine.cuh"
 #include "moe/dispatch.cuh"
+#include "moe/turns.cuh"
 
 using namespace sw;
 using namespace sw::experts;
@@ -36,9 +37,10 @@ SW_FN u64 offer(const Slot& slot, const Call& call, u32 peer) {
   return kOffers && !slot.lean ? call.offer(call.launch.input_place, peer) : 0;
 }
 
-// Runs one launch, which leaves the slot in one of two phases. Its headers have a note if it `kMayOffer` its input.
+// Runs one launch, which leaves the slot in one of two phases, and whose receiving half has `count` steps.
+// Its headers have a note if it `kMayOffer` its input.
 template <bool kMayOffer, class Send, class Receive, class Poison>
-SW_FN void run(Slot& slot, Phase sent, Phase received, Send send, Receive receive, Poison poison) {
+SW_FN void run(Slot& slot, Phase sent, Phase received, u32 count, Send send, Receive receive, Poison poison) {
   Block block;
   // Each line of the parameter would be a miss on the longest path. Warps fetch them all meanwhile.
   u32 fetched = 0;
@@ -57,21 +59,22 @@ SW_FN void run(Slot& slot, Phase sent, Phase received, Send send, Receive receiv
   }
   if (slot.has(kSends)) send(call, steps);
   else steps.expect(call, sent);
-  // Between the steps of a push, all blocks wait for each other, so it always has a gate.
-  if (in_step && !slot.has(kPushSteps)) call.begin_turns();
+  if (in_step) call.begin_turns();
+  Turns turns(slot, steps, count);
   Call::Next next;
   SW_NO_UNROLL do {
+    if (!turns.is_due(call)) continue;
     slot.turn = call.index();
     bool is_offered = false;
     auto note = [&](u32 peer, Offer theirs) {
       if (kMayOffer) shared().offers[peer] = (char*)(theirs.at[0] * sizeof(Pack)), is_offered |= theirs.at[0] != 0;
     };
-    if (in_step) call.check_headers<kMayOffer>(block, note);
+    if (in_step && turns.step() == 0) call.check_headers<kMayOffer>(block, note);
     if (!slot.has(kReceives) || !steps.await(call)) continue;
-    receive(call, steps);
+    receive(call, steps, turns.step());
     // Once a launch has ended, its caller may overwrite what it has offered.
     if (kMayOffer && !block.all(!is_offered)) call.barrier(block, 1);
-  } while ((next = call.after_turn(block, collective::Alone(), !call.settle(block))) == Call::Next::kTurn);
+  } while ((next = turns.advance(call)) == Call::Next::kTurn);
   bool expelled = slot.has(kReceives) && call.ok() && steps.was_expelled();
   bool cleans = next == Call::Next::kConclude && call.conclude(block);
   if (block.index() == 0) steps.save(slot.has(kReceives) ? received : sent, arch::block_index());
@@ -83,21 +86,21 @@ SW_COLD void poison_sums(const ExpertsLaunch& job) { Combine<T>(Slot(job, false)
 
 SW_FN void dispatch(Slot slot) {
   Dispatch<T> halves(slot);
-  run<false>(slot, kDispatchSent, kDispatched,
+  run<false>(slot, kDispatchSent, kDispatched, slot.has(kPushSteps) ? kStepsOfPush : 1,
       [&](Call& call, Steps& steps) {
         steps.begin_dispatch(call);
         if (call.settle(Block())) halves.send(call, steps, shared().router);
         steps.publish(call, slot.job.stagers);
       },
-      [&](Call& call, Steps& steps) {
-        halves.receive(call, steps, Arrivals(slot, shared().lengths), shared().arrivals, shared().departures);
+      [&](Call& call, Steps& steps, u32 step) {
+        halves.receive(call, steps, step, Arrivals(slot, shared().lengths), shared().arrivals, shared().departures);
       },
       [&](const Steps& steps) { steps.await_pushes(), poison_batch(slot.job); });
 }
 
 SW_FN void combine(Slot slot) {
   Combine<T> halves(slot);
-  run<kOffers>(slot, kCombineSent, kIdle,
+  run<kOffers>(slot, kCombineSent, kIdle, 1,
       [&](Call& call, Steps& steps) {
         steps.begin_combine(call);
         u32 stagers = slot.lean || offer(slot, call, slot.me) ? 0 : slot.job.stagers;
@@ -108,7 +111,7 @@ SW_FN void combine(Slot slot) {
         if (stagers && call.settle(Block())) halves.send(Arrivals(slot, shared().lengths), shared().arrivals);
         steps.publish(call, stagers);
       },
-      [&](Call&, Steps& steps) { halves.receive(steps, shared().departures, shared().offers); },
+      [&](Call&, Steps& steps, u32) { halves.receive(steps, shared().departures, shared().offers); },
       [&](const Steps&) { poison_sums(slot.job); });
 }
 
@@ -131,7 +134,7 @@ SW_KERNEL(experts_await, kThreads, Parameter, job) {
   Block block;
   Steps steps(slot, shared().lengths);
   Call call(job.launch, Call::kAside);
-  if (block.index() == 0) call.note_beginning();
+  if (block.index() == 0 && !(job.launch.flags & collective::kGated)) call.note_beginning();
   if (!slot.has(kSends)) {
     steps.expect(call, slot.has(kCombines) ? kCombineSent : kDispatchSent);
     if (call.settle(block)) steps.await(call);

@@ -17,6 +17,9 @@ namespace sw::experts {
 
 using collective::Call;
 
+// A push signals its routing, the places of the rows, and the rows.
+constexpr u32 kStepsOfPush = 3;
+
 class Steps {
  public:
   // `lengths` is shared memory, for the tokens of each rank.
@@ -38,7 +41,7 @@ class Steps {
 
   SW_FN void begin_dispatch(Call& call) {
     make_idle(call);
-    last_step_ = call.ok() ? progress_.step + 3 : 0;
+    last_step_ = call.ok() ? progress_.step + kStepsOfPush : 0;
     ++progress_.step;
   }
 
@@ -52,12 +55,11 @@ class Steps {
     if (call.ok() && progress_.stage != (job_.serial << 2 | phase)) call.refuse(kStale, job_.serial, 0);
   }
 
-  // Another step of the same call, in which every block has written.
-  SW_FN bool advance(Call& call) {
-    ++progress_.step;
-    publish(call, arch::block_count());
-    return await(call);
-  }
+  // To another step of the same call.
+  SW_FN void move_by(i64 steps) { progress_.step += steps; }
+
+  // Ends a turn's part in this step. The signal of the next goes out once every turn has come here.
+  SW_FN void pass_on(Call& call) { move_by(1), publish(call, arch::block_count()), move_by(-1); }
 
   // Ends a send. The first `writers` blocks have written something, and the last to finish signals.
   SW_FN void publish(Call& call, u32 writers) const {

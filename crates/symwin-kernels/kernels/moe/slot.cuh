@@ -108,6 +108,8 @@ struct Control {
   // The tokens of each rank in the last dispatch.
   u32 lengths[kMaxRanks];
   Progress progress[kMaxBlocks];
+  // The step of a push at which each block has broken off.
+  u64 broken_at[kMaxBlocks];
 };
 
 // Where a slot's arrays are, in bytes from its start.

@@ -8,25 +8,21 @@ use symwin_kernels::{KernelName, Program};
 use super::rank::GpuRank;
 use crate::base::Result;
 
-/// A kernel of one warp that is queued right before a call's own, and waits in its place.
-pub(super) struct Gate {
-    pub kernel: Kernel,
-    /// With none, it takes the call's parameter.
-    pub parameter: Option<GateLaunch>,
-}
-
+/// The kernels of one warp that are queued right before a call's own, and wait in its place.
 #[derive(Default)]
 pub(crate) struct Admission {
-    pub(super) gate: Option<Gate>,
+    pub(super) gate: Option<(Kernel, GateLaunch)>,
+    /// Follows the gate, and takes the call's parameter.
+    pub(super) waiter: Option<Kernel>,
     /// Whether the kernel keeps the next one from starting beside it.
     pub(super) is_exclusive: bool,
 }
 
 impl Admission {
-    /// Gives a `launch` that has no gate one of its own family, which takes no SMs from the budget.
+    /// Leaves a wait of `launch` to a kernel of its own family.
     pub fn await_with(&mut self, kernel: Kernel, launch: &mut Launch) {
         launch.flags |= abi::BEGUN;
-        self.gate.get_or_insert(Gate { kernel, parameter: None });
+        self.waiter = Some(kernel);
     }
 }
 
@@ -43,7 +39,7 @@ impl GpuRank {
         let is_exclusive = self.topology.is_capped && 2 * blocks > self.topology.blocks;
         launch.flags |= if is_exclusive { abi::EXCLUSIVE } else { 0 };
         if !is_gated {
-            return Ok(Admission { gate: None, is_exclusive });
+            return Ok(Admission { is_exclusive, ..Admission::default() });
         }
         launch.flags |= abi::GATED | abi::BEGUN;
         let parameter = GateLaunch {
@@ -54,6 +50,6 @@ impl GpuRank {
             seed: u128::from_le_bytes(self.group().id) as u64,
         };
         let kernel = self.kernel(current, (Program::Barrier, KernelName::Gate), None)?;
-        Ok(Admission { gate: Some(Gate { kernel, parameter: Some(parameter) }), is_exclusive })
+        Ok(Admission { gate: Some((kernel, parameter)), waiter: None, is_exclusive })
     }
 }

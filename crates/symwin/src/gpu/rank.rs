@@ -9,7 +9,7 @@ use symwin_kernels::device::ALARM_OFFSET;
 
 use super::allocator::{Allocator, MappingError};
 use super::context::{GpuContext, Traffic};
-use super::gate::{Admission, Gate};
+use super::gate::Admission;
 use super::modules::{Module, PlacedKernel};
 use super::profile::{GpuProfile, copy_blocks, has_atomics, link_of, sharing, topology_of};
 use super::queue::Queue;
@@ -164,12 +164,12 @@ impl GpuRank {
         }
     }
 
-    /// The same, right after the kernel's gate if it has one.
+    /// The same, right after any kernels that wait in its place.
     #[inline]
     pub unsafe fn launch_admitted<P>(
         &mut self,
         current: &Current,
-        Admission { gate, is_exclusive }: Admission,
+        Admission { gate, waiter, is_exclusive }: Admission,
         (kernel, geometry): (impl Into<PlacedKernel>, Geometry),
         parameter: &P,
         call: Option<(u64, Signature)>,
@@ -177,21 +177,24 @@ impl GpuRank {
         let kernel: PlacedKernel = kernel.into();
         self.status.refresh_timeout();
         // A kernel that starts early has its SMs beside those of the one before.
-        let blocks = geometry.grid[0] as usize;
+        let (blocks, follows_a_warp) =
+            (geometry.grid[0] as usize, gate.is_some() || waiter.is_some());
         let early = std::mem::replace(&mut self.last_blocks, if is_exclusive { 0 } else { blocks })
-            + if gate.is_some() { 1 } else { blocks };
+            + if follows_a_warp { 1 } else { blocks };
         let overlaps = !self.topology.is_capped || early <= self.topology.blocks;
         let warp = Geometry::new(1, self.topology.lanes as u32);
         // SAFETY: these kernels await earlier ones, a gate takes that parameter, and the scratch and
         // the status are only freed after queued work has run.
         let launch = |stream| unsafe {
             let parameters = [std::ptr::from_ref(parameter).cast()];
-            if let Some(Gate { kernel, parameter }) = &gate {
-                let parameters =
-                    parameter.as_ref().map_or(parameters, |own| [std::ptr::from_ref(own).cast()]);
-                current.launch_remote(*kernel, &warp, &parameters, (stream, overlaps))?;
+            if let Some((kernel, own)) = &gate {
+                let own = [std::ptr::from_ref(own).cast()];
+                current.launch_remote(*kernel, &warp, &own, (stream, overlaps))?;
             }
-            let overlaps = (overlaps || gate.is_some()) && kernel.standby.is_none();
+            if let Some(kernel) = waiter {
+                current.launch_remote(kernel, &warp, &parameters, (stream, overlaps))?;
+            }
+            let overlaps = (overlaps || follows_a_warp) && kernel.standby.is_none();
             kernel.queue((current, stream), |current, kernel, stream| {
                 current.launch_remote(kernel, &geometry, &parameters, (stream, overlaps))
             })
