@@ -380,6 +380,7 @@ class Batch:
 
 @final
 class Transfer:
+    def has_finished(self) -> bool: ...
     def test(self) -> bool: ...
     def wait(self, *, stream: object = None) -> Any: ...  # noqa: ANN401 - the caller's array
 

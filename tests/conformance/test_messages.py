@@ -188,11 +188,12 @@ def test_handles(world, tmp_path):
         if r.rank:
             meet_on_host(tmp_path, r)
         sending, receiving = r.comm.isend(x, 1 - r.rank), r.comm.irecv(out, 1 - r.rank)
-        assert r.rank or not receiving.test()
+        assert r.rank or not (receiving.has_finished() or receiving.test())
         meet_on_host(tmp_path, r)
         r.barrier()
         while not sending.test():
             time.sleep(0.001)
+        assert sending.has_finished()
         assert receiving.wait(stream=r.stream) is out
         assert_same_bits(out.read(), numbers(LARGE, 1 - r.rank))
         r.comm.isend(x[:9], r.rank)  # a dropped handle's message still goes
@@ -381,6 +382,7 @@ def test_a_captured_batch_replays(world):
                 shift()
             else:
                 for handle in [r.comm.irecv(out, 2), r.comm.isend(x, 1)]:
+                    assert not handle.has_finished()
                     handle.wait(stream=r.stream)
         for turn in range(6):
             x.write(10 * turn + r.rank)

@@ -35,6 +35,19 @@ def test_a_ring_with_its_receives_first(ranks, connected):
         assert all((x == before).all() for x in inboxes)
 
 
+def test_work_may_be_asked_again_whether_it_ended_before_its_wait_or_after(ranks):
+    @ranks(2)
+    def _(rank, size, device):
+        for late in range(2):
+            x = torch.full((5,), float(rank + late), device=device)
+            dist.barrier()
+            time.sleep(0.1 * (rank == late))
+            work = dist.irecv(x, 0) if rank else dist.isend(x, 1)
+            time.sleep(0.02)
+            assert work.wait() and work.wait(timedelta(seconds=30)) and work.is_completed()
+            assert (work.get_future().wait()[0] == late).all()
+
+
 def test_two_ranks_need_no_others(ranks):
     @ranks(3)
     def _(rank, size, device):

@@ -32,6 +32,12 @@ impl Transfer {
         self.comm.get().acquire(py, None)?.run(|comm| comm.test(transfer))
     }
 
+    /// Whether it is known to have finished well, or has been waited for. This makes no progress.
+    fn has_finished(&self) -> PyResult<bool> {
+        let Some((transfer, _)) = &self.transfer else { return Ok(self.failure.is_none()) };
+        self.comm.get().lock()?.open()?.has_finished(transfer).map_err(raise)
+    }
+
     /// Waits for it, and returns its array. On a GPU it is the stream that waits.
     #[pyo3(signature = (*, stream=None))]
     fn wait<'py>(

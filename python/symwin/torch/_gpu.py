@@ -172,16 +172,19 @@ class GpuRunner:
 
     def await_message(
         self, transfer: symwin.Transfer, sends: bool
-    ) -> tuple[torch.Stream, torch.Event]:
-        """Makes the current stream wait. Gives that stream, and an event after the wait."""
-        stream = self._last_message_on = self.current_stream()
+    ) -> tuple[torch.Stream, torch.Event] | None:
+        """Makes the current stream wait. If it has to, gives it and an event after the wait."""
         try:
             with self._lock:
+                had_finished = transfer.has_finished()
                 transfer.wait()
         except symwin.Error as error:
             raise self._report(error) from None
         self.pending_messages -= 1
         self._pending_receives -= not sends
+        if had_finished:
+            return None
+        stream = self._last_message_on = self.current_stream()
         return stream, stream.record_event()
 
     def check(self) -> None:

@@ -94,7 +94,8 @@ class _GpuFabric(Message):
     counted = False
     # Where its caller's stream was, if it could not start at once.
     ready: torch.Event | None = None
-    # The stream that has waited for it, and the event after that wait.
+    _is_awaited = False
+    # The stream that has had to wait for it, and the event after that wait.
     _end: tuple[torch.Stream, torch.Event] | None = None
 
     def start(self, runner: GpuRunner, peer: int) -> None:
@@ -104,27 +105,29 @@ class _GpuFabric(Message):
     def _wait(self, timeout: timedelta) -> None:
         if not self.finished or self.error:
             self.messenger.wait(self, timeout)
-        is_first = self._end is None
+        is_first = not self._is_awaited
         if is_first:
             if self.messenger.is_busy_beside(self._runner):
                 self.messenger.await_peer(self, self.is_completed, timeout)
             self._end = self._runner.await_message(self._transfer, self.sends)
+            self._is_awaited = True
         if timeout or not is_first:
             self._ended().wait(timeout)
 
     def _ended(self) -> OnStream:
-        assert self._end is not None
-        return OnStream(self._runner, *self._end, self.results)
+        # An event that was never recorded counts as reached.
+        end = self._end or (self._runner.stream, torch.Event(self._runner.device))
+        return OnStream(self._runner, *end, self.results)
 
     def is_completed(self) -> bool:
-        if self._end is not None:
+        if self._is_awaited:
             return self._ended().is_completed()
         if not super().is_completed() or self.error is not None:
             return self.finished
         return bool(self._runner.use(lambda _: self._transfer.test()))
 
     def get_future(self) -> Future[Any]:
-        if self._end is None:
+        if not self._is_awaited:
             self._wait(NO_LIMIT)
         return self._ended().get_future()
 

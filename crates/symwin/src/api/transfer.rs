@@ -122,6 +122,13 @@ impl Comm {
         Ok(is_done)
     }
 
+    /// Whether a transfer is known to have finished well. Unlike [`test`](Self::test) this makes no
+    /// progress and launches nothing. The transfer must still be waited for.
+    pub fn has_finished<B>(&self, transfer: &Transfer<B>) -> Result<bool> {
+        self.find(transfer)?;
+        Ok(self.backend.has_finished(*transfer.ticket) && self.backend.check().is_ok())
+    }
+
     /// Waits for a transfer, and gives its buffer back. On a GPU it is the stream that waits.
     pub fn wait<B: 'static>(&mut self, transfer: Transfer<B>) -> Result<B> {
         let index = self.find(&transfer)?;

@@ -80,6 +80,11 @@ pub(crate) trait Backend: Send {
     /// Whether a message's buffer may be dropped.
     fn has_released(&self, ticket: u64) -> bool;
 
+    /// Whether a message is known to have finished, so that no stream need wait for it.
+    fn has_finished(&self, ticket: u64) -> bool {
+        self.has_released(ticket)
+    }
+
     // Streams.
 
     fn set_stream(&mut self, _stream: Option<Stream>) {}

@@ -393,6 +393,11 @@ impl GpuBackend {
         }
     }
 
+    /// One that a capture has taken runs only in its graph.
+    pub(super) fn has_finished_message(&self, ticket: u64) -> bool {
+        ticket > self.messages.last_captured && self.has_released_message(ticket)
+    }
+
     /// Makes the stream wait for every message.
     pub(super) fn complete_all(&mut self, current: &Current) -> Result<()> {
         self.flush(current)?;

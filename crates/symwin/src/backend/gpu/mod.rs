@@ -197,6 +197,10 @@ impl Backend for GpuBackend {
         self.has_released_message(ticket)
     }
 
+    fn has_finished(&self, ticket: u64) -> bool {
+        self.has_finished_message(ticket)
+    }
+
     #[inline]
     fn set_stream(&mut self, stream: Option<Stream>) {
         self.rank.queue.set_stream(stream);

@@ -141,6 +141,7 @@ impl Shared {
     fn serve(&self, bell: &Receiver<()>) -> Result<()> {
         let current = &self.context.gpu.enter_beside_captures()?;
         let (stream, mut pause, mut idle) = (self.stream.get(), PAUSES[0], 0);
+        let mut oldest = None;
         while bell.try_recv() != Err(TryRecvError::Disconnected) {
             std::thread::sleep(pause);
             self.rounds.fetch_add(1, Relaxed);
@@ -152,6 +153,12 @@ impl Shared {
                 if idle == 0 && bell.recv().is_err() { break } else { continue }
             };
             idle = 0;
+            // Most messages end within a round by their caller's launches, which one from here would hold up.
+            let first = messages.first().map(|message| message.ticket);
+            if std::mem::replace(&mut oldest, first) != first && !pause.is_zero() {
+                pause = PAUSES[0];
+                continue;
+            }
             let before = self.marks().position(&messages);
             if !messages.is_empty() {
                 let turns = if pause.is_zero() { BUSY_TURNS } else { 2 };

@@ -189,6 +189,10 @@ impl Backend for MultinodeGpu {
             .unwrap_or_else(|| !self.nccl.has_posted() && self.local.has_released(ticket))
     }
 
+    fn has_finished(&self, ticket: u64) -> bool {
+        self.nccl.has_finished(ticket).unwrap_or_else(|| self.local.has_finished(ticket))
+    }
+
     fn prepare(&mut self, upcoming: Upcoming<'_>) -> Result<()> {
         match upcoming {
             Upcoming::Window(_) => self.start_proxy(),
