@@ -208,10 +208,11 @@ class Call {
   SW_FN void meet_all(Block block) { send_headers(block), await_headers<0>(block, [](u32, Notes<0>) {}); }
 
   // A barrier with this block of every rank, for the `step`th time in this call, counting from 1.
-  // What a block wrote before it is visible to the others after it.
-  SW_FN bool barrier(Block block, u32 step) {
+  // If a block `has_written` for its peers, they see that after it. One that has only read from them, and has
+  // used what it read, saves the fence.
+  SW_FN bool barrier(Block block, u32 step, bool has_written = true) {
     if (!settle(block)) return false;
-    return trade_steps(block, step), settle(block);
+    return trade_steps(block, step, has_written), settle(block);
   }
 
   // Round `number` of a pipeline, in a block that has settled. The movers `work`. Meanwhile, if the round
@@ -220,7 +221,7 @@ class Call {
   template <class Work>
   SW_FN void run_round(u32 number, bool is_awaited, Work work) {
     if (Movers().index() < Movers().size()) work();
-    else if (is_awaited) trade_steps(Warp(), number);
+    else if (is_awaited) trade_steps(Warp(), number, true);
   }
 
   // Synchronises the block, and makes one thread's failure everyone's.
@@ -303,10 +304,12 @@ class Call {
 
  private:
   template <class Team>
-  SW_FN void trade_steps(Team team, u32 step) {
+  SW_FN void trade_steps(Team team, u32 step, bool has_written) {
     u32 me = launch.rank;
     SW_NO_UNROLL for (u32 peer = team.index(); peer < launch.size; peer += team.size()) {
-      if (peer != me) arch::store_release(&half(peer).steps[index_][me], tagged(tag(), step));
+      if (peer == me) continue;
+      u64 *at = &half(peer).steps[index_][me], word = tagged(tag(), step);
+      has_written ? arch::store_release(at, word) : arch::store_finished(at, word);
     }
     SW_NO_UNROLL for (u32 peer = team.index(); peer < launch.size; peer += team.size()) {
       if (peer == me) continue;

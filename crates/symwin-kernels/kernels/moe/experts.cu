@@ -73,7 +73,7 @@ SW_FN void run(Slot& slot, Phase sent, Phase received, u32 count, Send send, Rec
     if (!slot.has(kReceives) || !steps.await(call)) continue;
     receive(call, steps, turns.step());
     // Once a launch has ended, its caller may overwrite what it has offered.
-    if (kMayOffer && !block.all(!is_offered)) call.barrier(block, 1);
+    if (kMayOffer && !block.all(!is_offered)) call.barrier(block, 1, false);
   } while ((next = turns.advance(call)) == Call::Next::kTurn);
   bool expelled = slot.has(kReceives) && call.ok() && steps.was_expelled();
   bool cleans = next == Call::Next::kConclude && call.conclude(block);
