@@ -353,6 +353,58 @@ def test_a_combines_own_weights_take_the_place_of_the_dispatchs(world, layout, f
             case.combine(r, moe, case.dispatch(r, moe), weights=weights)
 
 
+@pytest.mark.parametrize(("layout", "fp8"), [("expert_major", False), ("grouped", True)])
+@pytest.mark.also_on("hosts", layout="expert_major")
+def test_a_combines_own_ids_reorder_repeat_and_drop_choices(world, layout, fp8):
+    @world.ranks(2)
+    def _(r):
+        moe = small(r, layout, fp8=fp8)
+        for seed, (in_place, halves) in enumerate([(True, False), (False, False), (False, True)]):
+            rng = np.random.default_rng(seed)
+            sent = rng.integers(-1, 6, (2, 6, 3))
+            own = np.take_along_axis(sent, rng.integers(0, 3, sent.shape), 2)
+            own[rng.random(own.shape) < 0.2] = -1
+            case, after = (Round(moe.settings, 2, seed, ids=list(ids)) for ids in (sent, own))
+            batch = case.dispatch(r, moe)
+            ids, weights = r.array(after.ids[r.rank]), r.array(after.weights[r.rank])
+            if not in_place:
+                ids = r.array(after.ids[r.rank].T.copy()).like(np.transpose)
+            for text, options in [
+                ("needs their weights", {"ids": ids}),
+                ("ids must be 6 rows of 3", {"ids": ids[:5], "weights": weights}),
+                ("the ids are float32", {"ids": weights, "weights": weights}),
+            ]:
+                with pytest.raises(symwin.InvalidArgument, match=text):
+                    case.combine(r, moe, batch, **options)
+            options = {"ids": ids, "weights": weights, "send_only": halves and not fp8}
+            out = case.combine(r, moe, batch, in_place, **options)
+            moe.complete(batch, stream=r.stream)
+            assert_same_bits(out.read(), after.sums(r.rank))
+
+
+@pytest.mark.parametrize("layout", ["grouped", "flat"])
+@pytest.mark.also_on("hosts", layout="flat")
+def test_an_exact_routing_adds_up_the_ranks_counts(world, layout):
+    @world.ranks(3)
+    def _(r):
+        moe = small(r, layout, num_experts=7, max_tokens=40)
+        for seed, step in enumerate([1, 2]):
+            case = Round(moe.settings, 3, seed)
+            counts = np.random.default_rng(seed).integers(-9, 1 << 31, (3, 7 * step), np.int32)
+            ids, own = r.array(case.ids[r.rank]), r.array(counts[r.rank])[::step]
+            routing = moe.route(ids, counts=own)
+            assert routing.totals == counts[:, ::step].sum(0)[moe.local_experts].tolist()
+            batch = moe.dispatch(r.array(case.x[r.rank]), routing, r.array(case.weights[r.rank]))
+            case.check_batch(r, batch)
+            moe.release(batch)
+        routing.update(ids)
+        assert routing.totals is None
+        with pytest.raises(symwin.InvalidArgument, match="counts must be 1 rows of 7 in int32"):
+            moe.route(ids, counts=own[:6])
+        with pytest.raises(symwin.InvalidArgument, match="only a routing of exact size"):
+            small(r, layout, max_tokens=40, capacity=8).route(ids, counts=own)
+
+
 @pytest.mark.parametrize("in_flight", [1, 2])
 @pytest.mark.also_on("hosts", in_flight=1)
 @pytest.mark.quick

@@ -139,6 +139,26 @@ def test_an_id_out_of_range_is_named_with_its_token(world, layout, bad, tmp_path
             case.play(r, moe)
 
 
+@pytest.mark.parametrize(("in_place", "bad"), [(True, 5), (False, -2), (True, 3 + (1 << 32))])
+def test_a_combines_id_that_was_not_dispatched_is_named_with_its_token(world, in_place, bad):
+    @world.ranks(2)
+    def _(r):
+        moe = small(r)
+        case = Round(moe.settings, 2, 0, ids=IDS)
+        batch, ids = case.dispatch(r, moe), case.ids[r.rank].astype(np.int64)
+        if r.rank == 0:
+            ids[2, 1] = bad
+        own = {"ids": r.array(ids), "weights": r.array(case.weights[r.rank])}
+        r.barrier()
+
+        def trip():
+            case.combine(r, moe, batch, in_place, **own)
+            r.barrier()
+
+        error = fault(r, symwin.PeerLost if r.rank else symwin.InvalidUsage, trip)
+        assert "choice 1 of token 2 is an expert that the dispatch did not send" in str(error)
+
+
 @pytest.mark.parametrize(("layout", "needed"), [("grouped", 16), ("flat", 8)])
 def test_a_capacity_that_is_passed_gives_both_numbers_and_overruns_nothing(world, layout, needed):
     @world.ranks(2)

@@ -141,7 +141,6 @@ class Round:
             return values.reshape(np.prod(shape), *length)
 
         assert r.part(batch.counts).read().tolist() == counts
-        assert r.part(batch.choices).read()[..., 0].tolist() == self.ids[r.rank].tolist()
         tallies = collections.Counter(expert for expert, _, _ in self.choices(r.rank))
         assert r.part(batch.expert_counts).read().tolist() == [tallies[e] for e in local]
         if len(shape) == 1:

@@ -86,6 +86,20 @@ def test_counts_have_each_repeat_of_an_id_and_no_expert_past_the_last(ranks):
         assert counts == [[4, 0, 0], [0, 2, 0]][rank]
 
 
+def test_the_layout_of_many_tokens_and_experts(ranks):
+    @ranks(3, backend="gloo")
+    def _(rank, size, device):
+        buffer = Buffer(dist.group.WORLD)
+        for tokens, experts in (0, 6), (4099, 256), (1500, 2050):
+            ids = torch.randint(-2, experts + 2, (8, tokens), device=device).T
+            for_ranks, _, for_experts, is_in_rank, _ = buffer.get_dispatch_layout(ids, experts)
+            is_named = ids[..., None] == torch.arange(experts, device=device)
+            shares = is_named.any(1).split(-(-experts // size), 1)
+            marks = [share.any(1) for share in shares]
+            same(is_in_rank, torch.stack(marks, 1))
+            same(for_ranks, is_in_rank.sum(0).int()), same(for_experts, is_named.sum((0, 1)).int())
+
+
 def test_prefill_in_fp8_without_ids_and_at_a_fixed_size(ranks):
     @ranks(2, backend="gloo")
     def _(rank, size, device):
@@ -201,26 +215,21 @@ def test_a_combine_follows_its_own_ids(ranks):
             tokens, _, handle, *_ = buffer.low_latency_dispatch(x, ids, MOST, 6, use_fp8=False)
             return run_experts(tokens, rank), handle
 
-        for other in ids.int(), ids.roll(1, 1), fewer, fewer.flip(1), ids[:, [0, 0, 2]]:
-            for is_in_place in False, True:
-                y, handle = send(sent := ids.clone())
-                sent.copy_(other if is_in_place else -torch.ones_like(ids))
-                out, *_ = buffer.low_latency_combine(
-                    y, sent if is_in_place else other, weights, handle
-                )
-                same(out, weighted_sums(x, other, weights))
+        # In inference mode, torch keeps no count of a tensor's changes.
         with torch.inference_mode():
-            y, handle = send(sent := ids.clone())
-            with pytest.raises(symwin.InvalidArgument, match=r"shapes \[2, 3\] and"):
-                buffer.low_latency_combine(y, sent[:2], weights, handle)
-            unsent = sent.clone()
-            unsent[0, 1] = 2
-            if x.is_cpu:
-                with pytest.raises(symwin.InvalidArgument, match=r"token 0 .* to \[4, 1, 4\]"):
-                    buffer.low_latency_combine(y, unsent, weights, handle)
-            out, *_ = buffer.low_latency_combine(y, sent if x.is_cpu else unsent, weights, handle)
-            same(out[1:], weighted_sums(x, ids, weights)[1:])
-            assert out[0].isnan().all() != x.is_cpu
+            for other in ids.int(), ids.roll(1, 1), fewer, fewer.flip(1), ids[:, [0, 0, 2]]:
+                for is_in_place in False, True:
+                    y, handle = send(sent := ids.clone())
+                    sent.copy_(other if is_in_place else -torch.ones_like(ids))
+                    out, *_ = buffer.low_latency_combine(
+                        y, sent if is_in_place else other, weights, handle
+                    )
+                    same(out, weighted_sums(x, other, weights))
+        y, handle = send(ids)
+        with pytest.raises(symwin.InvalidArgument, match=f"ids must be {len(ids)} rows of 3"):
+            buffer.low_latency_combine(y, ids[:2], weights, handle)
+        out, *_ = buffer.low_latency_combine(y, ids, weights, handle)
+        same(out, weighted_sums(x, ids, weights))
 
 
 def test_errors_name_the_callers_own_arguments(ranks):
@@ -235,6 +244,8 @@ def test_errors_name_the_callers_own_arguments(ranks):
             ("num_worst_tokens is 2", lambda: dispatch(buffer, x, ids, num_worst_tokens=2)),
             ("a row for each token", lambda: dispatch(buffer, x.T, ids, weights)),
             ("a row for each token", lambda: buffer.low_latency_dispatch(x, ids[:, 0], MOST, 6)),
+            ("a row for each token", lambda: buffer.get_dispatch_layout(ids[0], EXPERTS)),
+            ("there are 0 experts", lambda: buffer.get_dispatch_layout(ids, 0)),
             (f"brought {len(tokens)} rows", lambda: buffer.combine(tokens[1:], prefill)),
             ("dispatch has returned", lambda: buffer.combine(tokens, None)),
             ("dispatch has returned", lambda: buffer.dispatch(x, decoding)),

@@ -35,6 +35,7 @@ pub const SCALE_EXPONENTS: u32 = 1 << 21;
 pub const BAD_ID: u64 = 0;
 pub const OVER_CAPACITY: u64 = 1;
 pub const OTHER_ROUTING: u64 = 3;
+pub const UNSENT: u64 = 4;
 
 #[repr(C, align(8))]
 #[derive(Clone, Copy, Debug)]
@@ -193,6 +194,7 @@ pub(crate) fn source(element: &str) -> String {
         ("kScalesByColumn", SCALES_BY_COLUMN.into()),
         ("kScaleExponents", SCALE_EXPONENTS.into()),
         ("kOtherRouting", OTHER_ROUTING),
+        ("kUnsent", UNSENT),
         ("kBadId", BAD_ID),
         ("kOverCapacity", OVER_CAPACITY),
         ("sizeof(Control)", size_of::<Control>() as u64),

@@ -17,44 +17,12 @@ Hook = Callable[[], None]
 IN_FLIGHT = 2
 
 
-def _version(tensor: Tensor) -> int | None:
-    """torch counts a tensor's changes, unless it was made in inference mode."""
-    return None if tensor.is_inference() else tensor._version
-
-
 @dataclass(eq=False, slots=True)
 class Handle:
     """A batch that awaits its combine."""
 
     moe: symwin.Experts
     batch: symwin.ExpertBatch
-    ids: Tensor
-    version: int | None
-
-    def order_weights(self, ids: Tensor, weights: Tensor) -> Tensor:
-        """A combine's weights in the order of the dispatch's ids. It waits for no GPU."""
-        if ids is self.ids and _version(ids) == self.version:
-            return weights
-        sent = as_tensor(self.batch.choices)[..., 0]
-        if not ids.shape == weights.shape == sent.shape:
-            raise symwin.InvalidArgument(
-                f"topk_idx and topk_weights have the shapes {list(ids.shape)} and "
-                f"{list(weights.shape)}, and the dispatch's ids had {list(sent.shape)}"
-            )
-        stays = ids == sent
-        moves = ~stays & (ids != -1)
-        # A weight that moves goes to the first of the dispatch's choices that has its expert.
-        matches = ids[:, :, None] == sent[:, None, :]
-        goes_to = moves[:, :, None] & matches & (matches.cumsum(2) == 1)
-        is_unsent = (moves & ~matches.any(2)).any(1, keepdim=True)
-        if ids.is_cpu and is_unsent.any():
-            token = int(is_unsent.nonzero()[0, 0])
-            raise symwin.InvalidArgument(
-                f"token {token} has the ids {ids[token].tolist()}, "
-                f"and was dispatched to {sent[token].tolist()}"
-            )
-        ordered = weights.where(stays, 0) + weights[:, :, None].where(goes_to, 0).sum(1)
-        return ordered.masked_fill_(is_unsent, torch.nan)
 
 
 def _refuse(**options: object) -> None:
@@ -119,7 +87,7 @@ class Decode(Ranks):
             self._end_oldest()
         moe = self._by_expert[form]
         batch = moe.dispatch(x, topk_idx, send_only=return_recv_hook)
-        self._in_flight.append(handle := Handle(moe, batch, topk_idx, _version(topk_idx)))
+        self._in_flight.append(handle := Handle(moe, batch))
         tokens, counts = as_tensor(batch.tokens), as_tensor(batch.counts)
 
         def receive() -> None:
@@ -154,8 +122,10 @@ class Decode(Ranks):
                 "ends with its combine, or at the second dispatch after it"
             )
         moe, batch = handle.moe, handle.batch
-        y, weights = batch.results if zero_copy else x, handle.order_weights(topk_idx, topk_weights)
-        sums: Tensor = moe.combine(batch, y, weights=weights, out=out, send_only=return_recv_hook)
+        y = batch.results if zero_copy else x
+        sums: Tensor = moe.combine(
+            batch, y, weights=topk_weights, ids=topk_idx, out=out, send_only=return_recv_hook
+        )
 
         def receive() -> None:
             if return_recv_hook:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 import symwin
 from symwin.deep_ep._events import EventOverlap, after, finish
+from symwin.deep_ep._layout import find_layout
 from symwin.deep_ep._ranks import Ranks, as_tensor, check_rows
 
 Tokens = Tensor | tuple[Tensor, Tensor]
@@ -37,7 +37,7 @@ class _Family:
         return self._members[rows]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Handle:
     """Where a dispatch's tokens went. It holds no batch, so any number may live."""
 
@@ -49,14 +49,6 @@ class Handle:
 def _check_handle(handle: object) -> None:
     if not isinstance(handle, Handle):
         raise symwin.InvalidArgument("the handle must be one that dispatch has returned")
-
-
-@functools.cache
-def _tables(num_experts: int, ranks: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """For each id from -1 to `num_experts`, whether each rank has that expert; and a one."""
-    ids = torch.arange(-1, num_experts + 1, device="cpu")[:, None]
-    owners = ids // -(-num_experts // ranks) == torch.arange(ranks, device="cpu")
-    return (owners & (ids < num_experts)).to(device), ids.new_ones(1).int().to(device)
 
 
 class Prefill(Ranks):
@@ -78,12 +70,8 @@ class Prefill(Ranks):
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
         """The tokens for each rank, `None`, those for each expert, their ranks, and an event."""
         after(previous_event)
-        owners, one = _tables(num_experts, self.group_size, topk_idx.device)
-        index = topk_idx.flatten().long().clamp(-1, num_experts).add_(1)
-        is_in_rank = owners.index_select(0, index).view(*topk_idx.shape, self.group_size).any(1)
-        for_ranks = is_in_rank.sum(0, dtype=torch.int32)
-        tallies = one.new_zeros(num_experts + 2).scatter_add_(0, index, one.expand_as(index))
-        return for_ranks, None, tallies[1:-1], is_in_rank, finish(async_finish)
+        for_ranks, for_experts, is_in_rank = find_layout(topk_idx, num_experts, self.group_size)
+        return for_ranks, None, for_experts, is_in_rank, finish(async_finish)
 
     def dispatch(
         self,
@@ -107,15 +95,14 @@ class Prefill(Ranks):
         x, scales = x if isinstance(x, tuple) else (x, None)
         comm, fp8 = self._on(x.device), scales is not None
         rows = x.shape[-1], torch.bfloat16 if fp8 else x.dtype, fp8
-        made = totals = None
         if handle is None:
             if num_tokens_per_expert is None or is_token_in_rank is None:
                 raise symwin.InvalidArgument("give a handle, or the results of get_dispatch_layout")
-            if topk_idx is None:
-                everyone = torch.arange(self.group_size, device=x.device)
-                ids, experts = torch.where(is_token_in_rank, everyone, -1), self.group_size
-            else:
-                ids, experts = topk_idx, num_tokens_per_expert.shape[0]
+            ids, experts = topk_idx, num_tokens_per_expert.shape[0]
+            if ids is None:
+                # Each rank's first expert stands for it.
+                ranks = torch.arange(self.group_size, device=x.device)
+                ids = torch.where(is_token_in_rank, ranks * -(-experts // self.group_size), -1)
             check_rows(x, ids)
             if expert_alignment < 1:
                 raise symwin.InvalidArgument(
@@ -125,29 +112,28 @@ class Prefill(Ranks):
                 raise symwin.InvalidArgument(
                     f"num_worst_tokens is {num_worst_tokens}, and this rank alone has {len(x)}"
                 )
-            if not num_worst_tokens:
-                # They reach the host while the routing waits for its exact size.
-                sums = torch.empty_like(num_tokens_per_expert)
-                comm.all_reduce(num_tokens_per_expert, out=sums)
-                totals = sums.to("cpu", non_blocking=True)
             family = self._family(experts, ids.shape[-1], num_worst_tokens, x.shape[0])
-            handle = made = Handle(family, family.member(comm, *rows).route(ids), fp8)
+            moe = family.member(comm, *rows)
+            routing = moe.route(ids, counts=None if num_worst_tokens else num_tokens_per_expert)
         elif topk_idx is not None or topk_weights is not None:
             raise symwin.InvalidArgument("a dispatch with a handle takes no ids and no weights")
-        _check_handle(handle)
-        moe, routing = handle.family.member(comm, *rows), handle.routing
-        out = x.new_empty(routing.batch_shape[0], x.shape[-1])
+        else:
+            _check_handle(handle)
+            moe, routing = handle.family.member(comm, *rows), handle.routing
+        # A GPU is idle from the routing's wait until this launch, so all else comes after it.
+        out = x.new_empty(routing.batch_shape[0], rows[0])
         batch = moe.dispatch(x, routing, topk_weights, scales=scales, out=out)
-        tokens = out if batch.scales is None else (out, as_tensor(batch.scales).clone())
+        # The next dispatch overwrites the batch's arrays, and the caller may keep these.
+        tokens = (out, as_tensor(batch.scales).clone()) if fp8 else out
         local = None if topk_idx is None else as_tensor(batch.ids).to(topk_idx.dtype, copy=True)
         weights = None if topk_weights is None else as_tensor(batch.weights).clone()
         moe.release(batch)
-        counts: list[int] | None = None if made is None else []
-        if totals is not None:
-            share = -(-totals.shape[0] // self.group_size)
-            own = totals.tolist()[self.rank * share :][:share]
-            counts = [-(-each // expert_alignment) * expert_alignment for each in own]
-        return tokens, local, weights, counts, made, finish(async_finish)
+        if handle is not None:
+            return tokens, None, None, None, None, finish(async_finish)
+        counts = routing.totals or []
+        if expert_alignment > 1:
+            counts = [-(-each // expert_alignment) * expert_alignment for each in counts]
+        return tokens, local, weights, counts, Handle(family, routing, fp8), finish(async_finish)
 
     def combine(
         self,

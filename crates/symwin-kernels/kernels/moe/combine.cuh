@@ -47,8 +47,10 @@ class Combine {
   }
 
   // `offers` has the address of each rank's rows, or null for those that are in its slot.
-  SW_FN void receive(const Steps& steps, DeparturesMemory<Weight>& memory, char* const* offers) const {
+  SW_FN void receive(Call& call, const Steps& steps, DeparturesMemory<Weight>& memory, char* const* offers) const {
     auto locate = [&](Departure choice) -> char* {
+      // Several threads may refuse at once, so the numbers share one word.
+      if (choice.is_unsent) call.refuse(kUnsent, u64(choice.token) << 32 | choice.k, 0);
       bool is_returned = slot_.writes_to(choice.rank);
       if (choice.leads && slot_.has(kWeightGradients)) {
         Weight gradient = choice.row == kNoRow ? 0

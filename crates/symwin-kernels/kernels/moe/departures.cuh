@@ -2,6 +2,7 @@
 // decides what goes where, and moves nothing.
 #pragma once
 
+#include "moe/route.cuh"
 #include "moe/signal.cuh"
 
 namespace sw::experts {
@@ -19,11 +20,14 @@ struct Departure {
   u32 token, k, rank, row;
   // An earlier choice has the same row; the rank takes pushes; this block has the first segment.
   bool repeats, pushed, leads;
+  // It names an expert that the dispatch did not.
+  bool is_unsent;
 };
 
 // Visits this block's share of the rank's tokens. A thread calls locate(departure) for each choice,
 // which gives an address or null. Then a warp calls move(token, segment, addresses, weights).
-// The weights are the dispatch's, unless the launch `has_weights` of its own.
+// The weights are the dispatch's, unless the launch `has_weights` of its own. With those it may have ids
+// too, and each then stands for a choice of the dispatch that has the same expert.
 template <class Weight, class Locate, class Move>
 SW_FN void sweep_departures(const Slot& slot, const Steps& steps, DeparturesMemory<Weight>& memory,
                             Divisor segments, bool has_weights, Locate locate, Move move) {
@@ -36,9 +40,17 @@ SW_FN void sweep_departures(const Slot& slot, const Steps& steps, DeparturesMemo
     if (first) block.sync();
     SW_NO_UNROLL for (u32 i = block.index(); i < pieces * job.top_k; i += block.size()) {
       u32 piece = first + i / job.top_k, token = share.item(piece), k = i % job.top_k;
-      Entry entry = slot.at<Entry>(slot.me, job.map.entries)[token * job.top_k + k];
+      const Entry* entries = slot.at<Entry>(slot.me, job.map.entries) + token * job.top_k;
+      Entry entry = entries[k];
       Weight weight = has_weights ? read<Weight>(slot, job.weights, token, k, job.top_k)
                                   : slot.at<Weight>(slot.me, job.map.weights)[token * job.top_k + k];
+      i64 id = has_weights && job.ids.data ? id_of(slot, token, k) : entry.id;
+      if (id != entry.id) {
+        entry = {-1, 0};
+        SW_NO_UNROLL for (u32 other = 0; other < job.top_k && id != entry.id; ++other) {
+          if (entries[other].id == id) entry = entries[k = other];
+        }
+      }
       u32 rank = u32(entry.id) / job.share, base = 0, row = kNoRow;
       if (u32(entry.id) < job.experts && !steps.is_masked(rank)) {
         u32* bases = slot.is_remote(rank) ? slot.port<u32>(job.map.bases) : slot.at<u32>(slot.me, job.map.bases);
@@ -48,8 +60,8 @@ SW_FN void sweep_departures(const Slot& slot, const Steps& steps, DeparturesMemo
       // What a peer wrote is checked before it forms an address.
       u32 rows = slot.is_remote(rank) ? slot.remote().return_rows : rank == slot.me ? job.capacity : job.room;
       if (row >= rows) row = kNoRow;
-      bool repeats = entry.position & kRepeat, pushed = base & kPush;
-      memory.rows[i] = locate(Departure{token, k, rank, row, repeats, pushed, share.first_segment(piece) == 0});
+      bool repeats = entry.position & kRepeat, pushed = base & kPush, leads = share.first_segment(piece) == 0;
+      memory.rows[i] = locate(Departure{token, k, rank, row, repeats, pushed, leads, id != entry.id});
       memory.weights[i] = weight;
     }
     block.sync();

@@ -111,7 +111,7 @@ SW_FN void combine(Slot slot) {
         if (stagers && call.settle(Block())) halves.send(Arrivals(slot, shared().lengths), shared().arrivals);
         steps.publish(call, stagers);
       },
-      [&](Call&, Steps& steps, u32) { halves.receive(steps, shared().departures, shared().offers); },
+      [&](Call& call, Steps& steps, u32) { halves.receive(call, steps, shared().departures, shared().offers); },
       [&](const Steps&) { poison_sums(slot.job); });
 }
 
@@ -124,6 +124,10 @@ SW_KERNEL(experts_route, kThreads, Parameter, job) {
   u32* tallies = (u32*)(job.routing + job.max_tokens * job.top_k);
   Router<Weight> router(slot, shared().router, job.routing, nullptr);
   if (call.settle(Block())) router.run(call, [&](u32 bin, u32 tally) { tallies[bin] = tally; });
+  SW_NO_UNROLL for (u32 e = arch::thread_index(); job.scales.data && arch::block_index() == job.routers - 1 && e < job.experts;
+                    e += arch::thread_count()) {
+    tallies[job.experts + slot.ranks + e] = read<u32>(slot, job.scales, 0, e, job.experts);
+  }
   call.finish(Block());
 }
 

@@ -53,7 +53,7 @@ enum Option : u32 {
 constexpr u64 kNote = 0xff, kEmptyStep = 0x80;
 
 // Why a kernel refused its arguments. Two numbers go with each.
-enum Refusal : u64 { kBadId, kOverCapacity, kStale, kOtherRouting };
+enum Refusal : u64 { kBadId, kOverCapacity, kStale, kOtherRouting, kUnsent };
 
 // Values for each fp8 scale.
 constexpr u32 kScaleGroup = 128;
@@ -159,7 +159,8 @@ struct ExpertsLaunch {
   // A count of the routers that are done, and then the tallies of each.
   u64* partials;
   // In the backward pass `weights` are the rows' gradients, and `ids` gets the tokens'. With kAgain,
-  // `scales` is the output with all its columns, which a fault poisons.
+  // `scales` is the output with all its columns, which a fault poisons. In `experts_route` it is the caller's
+  // counts, which go after the routing's tallies.
   rows::Matrix input, output, ids, weights, scales;
   Inboxes inboxes;
 };

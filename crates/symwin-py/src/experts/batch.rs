@@ -11,8 +11,8 @@ use symwin::{DType, Device, View, moe};
 use super::{Experts, Maybe, Object, rows};
 use crate::array::export::{ExportedArray, array_protocols};
 
-/// The output and the weights of a combine that has only sent.
-type Sums = (Py<PyAny>, Option<Py<PyAny>>);
+/// The output, the weights and the ids of a combine that has only sent.
+type Sums<T> = [Option<T>; 3];
 
 /// The tokens that one dispatch brought this rank. Its arrays are valid until its combine.
 #[pyclass(frozen, module = "symwin")]
@@ -22,21 +22,20 @@ pub struct ExpertBatch {
     pub(super) like: Py<PyType>,
     /// Where the tokens go, if not to the batch's own array.
     pub(super) out: Option<Py<PyAny>>,
-    sums: Mutex<Option<Sums>>,
+    sums: Mutex<Sums<Py<PyAny>>>,
 }
 
 impl ExpertBatch {
     pub(super) fn new(batch: moe::Batch, like: Py<PyType>, out: Option<Py<PyAny>>) -> Self {
-        Self { batch, like, out, sums: Mutex::new(None) }
+        Self { batch, like, out, sums: Mutex::default() }
     }
 
-    pub(super) fn await_sums(&self, sums: Sums) {
-        *self.sums.lock() = Some(sums);
+    pub(super) fn await_sums(&self, sums: Sums<Object<'_>>) {
+        *self.sums.lock() = sums.map(|array| array.map(Bound::unbind));
     }
 
-    pub(super) fn sums(&self, py: Python<'_>) -> Option<Sums> {
-        let copy = |array: &Py<PyAny>| array.clone_ref(py);
-        self.sums.lock().as_ref().map(|(out, weights)| (copy(out), weights.as_ref().map(copy)))
+    pub(super) fn sums<'py>(&self, py: Python<'py>) -> Sums<Object<'py>> {
+        self.sums.lock().each_ref().map(|array| array.as_ref().map(|array| array.bind(py).clone()))
     }
 }
 
@@ -93,12 +92,6 @@ impl ExpertBatch {
     #[getter]
     fn scales(&self) -> Option<BatchArray> {
         self.batch.scales().map(Into::into)
-    }
-
-    /// For this rank's own tokens, `choices[..., 0]` are the ids that the dispatch read.
-    #[getter]
-    fn choices(&self) -> BatchArray {
-        self.batch.choices().into()
     }
 
     fn __repr__(&self) -> String {
@@ -191,6 +184,12 @@ impl Routing {
     #[getter]
     fn batch_shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.shape.lock().clone())
+    }
+
+    /// For each local expert, the sum of all ranks' `counts`, or `None` if `route` had none.
+    #[getter]
+    fn totals(&self, py: Python<'_>) -> Option<Vec<i64>> {
+        py.detach(|| self.lock().totals().map(<[i64]>::to_vec))
     }
 
     /// Routes other tokens, in the same memory. Batches in flight are not affected.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyRange, PyTuple, PyType};
-use symwin::moe::{self, Phase, Tokens};
+use symwin::moe::{self, Phase, Tokens, Weights};
 use symwin::{DType, View};
 
 use self::batch::{BatchArray, ExpertBatch, Routing};
@@ -125,17 +125,28 @@ impl Experts {
         }
     }
 
+    /// Borrows a combine's own weights, and their ids.
     fn weights<'py>(
         &self,
         locked: &mut LockedComm<'_, 'py>,
         weights: Option<&Object<'py>>,
-    ) -> PyResult<Option<Array>> {
-        weights.map(|weights| rows(locked, "weights", weights, self.settings.top_k)).transpose()
+        ids: Option<&Object<'py>>,
+    ) -> PyResult<Option<(Array, Option<Array>)>> {
+        let mut borrow = |role, array| rows(locked, role, array, self.settings.top_k);
+        match (weights, ids.map(|ids| borrow("ids", ids)).transpose()?) {
+            (Some(weights), ids) => Ok(Some((borrow("weights", weights)?, ids))),
+            (None, Some(_)) => Err(invalid!("a combine with ids needs their weights too")),
+            (None, None) => Ok(None),
+        }
     }
 
     fn weight_dtype(&self) -> DType {
         if self.settings.dtype == DType::F64 { DType::F64 } else { DType::F32 }
     }
+}
+
+fn as_weights((values, ids): &(Array, Option<Array>)) -> Weights<'_> {
+    ids.iter().fold(Weights::new(values), Weights::ids)
 }
 
 /// Borrows rows of `length`. A matrix with the right number of elements may still be transposed.
@@ -180,18 +191,21 @@ impl Experts {
 
     /// Returns a `Routing`, which dispatches can use in place of `ids`.
     ///
-    /// For batches of exact size it is collective, and waits for their size.
-    #[pyo3(signature = (ids, *, stream=None))]
+    /// For batches of exact size it is collective, and waits for their size. The same wait adds up
+    /// every rank's `counts`, an int32 for each expert, into the routing's `totals`.
+    #[pyo3(signature = (ids, *, counts=None, stream=None))]
     fn route<'py>(
         this: &Bound<'py, Self>,
         ids: Object<'py>,
+        counts: Maybe<'py>,
         stream: Maybe<'py>,
     ) -> PyResult<Routing> {
         let (own, mut locked) = (this.get(), this.get().acquire(this.py(), stream)?);
         let ids = rows(&mut locked, "ids", &ids, own.settings.top_k)?;
+        let counts = counts.map(|counts| locked.borrow(&counts)).transpose()?;
         let (routing, shape) = locked.run(|comm| {
             let mut experts = own.experts.lock();
-            let routing = experts.route(comm, &ids)?;
+            let routing = experts.route_with(comm, &ids, counts.as_ref().map(View::from))?;
             experts.batch_shape(Some(&routing)).map(|shape| (routing, shape))
         })?;
         Ok(Routing::new(this.clone().unbind(), routing, shape))
@@ -216,7 +230,7 @@ impl Experts {
         let is_exact = settings.layout.is_compact() && settings.capacity.is_none();
         if out.is_none() && own.allocator.is_some() {
             if is_exact && !ids.is_instance_of::<Routing>() {
-                ids = Bound::new(py, Self::route(this, ids, stream.clone())?)?.into_any();
+                ids = Bound::new(py, Self::route(this, ids, None, stream.clone())?)?.into_any();
             }
             let shape = match ids.cast::<Routing>() {
                 Ok(routing) => routing.get().shape_with(settings.hidden),
@@ -262,13 +276,15 @@ impl Experts {
     ///
     /// `y` is shaped like `batch.tokens`, and is not copied if it is `batch.results`. With
     /// `send_only` it waits for no rank, and the result is valid after `complete`.
-    /// `weights` take the place of the dispatch's, and must not change until the result is valid.
-    #[pyo3(signature = (batch, y, *, weights=None, out=None, send_only=false, stream=None))]
+    /// `weights` take the place of the dispatch's. `ids` name their experts, if a token's choices
+    /// are reordered or dropped. Neither may change until the result is valid.
+    #[pyo3(signature = (batch, y, *, weights=None, ids=None, out=None, send_only=false, stream=None))]
     fn combine<'py>(
         &self,
         batch: &ExpertBatch,
         y: Object<'py>,
         weights: Maybe<'py>,
+        ids: Maybe<'py>,
         out: Maybe<'py>,
         send_only: bool,
         stream: Maybe<'py>,
@@ -283,8 +299,8 @@ impl Experts {
         let mut locked = self.acquire(py, stream)?;
         let (y, mut target) =
             (rows(&mut locked, "results", &y, hidden)?, output(&mut locked, &out, hidden)?);
-        let factors = self.weights(&mut locked, weights.as_ref())?;
-        let factors = factors.as_ref().map(View::from);
+        let factors = self.weights(&mut locked, weights.as_ref(), ids.as_ref())?;
+        let factors = factors.as_ref().map(as_weights);
         locked.run(|comm| match send_only {
             true => {
                 let mut experts = self.experts.lock();
@@ -294,7 +310,7 @@ impl Experts {
             false => self.experts.lock().combine_with(comm, sent, &y, factors, &mut target),
         })?;
         if send_only {
-            batch.await_sums((out.clone().unbind(), weights.map(Bound::unbind)));
+            batch.await_sums([Some(out.clone()), weights, ids]);
         }
         Ok(out)
     }
@@ -309,17 +325,19 @@ impl Experts {
     ) -> PyResult<()> {
         let (mut locked, sent) = (self.acquire(py, stream)?, &batch.batch);
         let phase = self.experts.lock().phase(sent).map_err(raise)?;
-        let (out, weights) = match phase {
-            Some(Phase::DispatchSent) => (batch.out.as_ref().map(|out| out.clone_ref(py)), None),
-            Some(Phase::CombineSent) => batch.sums(py).unzip(),
+        let [out, weights, ids] = match phase {
+            Some(Phase::DispatchSent) => {
+                [batch.out.as_ref().map(|out| out.bind(py).clone()), None, None]
+            }
+            Some(Phase::CombineSent) => batch.sums(py),
             _ => return Ok(()),
         };
-        let weights = self.weights(&mut locked, weights.flatten().as_ref().map(|w| w.bind(py)))?;
-        let target = out.map(|out| output(&mut locked, out.bind(py), self.settings.hidden));
+        let weights = self.weights(&mut locked, weights.as_ref(), ids.as_ref())?;
+        let target = out.map(|out| output(&mut locked, &out, self.settings.hidden));
         let mut target = target.transpose()?;
         locked.run(|comm| match (phase, target.as_mut()) {
             (Some(Phase::CombineSent), Some(out)) => {
-                let weights = weights.as_ref().map(View::from);
+                let weights = weights.as_ref().map(as_weights);
                 self.experts.lock().complete_combine_with(comm, sent, weights, out)
             }
             (_, out) => self.experts.lock().complete_dispatch(comm, sent, out.map(Into::into)),

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
-use symwin_kernels::experts::{BAD_ID, OTHER_ROUTING, OVER_CAPACITY, RemoteSlots};
+use symwin_kernels::experts::{BAD_ID, OTHER_ROUTING, OVER_CAPACITY, RemoteSlots, UNSENT};
 
 use crate::base::{Error, Ranks, Result, View, invalid};
 use crate::control::Subject;
@@ -155,12 +155,19 @@ pub(crate) fn other_routing(rows: usize, foretold: usize) -> Error {
     )
 }
 
+pub(crate) fn unsent(token: usize, choice: usize) -> Error {
+    invalid!(
+        "in the combine's ids, choice {choice} of token {token} is an expert that the dispatch did not send it to"
+    )
+}
+
 /// The error for what a kernel refused.
 pub(crate) fn refusal([why, first, second]: [u64; 3]) -> Error {
     match why {
         BAD_ID => bad_id((first >> 32) as usize, second as i64, first as u32 as usize),
         OVER_CAPACITY => over_capacity(first as usize, second as usize),
         OTHER_ROUTING => other_routing(first as usize, second as usize),
+        UNSENT => unsent((first >> 32) as usize, first as u32 as usize),
         _ => invalid!("batch {first} is stale: a graph has combined it, or dispatched over it"),
     }
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 pub(crate) use self::exchange::{
     Exchange, ExchangeArrays, Halves, NewSlot, RemoteSlot, SlotProxy, bad_id, other_routing,
-    over_capacity, refusal, warn_of_masked,
+    over_capacity, refusal, unsent, warn_of_masked,
 };
 pub(crate) use self::work::{
     Access, Collective, Location, Message, ReduceNorm, Route, Scale, Work, announce,

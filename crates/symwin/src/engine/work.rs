@@ -219,6 +219,8 @@ impl Location<'_> {
 pub(crate) struct Route<'a> {
     pub plan: &'a MoePlan,
     pub ids: &'a View<'a>,
+    /// An `i32` for each expert, to copy to the end of the tallies.
+    pub counts: Option<&'a View<'a>>,
     /// Where it goes.
     pub address: usize,
 }

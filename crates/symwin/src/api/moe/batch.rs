@@ -117,13 +117,6 @@ impl Batch {
         (columns > 0).then_some(scales)
     }
 
-    /// `[dispatched, top_k, 2]`: each id of this rank's own tokens, as the dispatch read it, and
-    /// beside it a word that only symwin uses.
-    pub fn choices(&self) -> BatchArray<'_> {
-        let shape = vec![self.tokens, self.plan().settings.top_k, 2];
-        self.array(self.lease.layout.map.entries, shape, DType::I32)
-    }
-
     fn plan(&self) -> &MoePlan {
         &self.lease.plan
     }

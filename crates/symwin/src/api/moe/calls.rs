@@ -49,6 +49,33 @@ impl<'a> Tokens<'a> {
     }
 }
 
+/// A combine's own weights, in place of the dispatch's.
+#[derive(Clone, Debug)]
+pub struct Weights<'a> {
+    values: View<'a>,
+    ids: Option<View<'a>>,
+}
+
+impl<'a> Weights<'a> {
+    /// `[tokens, top_k]`, in the order of the dispatch's ids.
+    pub fn new(values: impl Into<View<'a>>) -> Self {
+        Self { values: values.into(), ids: None }
+    }
+
+    /// The expert of each weight. They may reorder a token's choices, or drop some as -1. An expert
+    /// that the token was not sent to fails the communicator.
+    #[must_use]
+    pub fn ids(self, ids: impl Into<View<'a>>) -> Self {
+        Self { ids: Some(ids.into()), ..self }
+    }
+}
+
+/// The arrays with which a combine adds up.
+fn summing<'a>(weights: Option<Weights<'a>>, out: View<'a>) -> ExchangeArrays<'a> {
+    let (weights, ids) = weights.map_or((None, None), |own| (Some(own.values), own.ids));
+    ExchangeArrays { output: Some(out), ids, weights, ..ExchangeArrays::default() }
+}
+
 /// One call on a batch.
 struct BatchCall<'a> {
     kind: Kind,
@@ -116,21 +143,20 @@ impl Experts {
         self.combine_with(comm, batch, y, None, out)
     }
 
-    /// Like [`combine`](Self::combine), with `[tokens, top_k]` weights in place of the dispatch's.
+    /// Like [`combine`](Self::combine), with weights in place of the dispatch's.
     pub fn combine_with<'a>(
         &mut self,
         comm: &mut Comm,
         batch: &Batch,
         y: impl Into<View<'a>>,
-        weights: Option<View<'a>>,
+        weights: Option<Weights<'a>>,
         out: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
         let (y, ViewMut(out)) = (y.into(), out.into());
         self.check_results(comm, batch, &y)?;
         self.check_combine_output(&out, weights.as_ref(), batch)?;
         check_apart(("output", &out), ("results", &y))?;
-        let (input, output) = (Some(y), Some(out));
-        let arrays = ExchangeArrays { input, output, weights, ..ExchangeArrays::default() };
+        let arrays = ExchangeArrays { input: Some(y), ..summing(weights, out) };
         self.run(comm, batch, BatchCall::new(Kind::Combine, Halves::Both, arrays))
     }
 
@@ -168,14 +194,14 @@ impl Experts {
         &mut self,
         comm: &mut Comm,
         batch: &Batch,
-        weights: Option<View<'a>>,
+        weights: Option<Weights<'a>>,
         out: impl Into<ViewMut<'a>>,
     ) -> Result<()> {
         let ViewMut(out) = out.into();
         self.check_comm(comm)?;
         self.check_batch(batch, Phase::CombineSent)?;
         self.check_combine_output(&out, weights.as_ref(), batch)?;
-        let arrays = ExchangeArrays { output: Some(out), weights, ..ExchangeArrays::default() };
+        let arrays = summing(weights, out);
         self.run(comm, batch, BatchCall::new(Kind::Combine, Halves::Receive, arrays))
     }
 
@@ -283,20 +309,25 @@ impl Experts {
     pub fn check_combine_output(
         &self,
         out: &View<'_>,
-        weights: Option<&View<'_>>,
+        weights: Option<&Weights<'_>>,
         batch: &Batch,
     ) -> Result<()> {
         self.check_combined(out, batch.tokens)?;
-        let (plan, Some(weights)) = (&self.plan, weights) else { return Ok(()) };
+        let (plan, Some(Weights { values, ids })) = (&self.plan, weights) else { return Ok(()) };
         if !plan.by_expert() {
             let layout = plan.settings.layout;
             return Err(invalid!(
                 "a combine in {layout} applies no weights; apply them to its rows"
             ));
         }
-        self.check_array("weights", weights, (batch.tokens, plan.settings.top_k), plan.weight())?;
-        self.check_clear_of(batch.slot, "weights", weights)?;
-        check_apart(("output", out), ("weights", weights))
+        let check = |role, view, dtype| {
+            self.check_array(role, view, (batch.tokens, plan.settings.top_k), dtype)?;
+            self.check_clear_of(batch.slot, role, view)?;
+            check_apart(("output", out), (role, view))
+        };
+        check("weights", values, plan.weight())?;
+        ids.iter()
+            .try_for_each(|ids| self.check_ids(ids).and_then(|_| check("ids", ids, ids.dtype())))
     }
 
     fn check_received(&self, out: &View<'_>, rows: usize) -> Result<()> {

@@ -27,7 +27,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 pub use self::batch::{Batch, BatchArray};
-pub use self::calls::Tokens;
+pub use self::calls::{Tokens, Weights};
 pub use self::routing::Routing;
 pub use crate::plan::{Layout, ScaleFormat, Settings};
 

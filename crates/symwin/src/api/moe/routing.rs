@@ -25,12 +25,18 @@ pub struct Routing {
     pub(super) most_rows: usize,
     /// For an exact size, the number of the collective call that gave it its choices.
     pub(super) call: Option<u64>,
+    totals: Option<Vec<i64>>,
 }
 
 impl Routing {
     /// The tokens that it routes.
     pub fn tokens(&self) -> usize {
         self.tokens
+    }
+
+    /// For each local expert, the sum of all ranks' counts, if [`Experts::route_with`] had some.
+    pub fn totals(&self) -> Option<&[i64]> {
+        self.totals.as_deref()
     }
 }
 
@@ -44,6 +50,17 @@ impl Experts {
     /// Works out where the tokens with these `[tokens, top_k]` ids go. For batches of exact size it
     /// is collective, and waits for their size. It takes the memory of a dropped routing if it can.
     pub fn route<'a>(&mut self, comm: &mut Comm, ids: impl Into<View<'a>>) -> Result<Routing> {
+        self.route_with(comm, ids, None)
+    }
+
+    /// Like [`route`](Self::route). With an exact size, the same wait also adds up every rank's
+    /// `counts`, an `i32` for each expert, into [`Routing::totals`]. All ranks give them, or none.
+    pub fn route_with<'a>(
+        &mut self,
+        comm: &mut Comm,
+        ids: impl Into<View<'a>>,
+        counts: Option<View<'a>>,
+    ) -> Result<Routing> {
         self.check_comm(comm)?;
         let plan = self.plan.clone();
         let memory = match self.routings.iter().find(|memory| Arc::strong_count(memory) == 1) {
@@ -63,8 +80,9 @@ impl Experts {
             rows: 0,
             most_rows: 0,
             call: None,
+            totals: None,
         };
-        self.reroute(comm, &mut routing, ids).map(|()| routing)
+        self.fill(comm, &mut routing, &ids.into(), counts.as_ref()).map(|()| routing)
     }
 
     /// Like [`route`](Self::route), into a routing that exists. Batches in flight are not affected.
@@ -74,17 +92,35 @@ impl Experts {
         routing: &mut Routing,
         ids: impl Into<View<'a>>,
     ) -> Result<()> {
-        let (ids, plan) = (ids.into(), &*self.plan);
+        self.fill(comm, routing, &ids.into(), None)
+    }
+
+    fn fill(
+        &self,
+        comm: &mut Comm,
+        routing: &mut Routing,
+        ids: &View<'_>,
+        counts: Option<&View<'_>>,
+    ) -> Result<()> {
+        let plan = &*self.plan;
         self.check_comm(comm)?;
         self.check_routing(routing)?;
-        let tokens = self.check_ids(&ids)?;
+        let tokens = self.check_ids(ids)?;
+        if let Some(counts) = counts {
+            if !plan.is_exact() {
+                return Err(invalid!(
+                    "only a routing of exact size adds up counts; use all_reduce"
+                ));
+            }
+            self.check_array("counts", counts, (1, plan.settings.num_experts), DType::I32)?;
+        }
         self.refuse_capture_if_exact(comm)?;
-        comm.submit(Work::Route(Route { plan, ids: &ids, address: routing.memory.base }))?;
+        comm.submit(Work::Route(Route { plan, ids, counts, address: routing.memory.base }))?;
         routing.tokens = tokens;
-        (routing.rows, routing.most_rows) = match plan.fixed_rows(plan.rank) {
-            Some(rows) => (rows, 0),
-            None => exact_rows(comm, routing)?,
-        };
+        match plan.fixed_rows(plan.rank) {
+            Some(rows) => routing.rows = rows,
+            None => find_size(comm, routing, counts.map_or(0, View::len))?,
+        }
         routing.call = plan.is_exact().then_some(comm.calls);
         Ok(())
     }
@@ -129,19 +165,24 @@ impl Experts {
     }
 }
 
-/// Collective. This rank's rows, and the most of any rank.
-fn exact_rows(comm: &mut Comm, Routing { plan, memory, .. }: &Routing) -> Result<(usize, usize)> {
-    let (bins, device) = (plan.bins(), comm.device);
-    let tallies = |first: usize, count| {
-        let address = memory.base + plan.tallies_offset() + 4 * first;
-        let data = std::ptr::with_exposed_provenance(address);
-        // SAFETY: the routing has room for its own tallies and then for every rank's.
-        unsafe { View::from_raw_parts(data, count, DType::U32, device) }
+/// Collective. Sets the rows from all ranks' tallies, and the totals if `counts` words follow those.
+fn find_size(comm: &mut Comm, routing: &mut Routing, counts: usize) -> Result<()> {
+    let (plan, base, device) = (&*routing.plan, routing.memory.base, comm.device);
+    let (bins, each) = (plan.bins(), plan.bins() + counts);
+    let words = |first: usize, count| {
+        let data = std::ptr::with_exposed_provenance(base + plan.tallies_offset() + 4 * first);
+        // SAFETY: the routing has room for its own tallies and counts, and then for every rank's.
+        unsafe { View::from_raw_parts(data, count, DType::I32, device) }
     };
-    let (gathered, mut all) = (tallies(bins, plan.size * bins), vec![0u32; plan.size * bins]);
-    comm.all_gather(tallies(0, bins), ViewMut(gathered.clone()))?;
+    let (gathered, mut all) = (words(each, plan.size * each), vec![0i32; plan.size * each]);
+    comm.all_gather(words(0, each), ViewMut(gathered.clone()))?;
     comm.copy(gathered, &mut all)?;
     comm.check()?;
-    let rows = |rank| plan.exact_rows(rank, &all);
-    Ok((rows(plan.rank), (0..plan.size).map(rows).max().unwrap_or(0)))
+    let total = |word: usize| all[word..].iter().step_by(each).map(|&n| i64::from(n)).sum::<i64>();
+    let rows = |rank| plan.exact_rows(rank, |bin| total(bin) as usize);
+    routing.most_rows = (0..plan.size).map(rows).max().unwrap_or(0);
+    routing.rows = rows(plan.rank);
+    let totals = plan.experts_of(plan.rank).map(|expert| total(bins + expert));
+    routing.totals = (counts > 0).then(|| totals.collect());
+    Ok(())
 }

@@ -77,13 +77,14 @@ impl GpuBackend {
     pub(super) fn route(
         &mut self,
         current: &Current,
-        &Route { plan, ids, address: routing }: &Route<'_>,
+        &Route { plan, ids, counts, address: routing }: &Route<'_>,
     ) -> Result<()> {
         let signature = MoeTag { apart: true, ..MoeTag::default() }.signature(Kind::Dispatch);
         let mut parameter =
             self.describe(plan, signature, ids.len() / plan.settings.top_k, Some(ids));
         (parameter.routing, parameter.partials) =
             (routing as u64, (routing + plan.partials_offset()) as u64);
+        parameter.scales = rows_of(counts, plan.settings.num_experts);
         let remote = (plan.local_ranks.len() < plan.size).then(RemoteSlots::default);
         self.queue_experts(
             current,

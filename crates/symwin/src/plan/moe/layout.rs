@@ -162,11 +162,8 @@ impl MoePlan {
         self.settings.num_experts + self.size
     }
 
-    /// The rows that `rank` needs in a compact layout, given every rank's tallies.
-    pub fn exact_rows(&self, rank: usize, tallies: &[u32]) -> usize {
-        let total = |bin: usize| -> usize {
-            tallies.iter().skip(bin).step_by(self.bins()).map(|&tally| tally as usize).sum()
-        };
+    /// The rows that `rank` needs in a compact layout, given each bin's `total` of all ranks' tallies.
+    pub fn exact_rows(&self, rank: usize, total: impl Fn(usize) -> usize) -> usize {
         if !self.by_expert() {
             return total(self.settings.num_experts + rank);
         }
@@ -232,10 +229,12 @@ impl MoePlan {
         self.settings.max_tokens * self.settings.top_k * size_of::<Entry>()
     }
 
-    /// Where a routing's scratch begins. Its tallies come before, and for an exact size, every rank's.
+    /// Where a routing's scratch begins. Its tallies come before. An exact size has room for the
+    /// caller's counts after those, and then for both from every rank.
     pub fn partials_offset(&self) -> usize {
-        let copies = 1 + if self.is_exact() { self.size } else { 0 };
-        (self.tallies_offset() + 4 * copies * self.bins()).next_multiple_of(8)
+        let gathered = (1 + self.size) * (self.bins() + self.settings.num_experts);
+        let words = if self.is_exact() { gathered } else { self.bins() };
+        (self.tallies_offset() + 4 * words).next_multiple_of(8)
     }
 
     /// The most blocks of a GPU that route together. Each needs a tally for each bin.

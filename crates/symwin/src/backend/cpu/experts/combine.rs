@@ -1,5 +1,7 @@
 //! The two halves of a combine.
 
+use std::borrow::Cow;
+use std::slice;
 use std::sync::atomic::Ordering::Relaxed;
 
 use symwin_hal::host::copy_piece;
@@ -7,12 +9,13 @@ use symwin_hal::host::experts::add_up;
 use symwin_kernels::experts::{Entry, REPEAT};
 
 use super::arrivals::Arrivals;
-use super::{PUSH, SlotView, Weight, gather, pointer};
+use super::{PUSH, SlotView, Weight, gather, id_at, pointer};
 use crate::backend::cpu::CpuBackend;
 use crate::base::Result;
+use crate::engine::unsent;
 use crate::memory::Packed;
 
-impl SlotView<'_> {
+impl<'a> SlotView<'a> {
     fn result(self, rank: usize, row: usize) -> *mut u8 {
         let offset = row * self.result_bytes();
         match self.remote(rank) {
@@ -29,6 +32,25 @@ impl SlotView<'_> {
     fn row_of(self, array: &Packed<'_>, row: usize) -> *mut u8 {
         let first = self.call.columns().start * self.plan.settings.dtype.size();
         array.view.as_ptr().wrapping_add(row * self.plan.row_bytes() + first)
+    }
+
+    /// The choices that a combine adds up: the dispatch's, or for each of its own `ids`, one of
+    /// the dispatch's that has the same expert.
+    fn choices(self, ids: Option<&Packed<'_>>) -> Result<Cow<'a, [Entry]>> {
+        let (top_k, first) = (self.plan.settings.top_k, self.at(self.me, self.map.entries, 0));
+        // SAFETY: the slot has the entries of the batch's tokens, and only a dispatch writes them.
+        let sent: &[Entry] = unsafe { slice::from_raw_parts(first, self.call.tokens * top_k) };
+        let Some(ids) = ids else { return Ok(sent.into()) };
+        let find = |index: usize| {
+            // SAFETY: the call has checked that there is an id for each entry.
+            let (token, id) = (index / top_k, unsafe { id_at(ids, index) });
+            let candidates = [&sent[index], &Entry { id: -1, position: 0 }].into_iter();
+            let mut candidates = candidates.chain(&sent[token * top_k..][..top_k]).copied();
+            candidates
+                .find(|entry| id == i64::from(entry.id))
+                .ok_or_else(|| unsent(token, index % top_k))
+        };
+        (0..sent.len()).map(find).collect()
     }
 
     fn gradient(self, rank: usize, row: usize, k: usize) -> Weight {
@@ -53,7 +75,10 @@ impl CpuBackend {
         // A later part keeps the columns of those before.
         let prepare = if slot.call.tag.part > 0 { Packed::gather } else { Packed::room_for };
         let output = arrays.output.clone().map(prepare).transpose()?;
-        let weights_output = arrays.ids.clone().map(Packed::room_for).transpose()?;
+        let weights_output = arrays.ids.clone().filter(|_| slot.call.tag.backward);
+        let weights_output = weights_output.map(Packed::room_for).transpose()?;
+        let ids = gather(arrays.ids.as_ref().filter(|_| !slot.call.tag.backward))?;
+        let choices = slot.choices(ids.as_ref()).map_err(|error| self.group.give_up(error))?;
         if let Some(y) = &y {
             if !slot.call.is_slot(arrays.input.as_ref()) {
                 stage(slot, y, gradients);
@@ -62,7 +87,14 @@ impl CpuBackend {
         }
         while let Some(output) = &output {
             self.collect(slot)?;
-            self.bring_home(slot, y.as_ref(), weights.as_ref(), output, weights_output.as_ref());
+            self.bring_home(
+                slot,
+                &choices,
+                y.as_ref(),
+                weights.as_ref(),
+                output,
+                weights_output.as_ref(),
+            );
             // A rank that has masked this one may have overwritten its results: do without it.
             if slot.expellers().is_empty() {
                 slot.set_busy(false);
@@ -77,6 +109,7 @@ impl CpuBackend {
     fn bring_home(
         &self,
         slot: SlotView<'_>,
+        choices: &[Entry],
         y: Option<&Packed<'_>>,
         weights: Option<&Packed<'_>>,
         output: &Packed<'_>,
@@ -104,7 +137,7 @@ impl CpuBackend {
             for token in 0..call.tokens {
                 terms.clear();
                 for (k, index) in (token * settings.top_k..).take(settings.top_k).enumerate() {
-                    let entry: Entry = slot.get(me, map.entries, index);
+                    let entry = choices[index];
                     let place = locate(entry);
                     if let Some(Packed { view, .. }) = weights_output {
                         let gradient =

@@ -128,20 +128,26 @@ fn gather<'a>(view: Option<&View<'a>>) -> Result<Option<Packed<'a>>> {
     view.cloned().map(Packed::gather).transpose()
 }
 
+/// # Safety
+/// `ids` are `i32` or `i64`, and `index` is below their length.
+unsafe fn id_at(Packed { view, .. }: &Packed<'_>, index: usize) -> i64 {
+    // SAFETY: the view is contiguous, and the caller vouches for the rest.
+    unsafe {
+        match view.dtype() {
+            DType::I64 => view.as_ptr().cast::<i64>().add(index).read_unaligned(),
+            _ => view.as_ptr().cast::<i32>().add(index).read_unaligned().into(),
+        }
+    }
+}
+
 /// Gives each choice its position in its bin, and tallies each expert and then each rank.
 fn route(plan: &MoePlan, ids: &View<'_>) -> Result<(Vec<Entry>, Vec<u32>)> {
     let (packed, experts) = (Packed::gather(ids.clone())?, plan.settings.num_experts);
-    // SAFETY: the view is contiguous, and `index` is below its length.
-    let id_of = |index: usize| unsafe {
-        match ids.dtype() {
-            DType::I64 => packed.view.as_ptr().cast::<i64>().add(index).read_unaligned(),
-            _ => packed.view.as_ptr().cast::<i32>().add(index).read_unaligned().into(),
-        }
-    };
     let (mut entries, mut tallies) = (Vec::with_capacity(ids.len()), vec![0; plan.bins()]);
     let mut last_token = vec![usize::MAX; plan.bins()];
     for index in 0..ids.len() {
-        let (token, id) = (index / plan.settings.top_k, id_of(index));
+        // SAFETY: the call has checked the dtype.
+        let (token, id) = (index / plan.settings.top_k, unsafe { id_at(&packed, index) });
         let mut count = |bin: usize| {
             let repeats = std::mem::replace(&mut last_token[bin], token) == token;
             tallies[bin] += u32::from(!repeats);
@@ -163,14 +169,18 @@ fn route(plan: &MoePlan, ids: &View<'_>) -> Result<(Vec<Entry>, Vec<u32>)> {
 impl CpuBackend {
     pub(super) fn route(
         &mut self,
-        &Route { plan, ids, address: routing }: &Route<'_>,
+        &Route { plan, ids, counts, address: routing }: &Route<'_>,
     ) -> Result<()> {
-        let (entries, tallies) = route(plan, ids)?;
+        let ((entries, tallies), counts) = (route(plan, ids)?, gather(counts)?);
         let after = pointer::<u32>(routing + plan.tallies_offset());
         // SAFETY: a routing has room for the entries of `max_tokens`, and then for the tallies.
+        // Counts come only with an exact size, which has room for them too.
         unsafe {
             pointer::<Entry>(routing).copy_from_nonoverlapping(entries.as_ptr(), entries.len());
             after.copy_from_nonoverlapping(tallies.as_ptr(), tallies.len());
+            if let Some(Packed { view, .. }) = &counts {
+                after.add(tallies.len()).cast::<u8>().copy_from(view.as_ptr(), view.bytes());
+            }
         }
         Ok(())
     }
