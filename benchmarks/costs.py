@@ -66,7 +66,7 @@ def run(
 
 
 def time_compiler() -> None:
-    """Each reduction compiles alone, as at its first use."""
+    """Logs the time for each kernel. At a first use, those of a reduction compile side by side."""
     command = [sys.executable, "-m", "symwin", "warm", "-n", "8", "--arch", "sm_90"]
     with tempfile.TemporaryDirectory() as cache:
         for dtype, op, log in [

@@ -46,13 +46,14 @@ pub fn main(arguments: &Arguments) -> Result<()> {
 
     let programs = programs(arguments);
     let total = programs.len() * targets.len();
-    let progress = crate::progress(total);
-    let work = Mutex::new(
-        targets.iter().flat_map(|target| programs.iter().map(move |&program| (program, target))),
-    );
+    let kernels = || programs.iter().flat_map(|&it| it.kernels().iter().map(move |&own| (it, own)));
+    let progress = crate::progress(kernels().count() * targets.len());
+    let work = Mutex::new(targets.iter().flat_map(|target| kernels().map(move |it| (it, target))));
     let worker = || -> Result<()> {
-        while let Some((program, &target)) = work.lock().ok().and_then(|mut work| work.next()) {
-            Compiler::of(target.vendor())?.cubin(program, &jit::target(target))?;
+        while let Some(((program, kernel), &target)) =
+            work.lock().ok().and_then(|mut work| work.next())
+        {
+            Compiler::of(target.vendor())?.cubin(program, kernel, &jit::target(target))?;
             progress.inc(1);
         }
         Ok(())

@@ -2,10 +2,12 @@
 //! newer compiler than its own.
 
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::panic::resume_unwind;
 use std::path::PathBuf;
 use std::sync::{Once, OnceLock};
+use std::thread::Builder;
 
-pub use symwin_kernels::Program;
+pub use symwin_kernels::{KernelName, Program};
 
 use super::cache::Entry;
 pub use super::cache::{folder as cache_folder, include_folder, publish};
@@ -37,6 +39,8 @@ const SEARCH_HIP: Search = Search {
 };
 
 const INVALID_OPTION: c_int = 5;
+/// The compilers recurse deeply, and expect the stack of a main thread.
+const STACK_BYTES: usize = 8 << 20;
 
 type Unit = usize;
 type Texts = *const *const c_char;
@@ -170,9 +174,36 @@ impl Compiler {
         }
     }
 
-    /// The cubin of `program` for an architecture such as `sm_90`, from the disk cache if it is there.
-    pub fn cubin(&self, program: Program, architecture: &str) -> Result<Vec<u8>> {
-        let (source, options) = (program.source(), self.options(architecture));
+    /// A cubin for each kernel of `program`, in their order. One compilation keeps to one core, so
+    /// each kernel gets a thread.
+    pub fn cubins(&self, program: Program, architecture: &str) -> Result<Vec<Vec<u8>>> {
+        let _guard = jit_exit::guard()?;
+        std::thread::scope(|scope| {
+            let start = |&kernel| {
+                let builder = Builder::new().name("symwin-compiler".into()).stack_size(STACK_BYTES);
+                let compile = move || self.cached(program, kernel, architecture);
+                let thread = builder.spawn_scoped(scope, compile);
+                thread.map_err(|error| Error::os("starting a thread for the compiler", error))
+            };
+            let threads = Vec::from_iter(program.kernels().iter().map(start));
+            threads.into_iter().map(|it| it?.join().unwrap_or_else(|p| resume_unwind(p))).collect()
+        })
+    }
+
+    /// The cubin of one kernel for an architecture such as `sm_90`, from the disk cache if it is there.
+    pub fn cubin(
+        &self,
+        program: Program,
+        kernel: KernelName,
+        architecture: &str,
+    ) -> Result<Vec<u8>> {
+        let _guard = jit_exit::guard()?;
+        self.cached(program, kernel, architecture)
+    }
+
+    fn cached(&self, program: Program, kernel: KernelName, architecture: &str) -> Result<Vec<u8>> {
+        let (source, mut options) = (program.source(), self.options(architecture));
+        options.push(format!("-DSW_ONLY_KERNEL=\"{}\"", kernel.symbol()));
         let version = self.release();
         let texts = symwin_kernels::files().map(|&(_, text)| text);
         let inputs = [&source, &version].into_iter().chain(&options).map(String::as_str);
@@ -181,14 +212,15 @@ impl Compiler {
         if let Some(cubin) = read() {
             return Ok(cubin);
         }
-        // The ranks of a host want it at the same moment. One compiles, with all the cores.
+        // The ranks of a host want it at the same moment, and one compiles it.
         let _turn = entry.as_ref().and_then(Entry::await_turn);
         if let Some(cubin) = read() {
             return Ok(cubin);
         }
         let start = std::time::Instant::now();
-        let cubin = self.compile(&source, architecture)?.cubin;
-        crate::log!(INFO, "compiled {program:?} for {architecture} in {:.2?}", start.elapsed());
+        let cubin = self.run(&source, &options, architecture)?.cubin;
+        let took = start.elapsed();
+        crate::log!(INFO, "compiled {kernel:?} of {program:?} for {architecture} in {took:.2?}");
         if let Some(Err(error)) = entry.map(|entry| entry.write(&cubin)) {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
@@ -212,20 +244,20 @@ impl Compiler {
             return options.map(String::from).into();
         }
         let architecture = known_target(architecture, self.version);
-        let mut options =
-            vec![format!("-arch={architecture}"), "-std=c++17".into(), "--fmad=false".into()];
-        if self.version >= (12, 1) {
-            options.push("--split-compile=0".into());
-        }
-        options
+        vec![format!("-arch={architecture}"), "-std=c++17".into(), "--fmad=false".into()]
     }
 
     /// Compiles `source`, which may include any of symwin's headers.
     pub fn compile(&self, source: &str, architecture: &str) -> Result<Compiled> {
         let _guard = jit_exit::guard()?;
+        self.run(source, &self.options(architecture), architecture)
+    }
+
+    /// The thread that wants the result must hold a guard against the exit.
+    fn run(&self, source: &str, options: &[String], architecture: &str) -> Result<Compiled> {
         let names = CStrings::new(symwin_kernels::files().map(|&(name, _)| name));
         let texts = CStrings::new(symwin_kernels::files().map(|&(_, text)| text));
-        let options = CStrings::new(self.options(architecture).iter().map(String::as_str));
+        let options = CStrings::new(options.iter().map(String::as_str));
         let source = CStrings::new([source].into_iter());
         let (api, mut unit) = (&self.api, 0);
         // SAFETY: every list of C strings outlives the calls, each output is as large as NVRTC

@@ -2,6 +2,19 @@
 // arch/cuda.cuh documents the functions; the other forms follow it.
 #pragma once
 
+// With SW_ONLY_KERNEL, a file's other kernels are left empty. So several threads can each compile one.
+#ifdef SW_ONLY_KERNEL
+#define SW_IS_COMPILED(kernel) sw::Named{#kernel}.is(SW_ONLY_KERNEL)
+namespace sw {
+struct Named {
+  const char* name;
+  __device__ constexpr bool is(const char* other) const { return *name == *other && (!*name || Named{name + 1}.is(other + 1)); }
+};
+}  // namespace sw
+#else
+#define SW_IS_COMPILED(kernel) true
+#endif
+
 #if defined(__HIP__)
 #include <symwin/arch/hip.cuh>
 #include <symwin/arch/hip_cluster.cuh>

@@ -58,7 +58,7 @@ impl From<Kernel> for PlacedKernel {
 
 #[derive(Default)]
 struct Build {
-    cubin: Mutex<Option<Arc<[u8]>>>,
+    cubins: Mutex<Option<Arc<[Vec<u8>]>>>,
     module: Mutex<Option<Module>>,
 }
 
@@ -87,27 +87,29 @@ impl Modules {
     }
 
     /// Threads that want the same program wait for one compilation.
-    pub fn compile(&self, program: Program) -> Result<Arc<[u8]>> {
+    pub fn compile(&self, program: Program) -> Result<Arc<[Vec<u8>]>> {
         let build = self.build(program);
-        let mut cubin = build.cubin.lock();
-        if let Some(cubin) = &*cubin {
-            return Ok(cubin.clone());
+        let mut cubins = build.cubins.lock();
+        if let Some(cubins) = &*cubins {
+            return Ok(cubins.clone());
         }
         let compiled =
-            Compiler::get()?.cubin(program, &jit::target(self.gpu.properties.architecture))?;
-        Ok(cubin.insert(compiled.into()).clone())
+            Compiler::get()?.cubins(program, &jit::target(self.gpu.properties.architecture))?;
+        Ok(cubins.insert(compiled.into()).clone())
     }
 
     pub fn load(&self, program: Program) -> Result<Module> {
-        let (cubin, build) = (self.compile(program)?, self.build(program));
+        let (cubins, build) = (self.compile(program)?, self.build(program));
         let mut module = build.module.lock();
         if let Some(module) = *module {
             return Ok(module);
         }
         let current = self.gpu.enter_beside_captures()?;
         self.loads.fetch_add(1, Relaxed);
-        // SAFETY: the cubin is the compiler's, or passed the cache's checksum.
-        let kernels = unsafe { current.load(&cubin, &program.symbols()) };
+        // SAFETY: each cubin is the compiler's, or passed the cache's checksum.
+        let load =
+            |(cubin, symbol): (&Vec<u8>, _)| Ok(unsafe { current.load(cubin, &[symbol]) }?[0]);
+        let kernels: Result<Vec<_>> = cubins.iter().zip(program.symbols()).map(load).collect();
         self.loads.fetch_sub(1, Relaxed);
         Ok(*module.insert(Module { names: program.kernels(), kernels: kernels?.leak() }))
     }

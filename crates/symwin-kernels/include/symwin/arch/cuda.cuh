@@ -10,8 +10,11 @@
 #define SW_NO_UNROLL _Pragma("unroll 1")
 // Declares a kernel whose one parameter, `name`, is read in place and never copied.
 #define SW_KERNEL(kernel, max_threads, Parameter, name) \
-  extern "C" __global__ void __launch_bounds__(max_threads, 1) \
-      kernel(const __grid_constant__ Parameter name)
+  static SW_FN void kernel##_lane(const Parameter&); \
+  extern "C" __global__ void __launch_bounds__(max_threads, 1) kernel(const __grid_constant__ Parameter parameter) { \
+    if constexpr (SW_IS_COMPILED(kernel)) kernel##_lane(parameter); \
+  } \
+  static SW_FN void kernel##_lane(const Parameter& name)
 
 namespace sw::arch {
 

@@ -21,7 +21,7 @@
 #define SW_KERNEL(kernel, max_threads, Parameter, name) \
   static SW_FN void kernel##_lane(const Parameter&); \
   extern "C" __global__ void __launch_bounds__(max_threads) kernel(const Parameter) { \
-    kernel##_lane(*(const Parameter*)__builtin_amdgcn_kernarg_segment_ptr()); \
+    if constexpr (SW_IS_COMPILED(kernel)) kernel##_lane(*(const Parameter*)__builtin_amdgcn_kernarg_segment_ptr()); \
   } \
   static SW_FN void kernel##_lane(const Parameter& name)
 
