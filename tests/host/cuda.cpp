@@ -427,6 +427,25 @@ int cuMemsetD8Async(void* to, unsigned char byte, size_t bytes, Stream* stream) 
 int cuMemcpyAsync(void* to, void* from, size_t bytes, Stream* stream) {
   return exclusive(), issue(resolve(stream), [=] { memcpy(to, from, bytes); });
 }
+// While batches are held, they do not run. After mock_refuse_batches, each queues its first copy and fails.
+static std::atomic<bool> holds_batches, refuses_batches;
+static std::atomic<int> batches;
+int mock_hold_batches(bool hold) { return holds_batches = hold, kOk; }
+int mock_refuse_batches(bool refuse) { return refuses_batches = refuse, kOk; }
+int mock_batches() { return batches; }
+int cuMemcpyBatchAsync(u64* to, u64* from, size_t* bytes, size_t count, int* attributes, size_t* first, size_t sets,
+                       size_t* failed, Stream* stream) {
+  if (u64(stream) < 2 || !count || sets != 1 || *first || *attributes != 1) return *failed = -1, kInvalid;
+  ++batches, stream->push([] { while (holds_batches) usleep(50); });
+  for (size_t i = count; i--;) {
+    auto holds = [&](u64 at) {
+      return !with_range(at, [&](u64 base, Range& range) { return at + bytes[i] > base + range.bytes; });
+    };
+    if (!holds(to[i]) || !holds(from[i])) return *failed = i, kInvalid;
+    if (int code = cuMemcpyAsync((void*)to[i], (void*)from[i], bytes[i], stream) ?: int(refuses_batches)) return *failed = i, code;
+  }
+  return kOk;
+}
 
 // The first export moves the memory to a file, and loses what a kernel writes to it meanwhile.
 int cuIpcGetMemHandle(Shared* handle, u64 address) {

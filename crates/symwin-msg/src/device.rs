@@ -1,9 +1,9 @@
-//! The few things that messaging asks of a GPU's driver. UCX does the transfers themselves.
+//! The few things that messaging asks of a GPU's driver. UCX does most transfers itself.
 
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use symwin_hal::gpu::{Current, Driver, Gpu, OwnedStream, Stream, Vendor};
+use symwin_hal::gpu::{CopyRange, Current, Driver, Event, Gpu, OwnedStream, Stream, Vendor};
 use symwin_hal::{Error, Result};
 
 use crate::{Memory, Span, ucx};
@@ -51,7 +51,7 @@ impl Gpus {
     }
 }
 
-fn gpu_of(span: Span) -> Result<&'static Gpu> {
+pub(crate) fn gpu_of(span: Span) -> Result<&'static Gpu> {
     Driver::choose(if span.memory == Memory::Rocm { Vendor::Hip } else { Vendor::Cuda })?;
     Gpu::open(span.device as usize)
 }
@@ -78,6 +78,41 @@ pub(crate) unsafe fn copy(from: Span, to: Span) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Copies that a GPU has queued.
+pub(crate) struct Batch {
+    gpu: &'static Gpu,
+    stream: Stream,
+    end: Event,
+}
+
+impl Batch {
+    /// After an error, none of the copies is still running.
+    ///
+    /// # Safety
+    /// The ranges must stay valid until the batch has ended.
+    pub unsafe fn start(gpu: &'static Gpu, copies: &[CopyRange]) -> Result<Self> {
+        let current = gpu.enter_beside_captures()?;
+        let batch = Self { gpu, stream: copy_stream(gpu, &current)?, end: Event::new(&current)? };
+        // SAFETY: the caller vouches for the ranges.
+        let queued = unsafe { current.copy_batch(copies, batch.stream) };
+        queued
+            .and_then(|()| batch.end.record(&current, batch.stream))
+            .inspect_err(|_| batch.wait())?;
+        Ok(batch)
+    }
+
+    /// `Some` once it has ended.
+    pub fn poll(&self) -> Option<Result<()>> {
+        let reached = self.gpu.enter_beside_captures().and_then(|it| self.end.is_reached(&it));
+        reached.map(|reached| reached.then_some(())).transpose()
+    }
+
+    pub fn wait(&self) {
+        // A GPU that has failed runs nothing any more.
+        let _ = self.gpu.enter_beside_captures().and_then(|current| current.drain(self.stream));
+    }
 }
 
 /// A stream of our own, so that a copy never waits behind the program's kernels.

@@ -221,6 +221,8 @@ impl SharedWorker {
                 return;
             }
             let armed = !busy && !driven && state.rest();
+            // No descriptor tells of the end of a GPU's copies.
+            let copying = state.has_batches();
             self.watching.store(armed, SeqCst);
             drop(state);
             if armed {
@@ -229,7 +231,7 @@ impl SharedWorker {
             }
             if armed || busy {
                 worked = Instant::now();
-            } else if now < worked + NAP {
+            } else if copying || now < worked + NAP {
                 std::thread::yield_now();
             } else {
                 // UCX cannot be armed while a peer's shared-memory queue is full, and a dead

@@ -1,5 +1,6 @@
 //! The GPU driver, loaded at run time.
 
+mod batch;
 mod cache;
 mod cluster;
 pub mod cubin;
@@ -20,6 +21,7 @@ mod stream;
 mod sys;
 mod vendor;
 
+pub use batch::CopyRange;
 pub use cluster::{Geometry, Limits};
 pub use device::{Current, Gpu, Properties};
 pub use driver::Driver;

@@ -80,6 +80,8 @@ mirror! {
     const CU_MEMHOSTREGISTER_DEVICEMAP: c_uint = 2 => "hipHostRegisterMapped";
     const CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS: c_uint = 1 => "hipIpcMemLazyEnablePeerAccess";
 
+    const CU_MEMCPY_SRC_ACCESS_ORDER_STREAM: c_int = 1;
+
     const CU_STREAM_NON_BLOCKING: c_uint = 1 => "hipStreamNonBlocking";
     const CU_STREAM_CAPTURE_STATUS_NONE: c_int = 0 => "hipStreamCaptureStatusNone";
     const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1 => "hipStreamCaptureModeThreadLocal";
@@ -99,6 +101,9 @@ mirror! {
     struct CUmemAllocationProp => "hipMemAllocationProp" {
         r#type: c_int, requestedHandleTypes: c_int, location: CUmemLocation,
         win32HandleMetaData: usize, allocFlags: [u8; 8],
+    }
+    struct CUmemcpyAttributes {
+        srcAccessOrder: c_int, srcLocHint: CUmemLocation, dstLocHint: CUmemLocation, flags: c_uint,
     }
     struct CUlaunchAttribute { id: c_int, value: [u64; 8] }
     struct CUlaunchConfig {
@@ -199,6 +204,14 @@ entry_points! {
 }
 
 entry_points! {
+    /// What drivers have from CUDA 12.8 on. The header of CUDA 13 gives this name to a `_v2` without
+    /// the index of the failed copy, but the driver's symbol keeps its signature.
+    pub struct Batches {
+        fn cuMemcpyBatchAsync(*const u64, *const u64, *const usize, usize, *const CUmemcpyAttributes, *const usize, usize, *mut usize, Handle) -> Code;
+    }
+}
+
+entry_points! {
     /// Contexts beside the primary one, which HIP does not have.
     pub struct Contexts {
         fn cuCtxCreate_v2(*mut Handle, c_uint, c_int) -> Code;
@@ -216,12 +229,12 @@ mod tests {
     fn signatures_layouts_and_constants_match_the_header() {
         let include = include_from_wheel("nvidia/cu13/include").expect("scripts/test installs it");
         let handles = ["CUipcMemHandle", "CUipcEventHandle"];
-        let claims =
-            ([Api::FUNCTIONS, Newer::FUNCTIONS, Contexts::FUNCTIONS].into_iter().flatten())
-                .map(Function::claim)
-                .chain(CONSTANTS.iter().flat_map(|constant| constant.claim(0)))
-                .chain(STRUCTS.iter().flat_map(|layout| layout.claims(0)))
-                .chain(handles.map(|name| format!("sizeof({name}) == {}", size_of::<IpcHandle>())));
+        let tables = [Api::FUNCTIONS, Newer::FUNCTIONS, Batches::FUNCTIONS, Contexts::FUNCTIONS];
+        let claims = (tables.into_iter().flatten())
+            .map(Function::claim)
+            .chain(CONSTANTS.iter().flat_map(|constant| constant.claim(0)))
+            .chain(STRUCTS.iter().flat_map(|layout| layout.claims(0)))
+            .chain(handles.map(|name| format!("sizeof({name}) == {}", size_of::<IpcHandle>())));
         // Otherwise macros would turn some names into those of later versions of their functions.
         let flags = [&include, "-D__CUDA_API_VERSION_INTERNAL"];
         check("cuda.h", &flags, claims).unwrap_or_else(|complaints| panic!("{complaints}"));

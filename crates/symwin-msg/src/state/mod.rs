@@ -1,8 +1,8 @@
 //! The state of one worker, and the protocol between two.
 //!
-//! Nothing here waits. Each operation is a call that starts it and a `poll_*` that says whether
-//! it has ended; whoever holds the lock and calls [`WorkerState::progress`] moves all of them
-//! along. Nothing of the caller's runs under that lock: wakers, callbacks and the dropping of
+//! Nothing here waits for a peer. Each operation is a call that starts it and a `poll_*` that says
+//! whether it has ended; whoever holds the lock and calls [`WorkerState::progress`] moves all of
+//! them along. Nothing of the caller's runs under that lock: wakers, callbacks and the dropping of
 //! buffers are put off in [`Waiters`].
 
 /// Logs once the lock is released: a logger is the caller's code too, and Python's takes the GIL.
@@ -19,6 +19,7 @@ mod connect;
 mod connection;
 mod fetch;
 mod incoming;
+mod mapped;
 mod message;
 mod outgoing;
 mod path;
@@ -32,6 +33,7 @@ mod tests;
 mod tick;
 mod waiters;
 
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,6 +44,7 @@ use symwin_hal::{Error, Result};
 
 pub(crate) use self::connect::ConnectionRef;
 use self::connection::Connection;
+use self::mapped::PendingBatch;
 use self::message::StoredMessage;
 pub(crate) use self::outgoing::{Address, Sent};
 use self::path::{DroppedPath, Path};
@@ -94,6 +97,7 @@ pub(crate) struct WorkerState {
     small_offers: Vec<u64>,
 
     requests: FxHashMap<ucx::Request, PendingRequest>,
+    batches: VecDeque<PendingBatch>,
     transfers: FxHashMap<u64, Transfer>,
     /// The header of the next packet. A packet that does not leave at once takes it along.
     next_header: Box<RawHeader>,
@@ -138,6 +142,7 @@ impl WorkerState {
             placed: None,
             small_offers: Vec::new(),
             requests: Default::default(),
+            batches: VecDeque::new(),
             transfers: Default::default(),
             next_header: Box::default(),
             regions: Default::default(),
@@ -193,11 +198,12 @@ impl WorkerState {
         if worked {
             self.handle_events();
         }
+        let copied = self.has_batches() && self.poll_batches();
         let failing = self.failing;
         if failing {
             self.drain_and_fail();
         }
-        worked || failing
+        worked || copied || failing
     }
 
     /// Word of a death can overtake the last packets. The bound is for other, busy connections.
@@ -232,6 +238,7 @@ impl WorkerState {
     pub fn rest(&mut self) -> bool {
         !self.progress()
             && !self.take_in_small_offers()
+            && !self.has_batches()
             && self.ucx.as_mut().is_none_or(ucx::Worker::arm)
     }
 }

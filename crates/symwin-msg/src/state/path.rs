@@ -181,6 +181,7 @@ impl WorkerState {
         else {
             return;
         };
+        let batches = self.drain_batches(label);
         // Offers are declined after this, so that their senders cannot take that for success.
         let endpoint = Some(endpoint).filter(ucx::Endpoint::uses_shared_memory);
         let (endpoint, age) = (endpoint.map(ucx::Endpoint::close), Duration::ZERO);
@@ -192,6 +193,7 @@ impl WorkerState {
             self.end(id, self.loss(id, &why));
             self.tear_down(id);
         }
+        batches.into_iter().for_each(|batch| self.end_batch(batch, false));
         self.waiters.drop_later(Box::new(pins));
     }
 }

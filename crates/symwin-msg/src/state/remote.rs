@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use symwin_hal::{Error, Result};
 
+use super::mapped::start_batch;
 use super::request::{Body, Purpose};
 use super::{KeepAlive, WorkerState};
-use crate::Span;
 use crate::buffer::check_range;
 use crate::ucx::{self, Delivery};
 use crate::wire::{Header, Kind, PART_BYTES, Parsed, Reader, RemoteKey};
+use crate::{Memory, Span};
 
 /// A buffer that peers may reach. The registration is dropped first.
 pub(crate) struct Exposed {
@@ -36,7 +37,7 @@ pub(super) struct Attachment {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Mapping {
-    address: u64,
+    pub(super) address: u64,
     pub len: usize,
 }
 
@@ -156,7 +157,7 @@ impl WorkerState {
     /// Starts a put or a get of local spans, each with its offset there, and gives its transfer.
     ///
     /// # Safety
-    /// The spans must stay valid until `poll_transfer` is `Some`, or go to `abandon`.
+    /// The spans must be of one buffer, and stay valid until `poll_transfer` is `Some`, or go to `abandon`.
     pub unsafe fn access(
         &mut self,
         conn: u32,
@@ -165,12 +166,30 @@ impl WorkerState {
         ranges: &[(Span, usize)],
     ) -> Result<u64> {
         self.conn(conn)?.open()?;
-        let Some(Mapping { address, len }) = self.poll_attached(conn, id).transpose()? else {
+        let Some(region @ Mapping { address, len }) = self.poll_attached(conn, id).transpose()?
+        else {
             unreachable!("the caller gets a handle only after the answer");
         };
         ranges.iter().try_for_each(|&(local, offset)| check_range(len, offset, local.len))?;
         self.conn(conn)?.has_put |= access == Access::Put;
         let transfer = self.new_id();
+        let is_get = access == Access::Get;
+        let purpose = Purpose::Access { transfer: Some(transfer), attachment: Some(id), is_get };
+        if let [(Span { memory: Memory::Cuda, .. }, _), _, ..] = ranges
+            && let Some(Attachment { key: Some(Ok((key, _))), users, .. }) =
+                self.attachments.get_mut(&id)
+        {
+            // SAFETY: the ranges are inside the region, which its owner keeps while the attachment
+            // has users, and the caller vouches for the spans.
+            match unsafe { start_batch(key, region, access, ranges) } {
+                Ok(batch) => {
+                    *users += 1;
+                    self.track_batch(conn, batch, purpose);
+                    return Ok(transfer);
+                }
+                Err(why) => log!(self, debug, "blocks go through UCX one by one: {why}"),
+            }
+        }
         let parts = ranges.iter().flat_map(|&(local, offset)| {
             let part = move |start| local.slice(start, PART_BYTES.min(local.len - start));
             (0..local.len).step_by(PART_BYTES).map(move |start| (part(start), offset + start))
@@ -200,9 +219,6 @@ impl WorkerState {
                     Access::Get => endpoint.get(part, remote, key),
                 }
             };
-            let is_get = access == Access::Get;
-            let purpose =
-                Purpose::Access { transfer: Some(transfer), attachment: Some(id), is_get };
             self.track(conn, started, purpose, None);
         }
         Ok(transfer)
@@ -212,6 +228,7 @@ impl WorkerState {
     pub fn flush(&mut self, conn: u32) -> Result<u64> {
         self.conn(conn)?.open()?;
         let transfer = self.new_id();
+        self.flush_batches(conn, transfer);
         self.start_flush(conn, Some(transfer), None);
         Ok(transfer)
     }

@@ -89,15 +89,8 @@ impl WorkerState {
         self.post(id, Header::new(kind, word), body, Delivery::Eager, Purpose::Nothing);
     }
 
-    /// Counts a request in. [`count_ended`](Self::count_ended) counts it out, at once if it has
-    /// ended.
-    pub(super) fn track(
-        &mut self,
-        conn: u32,
-        started: Started,
-        purpose: Purpose,
-        packet: Option<(Box<RawHeader>, Body)>,
-    ) {
+    /// Counts a request in. [`count_ended`](Self::count_ended) counts it out.
+    pub(super) fn count_in(&mut self, conn: u32, purpose: Purpose) {
         if let Purpose::Send { transfer } | Purpose::Access { transfer: Some(transfer), .. } =
             purpose
         {
@@ -106,6 +99,17 @@ impl WorkerState {
         if let Purpose::Access { .. } = purpose {
             self.conns.entry(conn).and_modify(|conn| conn.busy += 1);
         }
+    }
+
+    /// Counts a request of UCX's in, and out at once if it has ended.
+    pub(super) fn track(
+        &mut self,
+        conn: u32,
+        started: Started,
+        purpose: Purpose,
+        packet: Option<(Box<RawHeader>, Body)>,
+    ) {
+        self.count_in(conn, purpose);
         match started {
             Ok(Some(request)) => {
                 let path = self.path_of(conn).map_or(0, |path| path.label);

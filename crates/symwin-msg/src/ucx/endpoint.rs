@@ -181,6 +181,17 @@ impl Drop for Endpoint {
     }
 }
 
+impl RemoteKey {
+    /// Where the peer's `address` is in this process, if UCX can map it. From UCX 1.21 on, it maps
+    /// CUDA memory for the current GPU, until an endpoint to that process is closed.
+    pub fn map(&self, address: u64) -> Result<u64, Failure> {
+        let mut mapped = null_mut();
+        // SAFETY: the key is live, and nothing is read or written at the address.
+        Failure::check(unsafe { (self.0.ucp_rkey_ptr)(self.1, address, &mut mapped) })?;
+        Ok(mapped as u64)
+    }
+}
+
 impl Drop for RemoteKey {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and no request uses it any more.

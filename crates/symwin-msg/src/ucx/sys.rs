@@ -120,6 +120,7 @@ symwin_hal::entry_points! {
         fn ucp_rkey_pack(Handle, Handle, *mut *mut u8, *mut usize) -> Status;
         fn ucp_rkey_buffer_release(*mut u8);
         fn ucp_ep_rkey_unpack(Handle, *const u8, *mut Handle) -> Status;
+        fn ucp_rkey_ptr(Handle, u64, *mut *mut u8) -> Status;
         fn ucp_rkey_destroy(Handle);
         fn ucp_put_nbx(Handle, *const u8, usize, u64, Handle, Param) -> StatusPtr;
         fn ucp_get_nbx(Handle, *mut u8, usize, u64, Handle, Param) -> StatusPtr;
