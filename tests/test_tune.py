@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 import sys
 from pathlib import Path
 
@@ -68,39 +67,13 @@ def model(world):
     return "-".join(re.findall(r"[a-zA-Z0-9]+", name))
 
 
-def tuned(world, cache, size, one_shot, two_shot):
-    """The world with these sizes for every collective."""
-    if not (cache / "tuning").exists():
-        (cache / "tuning").mkdir()
-        if kernels := world.workers.environment.get("SYMWIN_CACHE"):
-            for kernel in Path(kernels).glob("*.cubin"):
-                (cache / kernel.name).symlink_to(kernel)
-    table = {name: {"one_shot": one_shot, "two_shot": two_shot} for name in COLLECTIVES}
-    file = cache / f"tuning/{model(world)}-{size}-ranks.json"
-    file.write_text(json.dumps(dict.fromkeys(["shared_memory", "one_gpu"], table)))
-    return world.setting(SYMWIN_CACHE=str(cache))
-
-
-@pytest.mark.only("mock", "cuda")
-@pytest.mark.only("threads")
-@pytest.mark.needs_p2p
-def test_two_ranks_that_read_all_of_each_others_windows(world, tmp_path):
-    """A block holds up to 32 KiB until its peer has read it, and beyond that they write instead."""
-    most = (64 if world.real_gpu else 5) * 8192
-
-    @tuned(world, tmp_path, 2, 0, 0).setting(SYMWIN_MAX_SMS=str(most // 8192)).ranks(2)
-    def _(r):
-        memory = [r.memory(4 * most + 1024, "window") for _ in range(2)]
-        for count in [1, 4099, most // 2 - 1, most // 2, most - 3, most, most + 1]:
-            for in_place in (False, True):
-                time.sleep(0.01 * (r.rank == in_place))
-                check(r, memory, "all_reduce", count, in_place=in_place)
-        check(r, memory, "all_reduce", 4099, dtype="int8", in_place=True)
-
-
 @pytest.mark.only("threads")
 @pytest.mark.needs_p2p
 def test_no_table_changes_a_bit(world, tmp_path):
+    if kernels := world.workers.environment.get("SYMWIN_CACHE"):
+        for kernel in Path(kernels).glob("*.cubin"):
+            (tmp_path / kernel.name).symlink_to(kernel)
+    (tmp_path / "tuning").mkdir()
     # The longer is the most that a one-shot has room for, except on the slow mock.
     counts = [1, 21_845 if world.device == "cpu" else 174_752 if world.real_gpu else 60_001]
 
@@ -113,6 +86,9 @@ def test_no_table_changes_a_bit(world, tmp_path):
             r.comm.all_reduce(memory[0][:80_000].like(lambda raw: raw.view("float32")))
         return estimate.seconds
 
-    tables = [(0, 0), (0, 1 << 40), (1 << 40, 0)]
-    estimates = {tuned(world, tmp_path, 3, *sizes).run(3, body)[0] for sizes in tables}
+    file, estimates = tmp_path / f"tuning/{model(world)}-3-ranks.json", set()
+    for one_shot, two_shot in [(0, 0), (0, 1 << 40), (1 << 40, 0)]:
+        table = {name: {"one_shot": one_shot, "two_shot": two_shot} for name in COLLECTIVES}
+        file.write_text(json.dumps(dict.fromkeys(["shared_memory", "one_gpu"], table)))
+        estimates.add(world.setting(SYMWIN_CACHE=str(tmp_path)).run(3, body)[0])
     assert len(estimates) > 1, "the tables have had no effect"

@@ -91,12 +91,6 @@ struct Peers {
   u64 scales[N];
 };
 
-struct BulkMemory {
-  Peers peers;
-  // In a pair, a block's results, until the peer has read the inputs that they may replace.
-  Pack held[N == 2 ? 4 * kBulkThreads : 1];
-};
-
 using BulkNotes = Notes<2 + kScaled>;
 
 // Checks the headers, and tells whether every rank's buffers are in the same windows as this one's.
@@ -146,24 +140,6 @@ SW_FN void reduce_in_windows(Block block, Call& call, const Peers& peers) {
                          [&](u64 i, Pack pack) { store_ragged(launch, peers, output.span, i, pack); });
   }
   call.barrier(block, 1, common);
-}
-
-SW_FN bool suits_pair(const Launch& launch) {
-  return N == 2 && launch.flags & kCommon && launch.input.bytes <= arch::block_count() * sizeof(BulkMemory::held);
-}
-
-// An all-reduce between two ranks, in which each reads all of both inputs. The link carries no more for
-// that, and since neither writes to the other, the barrier needs no fence.
-SW_FN void all_reduce_in_pair(Block block, Call& call, const Peers& peers) {
-  Packs output = output_in(call.launch, {0, call.launch.input.bytes});
-  Pack* held = arch::block_shared<BulkMemory>().held;
-  u32 share = ceil_div(output.count(), arch::block_count()), start = call.index() * share;
-  u32 count = output.count(start, share);
-  reduce_sweep<kReduceDepth, u32>(block.index(), block.size(), count, peers.scales,
-                                  [&](u32 rank, u32 i) { return arch::load(peers.input[rank] + start + i); },
-                                  [&](u32 i, Pack pack) { held[i] = pack; });
-  if (!call.barrier(block, 1, false)) return;
-  SW_NO_UNROLL for (u32 i = block.index(); i < count; i += block.size()) output.store(start + i, held[i]);
 }
 
 // On any memory: a pipeline through scratch. A chunk is the same `slice` packs of every span. A block
@@ -373,7 +349,7 @@ SW_FN void two_shot(Call& call, const Preload& first) {
 SW_FN void bulk(Call& call) {
   const Launch& launch = call.launch;
   Block block;
-  Peers& peers = arch::block_shared<BulkMemory>().peers;
+  Peers& peers = arch::block_shared<Peers>();
   call.send_headers(block, [&](u32 peer) {
     const Place &in = launch.input_place, &out = launch.output_place;
     u64 input = call.offer(in, peer);
@@ -382,11 +358,8 @@ SW_FN void bulk(Call& call) {
     return notes;
   });
   bool offers = launch.input_place.word;
-  if (offers && meet(block, call, peers)) {
-    suits_pair(launch) ? all_reduce_in_pair(block, call, peers) : reduce_in_windows(block, call, peers);
-  } else if (call.settle(block)) {
-    reduce_through_scratch(block, call, peers, offers);
-  }
+  if (offers && meet(block, call, peers)) reduce_in_windows(block, call, peers);
+  else if (call.settle(block)) reduce_through_scratch(block, call, peers, offers);
 }
 
 }  // namespace
