@@ -60,7 +60,8 @@ pub fn explicit(stream: &Bound<'_, PyAny>) -> PyResult<Stream> {
     } else if let Some(protocol) = stream.getattr_opt(intern!(py, "__cuda_stream__"))? {
         if protocol.is_callable() { protocol.call0()?.get_item(1) } else { protocol.get_item(1) }
     } else {
-        stream.getattr(intern!(py, "ptr"))
+        // CuPy's name, and then that of a `torch.Stream`.
+        stream.getattr(intern!(py, "ptr")).or_else(|_| stream.getattr(intern!(py, "native_handle")))
     };
     let handle = handle.and_then(|handle| handle.extract());
     let handle = handle
