@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,6 +33,19 @@ def load_kernels(r):
     x = full(r, 0)
     r.comm.window(4, "int32").put(r.rank, r.comm.all_reduce(x))
     r.sync()
+
+
+@pytest.mark.parametrize("name", ["cuda_stream", "native_handle", "ptr"])
+def test_a_stream_may_be_torchs_of_either_class_or_cupys(world, name):
+    @world.ranks(1)
+    def _(r):
+        x, out = full(r, 7), full(r, 0)
+        load_kernels(r)
+        with r.stream.capture() as replay:
+            r.comm.all_reduce(x, out=out, stream=SimpleNamespace(**{name: r.stream.ptr}))
+        assert (out.read() == 0).all()
+        replay()
+        assert (out.read() == 7).all()
 
 
 @pytest.mark.parametrize("form", ["given", "output's", "batch", "isend", "put"])
