@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -49,6 +50,27 @@ def test_a_mismatch_shows_the_last_calls_and_which_was_skipped(world):
         assert "It seems that rank 1 skipped all_reduce(count=2," in str(error)
         assert table(error)[0] == ["call", "ranks", "0,2", "rank", "1"]
         assert table(error)[-2:] == [["#7", one, one], ["#8", two, broadcast]]
+
+
+@pytest.mark.parametrize("trips", [5, 20])
+def test_a_timeout_after_many_messages_shows_each_ranks_last(world, trips, tmp_path):
+    @world.ranks(2)
+    def errors(r):
+        x = r.array(np.ones(99, np.int32))
+        for count in range(1, 2 * trips + 1):
+            (r.comm.send if (count + r.rank) % 2 else r.comm.recv)(x[:count], 1 - r.rank)
+        r.sync()
+        meet_on_host(tmp_path, r)
+        with pytest.raises(symwin.Timeout) as caught:
+            if r.rank == 1:
+                r.comm.timeout = 0.3
+            else:
+                await_fault(r)
+            r.comm.recv(x[: 2 * trips + 1], 1 - r.rank), r.sync()
+        return caught.value
+
+    counts = [re.findall(r"count=(\d+)", " ".join(row)) for row in table(errors[1])[1:]]
+    assert counts == [[str(n + 1), str(n)] for n in range(2 * trips - 5, 2 * trips + 1)]
 
 
 @pytest.mark.also_on("hosts")

@@ -6,30 +6,33 @@ use super::entry::{Entry, Role};
 use crate::base::listed;
 
 const ROWS: usize = 6;
-/// Enough calls of a rank to fill the rows.
+/// Enough calls of a rank to fill the rows, so that none shows what came before them.
 pub(crate) const DEPTH: usize = ROWS + 2;
 pub(crate) const MOST_COLUMNS: usize = 3;
 
 /// Each column has a heading and calls. Collectives are put in line by their numbers, with each
 /// rank's other calls between them. It is empty if there is only one row to show.
 pub(crate) fn side_by_side(columns: &[(String, Vec<Entry>)]) -> String {
+    // Where a rank's entries may begin in the middle of such a stretch, it is lined up by its end.
+    let is_cut = |number| {
+        let mut firsts = columns.iter().filter(|(_, it)| it.len() >= DEPTH).map(|(_, it)| it[0]);
+        firsts.any(|first| first.number == number && first.role != Role::Collective)
+    };
     let mut rows = BTreeMap::new();
     for (column, (_, calls)) in columns.iter().enumerate() {
-        let mut place = (0, 0);
-        for call in calls {
-            place = match call.role {
-                Role::Collective => (call.number, 0),
-                _ => (call.number, if place.0 == call.number { place.1 + 1 } else { 1 }),
-            };
-            rows.entry(place).or_insert_with(|| vec!["-".into(); columns.len()])[column] =
-                call.to_string();
+        for stretch in calls.chunk_by(|a, b| a.number == b.number && b.role != Role::Collective) {
+            let (number, is_headed) = (stretch[0].number, stretch[0].role == Role::Collective);
+            for (index, call) in stretch.iter().enumerate() {
+                let after = match call.role {
+                    Role::Collective => 0,
+                    _ if is_cut(number) => usize::MAX - (stretch.len() - index),
+                    _ => index + usize::from(!is_headed),
+                };
+                let row = rows.entry((number, after));
+                row.or_insert_with(|| vec!["-".into(); columns.len()])[column] = call.to_string();
+            }
         }
     }
-    // What a rank called before its first entry here is not known.
-    let cut = columns.iter().filter(|(_, calls)| calls.len() >= DEPTH);
-    let known =
-        cut.map(|(_, calls)| (calls[0].number, usize::from(calls[0].role != Role::Collective)));
-    let rows = rows.split_off(&known.max().unwrap_or_default());
     if rows.len() < 2 || columns.len() < 2 {
         return String::new();
     }
