@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from harness.namespaces import NETWORKS, two_hosts
-from harness.status import COMMAND, status
+from harness.status import COMMAND, NOBODY, status
 
 MANUAL = (Path(__file__).parents[1] / "docs/status.md").read_text()
 PRELUDE = """
@@ -66,6 +66,14 @@ def test_the_manual_shows_what_is_printed(case):
         pid = pids()[0]
         ask = lambda: subprocess.check_output([*COMMAND, str(pid)], text=True)  # noqa: E731
         until(ask, lambda text: anonymous(text) == anonymous(printed))
+
+
+def test_a_launchers_process_id_stands_for_its_job():
+    with job(2, PRELUDE + "time.sleep(600)") as pids:
+        ranks = pids()
+        launcher = int(re.search(r"PPid:\s*(\d+)", Path(f"/proc/{ranks[0]}/status").read_text())[1])
+        (group,) = status(launcher)
+        assert [rank["pid"] for rank in group["ranks"]] == [ranks[0], ranks[1]]
 
 
 STALLS = """
@@ -134,8 +142,8 @@ def test_watch_goes_on_until_nobody_reads():
 
 
 def test_a_process_with_no_communicator_is_an_error():
-    done = subprocess.run([*COMMAND, "1"], capture_output=True, text=True)
-    assert done.returncode == 1 and "no process of yours among [1]" in done.stderr
+    done = subprocess.run([*COMMAND, NOBODY], capture_output=True, text=True)
+    assert done.returncode == 1 and f"no process of yours among [{NOBODY}]" in done.stderr
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="it takes root to be another user")

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from harness.mock import build_mock
+from harness.status import NOBODY
 
 SYMWIN = [sys.executable, "-m", "symwin"]
 PROGRAM = """
@@ -54,8 +55,9 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_run(flag, tmp_path)
 
 def test_with_no_job_the_file_stays_as_it_was(tmp_path):
     (file := tmp_path / "t.json").write_text("earlier")
-    done = subprocess.run([*SYMWIN, "trace", "-o", file, "1"], capture_output=True, text=True)
-    assert done.returncode == 1 and "among [1]" in done.stderr and file.read_text() == "earlier"
+    done = subprocess.run([*SYMWIN, "trace", "-o", file, NOBODY], capture_output=True, text=True)
+    assert done.returncode == 1 and f"among [{NOBODY}]" in done.stderr
+    assert file.read_text() == "earlier"
 
 
 TWO_JOBS = """

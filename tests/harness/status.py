@@ -5,6 +5,8 @@ import subprocess
 import sys
 
 COMMAND = [sys.executable, "-m", "symwin", "status"]
+# Linux gives no process this id.
+NOBODY = str(1 << 22)
 
 
 def status(pid):

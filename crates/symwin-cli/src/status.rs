@@ -16,7 +16,7 @@ pub struct Arguments {
     /// Ask again every second, until interrupted
     #[arg(long)]
     watch: bool,
-    /// Ask only the jobs that have a rank with one of these process ids
+    /// Ask only the jobs that have a rank or a launcher with one of these process ids
     pids: Vec<u32>,
 }
 

@@ -15,7 +15,7 @@ pub struct Arguments {
     /// Write a dump of torch's flight recorder for each rank into this folder, for torchfrtrace
     #[arg(long, value_name = "FOLDER")]
     flight_recorder: Option<PathBuf>,
-    /// Ask only the jobs that have a rank with one of these process ids
+    /// Ask only the jobs that have a rank or a launcher with one of these process ids
     pids: Vec<u32>,
 }
 

@@ -16,13 +16,17 @@ impl Ancestor {
     }
 }
 
-/// The parent first. The last has the id 0, which stands for whatever is outside the PID namespace.
-pub(super) fn ancestors() -> Vec<Ancestor> {
+/// The ids of the processes above one that /proc has under this name. The parent comes first. The last is 0,
+/// which stands for whatever is outside the PID namespace.
+pub(crate) fn lineage(process: &str) -> impl Iterator<Item = u32> + use<> {
     let parent = |process: &str| {
         let status = std::fs::read_to_string(format!("/proc/{process}/status")).ok()?;
         status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
     };
-    std::iter::successors(parent("self"), |pid: &u32| parent(&pid.to_string()))
-        .map(|pid| Ancestor { pid, environment: settings::of_process(pid) })
-        .collect()
+    std::iter::successors(parent(process), move |pid: &u32| parent(&pid.to_string()))
+}
+
+/// Those of this process.
+pub(super) fn ancestors() -> Vec<Ancestor> {
+    lineage("self").map(|pid| Ancestor { pid, environment: settings::of_process(pid) }).collect()
 }

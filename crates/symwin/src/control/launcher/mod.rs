@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use sha2::{Digest, Sha256};
 use symwin_hal::settings::{self, Setting};
 
+pub(crate) use self::ancestry::lineage;
 use self::ancestry::{Ancestor, ancestors};
 use self::claims::{Claim, SYMWIN_RUN, TORCHRUN, Variables, innermost};
 pub use self::exit_notice::ExitNotice;

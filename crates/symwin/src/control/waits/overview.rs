@@ -12,6 +12,7 @@ use super::words::{Words, capitalized};
 use crate::base::{GlobalRank, listed};
 use crate::control::blame::Subject;
 use crate::control::heartbeat::LastCall;
+use crate::control::launcher::lineage;
 use crate::trace::{Activity, Lateness, Log, Timeline, WaitingTimes};
 
 /// Short enough for an answer within a second.
@@ -62,10 +63,11 @@ pub struct RankStatus {
     pub lateness: Option<f64>,
 }
 
-/// The processes `pids` of this user, or with none, all.
+/// The processes `pids` of this user and those under them, or with none, all.
 fn chosen(pids: &[u32]) -> Vec<ProcessAddress> {
     let all = ProcessAddress::all_here().into_iter();
-    all.filter(|address| pids.is_empty() || pids.contains(&address.pid)).collect()
+    let is_chosen = |pid: u32| lineage(&pid.to_string()).chain([pid]).any(|it| pids.contains(&it));
+    all.filter(|address| pids.is_empty() || is_chosen(address.pid)).collect()
 }
 
 impl Overview {
@@ -77,7 +79,7 @@ impl Overview {
         Timeline::new(snapshot.take_logs())
     }
 
-    /// Asks the jobs that have one of the processes `pids`, or with none, all.
+    /// Asks the jobs that have one of the processes `pids` or run under one, or with none, all.
     pub fn gather(pids: &[u32]) -> Self {
         let (first, asked) =
             (chosen(pids), (Scope::Members, Wanted { group: None, calls: RECENT_CALLS }));
