@@ -380,7 +380,8 @@ class Batch:
 
 @final
 class Transfer:
-    def has_finished(self) -> bool: ...
+    @property
+    def was_pending(self) -> bool: ...
     def test(self) -> bool: ...
     def wait(self, *, stream: object = None) -> Any: ...  # noqa: ANN401 - the caller's array
 

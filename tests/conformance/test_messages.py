@@ -188,12 +188,12 @@ def test_handles(world, tmp_path):
         if r.rank:
             meet_on_host(tmp_path, r)
         sending, receiving = r.comm.isend(x, 1 - r.rank), r.comm.irecv(out, 1 - r.rank)
-        assert r.rank or not (receiving.has_finished() or receiving.test())
+        assert r.rank or not receiving.test()
         meet_on_host(tmp_path, r)
         r.barrier()
         while not sending.test():
             time.sleep(0.001)
-        assert sending.has_finished()
+        assert sending.wait(stream=r.stream) is x and not sending.was_pending
         assert receiving.wait(stream=r.stream) is out
         assert_same_bits(out.read(), numbers(LARGE, 1 - r.rank))
         r.comm.isend(x[:9], r.rank)  # a dropped handle's message still goes
@@ -382,8 +382,8 @@ def test_a_captured_batch_replays(world):
                 shift()
             else:
                 for handle in [r.comm.irecv(out, 2), r.comm.isend(x, 1)]:
-                    assert not handle.has_finished()
                     handle.wait(stream=r.stream)
+                    assert handle.was_pending
         for turn in range(6):
             x.write(10 * turn + r.rank)
             replay() if (turn + r.rank) % 3 else shift()

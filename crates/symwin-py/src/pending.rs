@@ -20,6 +20,9 @@ pub struct Transfer {
     pub transfer: Option<(symwin::Transfer<Array>, Order)>,
     /// How the wait ended, if badly.
     pub failure: Option<PyErr>,
+    /// Whether `wait()` found it still under way. If not, no stream has had to wait.
+    #[pyo3(get)]
+    pub was_pending: bool,
 }
 
 #[pymethods]
@@ -32,12 +35,6 @@ impl Transfer {
         self.comm.get().acquire(py, None)?.run(|comm| comm.test(transfer))
     }
 
-    /// Whether it is known to have finished well, or has been waited for. This makes no progress.
-    fn has_finished(&self) -> PyResult<bool> {
-        let Some((transfer, _)) = &self.transfer else { return Ok(self.failure.is_none()) };
-        self.comm.get().lock()?.open()?.has_finished(transfer).map_err(raise)
-    }
-
     /// Waits for it, and returns its array. On a GPU it is the stream that waits.
     #[pyo3(signature = (*, stream=None))]
     fn wait<'py>(
@@ -47,6 +44,7 @@ impl Transfer {
     ) -> PyResult<Py<PyAny>> {
         let mut locked = self.comm.get().acquire(py, stream)?;
         if let Some((transfer, rest)) = self.transfer.take() {
+            self.was_pending = locked.state.open().map_or(true, |comm| comm.must_wait(&transfer));
             self.failure = finish(&mut locked, transfer, rest).err();
         }
         if let Some(failure) = &self.failure {

@@ -176,13 +176,12 @@ class GpuRunner:
         """Makes the current stream wait. If it has to, gives it and an event after the wait."""
         try:
             with self._lock:
-                had_finished = transfer.has_finished()
                 transfer.wait()
         except symwin.Error as error:
             raise self._report(error) from None
         self.pending_messages -= 1
         self._pending_receives -= not sends
-        if had_finished:
+        if not transfer.was_pending:
             return None
         stream = self._last_message_on = self.current_stream()
         return stream, stream.record_event()

@@ -36,6 +36,7 @@ impl Comm {
             array: x.unbind(),
             transfer: Some((transfer, rest)),
             failure: None,
+            was_pending: false,
         })
     }
 }

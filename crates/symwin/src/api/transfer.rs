@@ -122,11 +122,12 @@ impl Comm {
         Ok(is_done)
     }
 
-    /// Whether a transfer is known to have finished well. Unlike [`test`](Self::test) this makes no
-    /// progress and launches nothing. The transfer must still be waited for.
-    pub fn has_finished<B>(&self, transfer: &Transfer<B>) -> Result<bool> {
-        self.find(transfer)?;
-        Ok(self.backend.has_finished(*transfer.ticket) && self.backend.check().is_ok())
+    /// Whether [`wait`](Self::wait) may have anything to wait for, or to queue on a stream. It makes no
+    /// progress and reports no fault, so poll with [`test`](Self::test).
+    pub fn must_wait<B>(&self, transfer: &Transfer<B>) -> bool {
+        !(self.find(transfer).is_ok()
+            && self.backend.has_finished(*transfer.ticket)
+            && self.backend.check().is_ok())
     }
 
     /// Waits for a transfer, and gives its buffer back. On a GPU it is the stream that waits.
