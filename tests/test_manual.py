@@ -37,7 +37,8 @@ def output(*command):
 
 
 @pytest.mark.parametrize(
-    ("page", "size"), [("collectives", 3), ("one-sided", 3), ("experts", 2), ("errors", 2)]
+    ("page", "size"),
+    [("collectives", 3), ("one-sided", 3), ("experts", 2), ("errors", 2), ("deep_ep", 2)],
 )
 def test_a_guide_runs_on_the_cpu(page, size):
     """The examples assert their own results."""

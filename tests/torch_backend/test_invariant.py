@@ -133,6 +133,13 @@ def test_autocast_narrows_the_inputs_and_bad_ones_are_refused(device):
             linear(*arguments)
 
 
+def test_a_layer_or_a_communicator_of_another_class_is_refused():
+    with pytest.raises(symwin.InvalidArgument, match="is a ReLU, and must be"):
+        RowParallelLinear(torch.nn.ReLU(), symwin.Comm.local(1, device="cpu")[0])
+    with pytest.raises(symwin.InvalidArgument, match="comm_from_group"):
+        RowParallelLinear(torch.nn.Linear(8, 8), object())
+
+
 @on_gpu
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_row_has_the_same_bits_in_a_batch_that_fills_the_gpu(device, dtype):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 import symwin
-from symwin.torch.invariant._linear import linear, pieces_of_rank
+from symwin.torch.invariant._linear import linear, pieces_of_rank, size_of
 
 
 def _parameter(whole: Tensor, comm: symwin.Comm, dim: int | None) -> nn.Parameter:
@@ -24,7 +24,13 @@ class _ParallelLinear(nn.Module):
 
     def __init__(self, layer: nn.Linear, comm: symwin.Comm, pieces: int, dim: int) -> None:
         super().__init__()
-        pieces_of_rank(layer.in_features, pieces, comm.size if dim == 1 else 1)
+        if not hasattr(layer, "in_features"):
+            raise symwin.InvalidArgument(
+                f"the layer is a {type(layer).__name__}, and must be an nn.Linear; "
+                "for a Conv1D of Transformers, give one its transposed weight"
+            )
+        ranks = size_of(comm)
+        pieces_of_rank(layer.in_features, pieces, ranks if dim == 1 else 1)
         self.comm, self.pieces = comm, pieces
         self.weight = _parameter(layer.weight, comm, dim)
         bias: Tensor | None = layer.bias

@@ -14,6 +14,15 @@ from symwin import _native
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
+def size_of(comm: object) -> int:
+    if not isinstance(comm, symwin.Comm):
+        raise symwin.InvalidArgument(
+            f"comm is a {type(comm).__name__}, and must be a symwin.Comm; "
+            "symwin.torch.comm_from_group gives one for a process group"
+        )
+    return comm.size
+
+
 def pieces_of_rank(inner: int, pieces: int, ranks: int) -> int:
     """How many of the `pieces` each rank has, if they form a whole branch of the tree."""
     if pieces < 1 or inner % pieces:
@@ -105,7 +114,7 @@ def linear(
         dtype = torch.get_autocast_dtype(x.device.type)
         x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     _check(x, weight, bias)
-    ranks = 1 if comm is None else comm.size
+    ranks = 1 if comm is None else size_of(comm)
     own = pieces_of_rank(x.shape[-1] * ranks, pieces, ranks)
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     out: Tensor = _Linear.apply(rows, weight, bias, own, comm)
