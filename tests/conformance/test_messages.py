@@ -181,6 +181,22 @@ def test_a_batch_misses_a_rank_that_leaves_while_another_is_late(world, tmp_path
         r.comm.__exit__(Exception, None, None)
 
 
+@pytest.mark.only("mock", "cuda")
+@pytest.mark.one_host
+def test_a_deputy_never_reads_a_slots_earlier_chunk_again(world):
+    """A receive that has waited is left to one block, which reads each slot many times."""
+    count = 2 * LARGE if world.real_gpu else LARGE
+
+    @world.ranks(2)
+    def _(r):
+        for turn in range(3):
+            x = r.array(numbers(count, turn) * r.rank)
+            r.barrier(), r.sync()
+            time.sleep(0.1 * r.rank)
+            r.comm.send(x, 0) if r.rank else r.comm.recv(x, 1)
+            assert_same_bits(x.read(), numbers(count, turn))
+
+
 def test_handles(world, tmp_path):
     @world.ranks(2)
     def _(r):

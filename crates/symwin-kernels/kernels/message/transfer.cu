@@ -285,7 +285,7 @@ class Transfer {
     Pair even = arch::load_relaxed(&own.arrived[0]), odd = arch::load_relaxed(&own.arrived[1]);
     Pair header = number % 2 ? odd : even;
     if (!has_tag(header, tag_of(number))) return false;
-    if (!message.in_packets) arch::load_acquire(&own.arrived[number % 2]);
+    if (!message.in_packets) header = arch::load_acquire(&own.arrived[number % 2]);
     call_.expect(message.peer, joined(header), message.signature);
     return true;
   }

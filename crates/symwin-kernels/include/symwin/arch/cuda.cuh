@@ -84,7 +84,9 @@ SW_FN u64 load_relaxed(const u64* at) {
   return value;
 }
 
-SW_FN u64 load_acquire(const u64* at) {
+// The value must be used. Otherwise ptxas 13.0 drops the load together with any condition around it, and
+// leaves the invalidation of the L1 under whatever that predicate's register holds.
+[[nodiscard]] SW_FN u64 load_acquire(const u64* at) {
   u64 value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
   return value;
@@ -105,7 +107,7 @@ SW_FN Pair load_relaxed(const Pair* at) {
   return pair;
 }
 
-SW_FN Pair load_acquire(const Pair* at) {
+[[nodiscard]] SW_FN Pair load_acquire(const Pair* at) {
   Pair pair;
   asm volatile("ld.acquire.sys.global.v2.u64 {%0, %1}, [%2];"
                : "=l"(pair.first), "=l"(pair.second) : "l"(at) : "memory");

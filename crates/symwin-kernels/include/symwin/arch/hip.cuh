@@ -75,12 +75,12 @@ SW_FN auto global(T* at) { return (__attribute__((address_space(1))) T*)at; }
 // The compiler's plain atomics have system scope.
 
 SW_FN u64 load_relaxed(const u64* at) { return __atomic_load_n(global(at), __ATOMIC_RELAXED); }
-SW_FN u64 load_acquire(const u64* at) { return __atomic_load_n(global(at), __ATOMIC_ACQUIRE); }
+[[nodiscard]] SW_FN u64 load_acquire(const u64* at) { return __atomic_load_n(global(at), __ATOMIC_ACQUIRE); }
 SW_FN void store_relaxed(u64* at, u64 value) { __atomic_store_n(global(at), value, __ATOMIC_RELAXED); }
 SW_FN void store_release(u64* at, u64 value) { __atomic_store_n(global(at), value, __ATOMIC_RELEASE); }
 
 SW_FN Pair load_relaxed(const Pair* at) { return {load_relaxed(&at->first), load_relaxed(&at->second)}; }
-SW_FN Pair load_acquire(const Pair* at) {
+[[nodiscard]] SW_FN Pair load_acquire(const Pair* at) {
   Pair pair = load_relaxed(at);
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "");
   return pair;

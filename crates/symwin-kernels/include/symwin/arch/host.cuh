@@ -106,13 +106,13 @@ inline void relax() {
 }
 
 inline u64 load_relaxed(const u64* at) { return __atomic_load_n(at, __ATOMIC_RELAXED); }
-inline u64 load_acquire(const u64* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+[[nodiscard]] inline u64 load_acquire(const u64* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
 inline void store_relaxed(u64* at, u64 value) { __atomic_store_n(at, value, __ATOMIC_RELAXED); }
 inline void store_release(u64* at, u64 value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
 inline Pair load_relaxed(const Pair* at) {
   return {load_relaxed(&at->first), load_relaxed(&at->second)};
 }
-inline Pair load_acquire(const Pair* at) {
+[[nodiscard]] inline Pair load_acquire(const Pair* at) {
   return {load_acquire(&at->first), load_acquire(&at->second)};
 }
 inline void store_relaxed(Pair* at, Pair pair) {
