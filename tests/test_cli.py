@@ -188,10 +188,12 @@ def test_the_cache_is_used_and_may_be_damaged_or_unwritable(mock, tmp_path):
         assert run.returncode == 0, run.stderr
         return run.stderr.count("compiled"), "cannot write the kernel cache" in run.stderr
 
-    assert [compilations(tmp_path), compilations(tmp_path)] == [(1, False), (0, False)]
-    (entry,) = tmp_path.iterdir()
+    first, (entry, *others) = compilations(tmp_path), tmp_path.iterdir()
+    kernels = 1 + len(others)
+    assert [first, compilations(tmp_path)] == [(kernels, False), (0, False)]
     entry.write_bytes(entry.read_bytes()[:-100])
-    assert [compilations(tmp_path), compilations(entry / "below a file")] == [(1, False), (1, True)]
+    assert compilations(tmp_path) == (1, False)
+    assert compilations(entry / "below a file") == (kernels, True)
 
 
 def test_an_exit_waits_for_what_the_librarys_threads_are_logging(tmp_path):
@@ -201,7 +203,7 @@ from symwin.__main__ import main
 
 class Slow(logging.Handler):
     def handle(self, record):
-        time.sleep(1)
+        time.sleep(0.3)
         sys.stderr.write(record.getMessage())
 
 logging.getLogger("symwin").addHandler(Slow())
@@ -220,7 +222,7 @@ sys.exit(main())"""
     ]
     environment = os.environ | {"SYMWIN_CACHE": str(tmp_path), "SYMWIN_LOG": "info"}
     run = subprocess.run([*command, "--arch", "sm_80"], env=environment, capture_output=True)
-    assert run.returncode == 0 and run.stderr.count(b"compiled") == int(run.stdout.split()[0])
+    assert run.returncode == 0 and run.stderr.count(b"compiled") == len(os.listdir(tmp_path))
 
 
 def test_after_warm_a_job_neither_compiles_nor_writes(mock, tmp_path):

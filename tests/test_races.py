@@ -38,7 +38,7 @@ def test_the_kernels_have_no_race(tmp_path):
 
 def test_a_weakened_release_is_caught(tmp_path):
     call = shutil.copytree(KERNELS / "kernels", tmp_path / "kernels") / "call.cuh"
-    step = "store_release(&half(peer).steps"
+    step = "has_written ? arch::store_release("
     assert call.read_text().count(step) == 1
     call.write_text(call.read_text().replace(step, step.replace("release", "relaxed")))
     assert "ThreadSanitizer: data race" in sanitize(call.parent, tmp_path).stderr

@@ -116,6 +116,7 @@ def test_the_clusters_that_give_way_to_a_late_rank_leave_no_work_undone(world):
 
 @pytest.mark.only("mock", "cuda")
 @pytest.mark.only("processes")
+@pytest.mark.one_host  # NCCL connects in a communicator's first call, for which the host waits.
 @pytest.mark.parametrize("tokens", [2, 16, 200])
 def test_groups_in_opposite_orders_do_not_lock_each_other_out(world, tokens):
     inputs, residual, weight = draw(2, tokens, 4096 if world.real_gpu else 256, np.float16)

@@ -63,7 +63,7 @@ def test_a_put_of_exactly_four_gibibytes(world):
 
 @pytest.mark.only("cuda")
 @pytest.mark.only("threads")
-def test_a_rank_takes_at_most_64_mib_of_device_memory(world):
+def test_a_rank_takes_at_most_64_mib_and_one_for_its_record(world):
     def used(r):
         r.barrier()
         r.sync()
@@ -74,4 +74,4 @@ def test_a_rank_takes_at_most_64_mib_of_device_memory(world):
         return cuda.free_bytes()
 
     during = min(world.run(8, used))
-    assert 0 < world.workers.run([unused])[0] - during <= 8 * (64 << 20)
+    assert 0 < world.workers.run([unused])[0] - during <= 8 * (65 << 20)

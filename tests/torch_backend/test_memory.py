@@ -120,12 +120,17 @@ def test_the_memory_of_destroyed_graphs_comes_back(ranks, device):
     @ranks(2, **bound(device))
     def _(rank, size, device):
         dist.all_reduce(torch.zeros(COUNT, device=device))
+        comm = symwin.torch.comm_from_group(dist.group.WORLD, device=device)
         dist.barrier()
         before, since = torch.cuda.mem_get_info()[0], time.monotonic()
         for _ in range(3):
             live_once(rank, size)
             torch.cuda.empty_cache()
-        # One graph that both ranks kept would be twice its size.
-        while torch.cuda.mem_get_info()[0] < before - 1.5 * nbytes:
+        is_kept = torch.ones(1)
+        while is_kept:
             assert time.monotonic() - since < 30
-            time.sleep(0.01)
+            time.sleep(0.05)
+            comm.window(1, "uint8")  # This is a moment for peers to unmap.
+            is_kept[0] = torch.cuda.mem_get_info()[0] < before - nbytes / 2
+            dist.all_reduce(is_kept)
+        comm.close()
