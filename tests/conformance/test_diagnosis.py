@@ -101,7 +101,7 @@ def test_a_hung_stage_of_a_pipeline_over_a_mesh(world, tmp_path):
                 x = warm_up(r, stage, pipeline)
                 meet_on_host(tmp_path, r, r.size)
                 # A kernel's wait in the warm-up is still known for a moment after its end.
-                time.sleep(0.5 * (world.real_gpu and r.rank == 0))
+                time.sleep(0.5 * (r.stream is not None and r.rank == 0))
                 groups = r.rank == 0 and until(name, waiting(r.size - 1))
                 pipeline.recv(x, 0) if row else pipeline.send(x, 1)
                 pipeline.synchronize(stream=r.stream)

@@ -17,7 +17,9 @@ def meet_on_host(folder, r, name="", count=None):
     folder = folder / f"meeting {name}"
     folder.mkdir(exist_ok=True)
     (folder / str(r.rank)).touch()
+    deadline = time.monotonic() + 150
     while len(os.listdir(folder)) < (count or r.size):
+        assert time.monotonic() < deadline, f"only ranks {os.listdir(folder)} came to {folder.name}"
         time.sleep(0.005)
 
 
