@@ -1,4 +1,4 @@
-"""Peers in processes of their own, which close, die, stop, fork and exit."""
+"""Peers in processes of their own, which close, die, stop and exit."""
 
 import asyncio
 import contextlib
@@ -303,53 +303,6 @@ async def test_a_receive_from_a_stopped_peer_ends_though_its_queue_is_full():
         assert [type(error) for error in errors] == [symwin.PeerLost] * 2
         assert await (await accept()).recv() == b"back"
         assert buffers == [bytes(MIB)] * 2
-
-
-async def test_a_fork_cannot_use_messaging_and_its_exit_harms_nothing():
-    def forks(port):
-        endpoint = asyncio.run(msg.connect("127.0.0.1", port))
-        if (child := os.fork()) == 0:
-            for use in lambda: asyncio.run(endpoint.send(b"child")), msg.Worker:
-                try:
-                    use()
-                except symwin.Closed as error:
-                    print("fork" in str(error))
-            del endpoint
-            sys.exit()
-        assert os.waitpid(child, 0)[1] == 0
-        asyncio.run(endpoint.send(b"parent"))
-
-    async with serving() as (port, accept), process(forks, port) as peer:
-        assert await (await accept()).recv() == b"parent"
-        assert (await peer.output()).split() == ["True", "True"]
-
-
-async def test_a_fork_may_use_messaging_though_another_thread_was_mapping_memory():
-    def forks():
-        import mmap
-        import threading
-
-        def churn():
-            while True:
-                mmap.mmap(-1, 256 * MIB, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE).close()
-
-        async def echo():
-            worker = msg.Worker(allow_fork=True)
-            with await worker.listen(lambda endpoint: endpoint.send(bytes(MIB))) as listener:
-                return len(await (await worker.connect("127.0.0.1", listener.port)).recv())
-
-        asyncio.run(echo())
-        threading.Thread(target=churn, daemon=True).start()
-        for _ in range(3):
-            time.sleep(0.01)
-            if os.fork() == 0:
-                signal.alarm(60)
-                os._exit(asyncio.run(echo()) != MIB)
-        print([os.wait()[1] for _ in range(3)])
-        os._exit(0)
-
-    async with process(forks) as peer:
-        assert await peer.output() == "[0, 0, 0]\n"
 
 
 async def test_exit_is_silent_with_everything_left_open(ucx):

@@ -1,18 +1,48 @@
-//! What a forked child must know, and what it must not keep.
+//! When a fork must wait, what its child must know, and what the child must not keep.
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::Once;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
+use std::time::Duration;
 
+use crate::exit::PAUSE;
+use crate::poll_until;
+
+/// How long a fork waits for calls [`without_forks`], one of which may want a lock that it holds.
+const LONGEST_CALL: Duration = Duration::from_secs(10);
+
+/// One for each call [`without_forks`], and [`ONE_FORK`] for each fork.
+static UNDER_WAY: AtomicU64 = AtomicU64::new(0);
+const ONE_FORK: u64 = 1 << 32;
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// A bit for each [`Uninherited`] descriptor, up to Linux's usual limit. A child can take no lock.
 static MARKS: [AtomicU64; (1 << 20) / 64] = [const { AtomicU64::new(0) }; _];
 static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
 
+/// The handlers are set as symwin loads, since a fork that has begun would miss later ones.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = {
+    extern "C" fn watch_forks() {
+        // SAFETY: the handlers take no lock and no memory, so they are allowed around a fork.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    }
+    watch_forks
+};
+
+extern "C" fn before_fork() {
+    UNDER_WAY.fetch_add(ONE_FORK, AcqRel);
+    poll_until(LONGEST_CALL, PAUSE, || UNDER_WAY.load(Acquire).is_multiple_of(ONE_FORK));
+}
+
+extern "C" fn in_parent() {
+    UNDER_WAY.fetch_sub(ONE_FORK, Release);
+}
+
 extern "C" fn in_child() {
+    UNDER_WAY.store(0, Relaxed);
     FORKS.fetch_add(1, Relaxed);
     // SAFETY: these are plain system calls, and they replace only descriptors that are marked.
     unsafe {
@@ -28,6 +58,19 @@ extern "C" fn in_child() {
     }
 }
 
+/// Makes other threads wait to fork during a vendor's `call`, which would leave a child unusable if
+/// it were copied half done. It must not unwind, come here again, or log: Python forks with the
+/// lock that logging takes.
+pub fn without_forks<T>(call: impl FnOnce() -> T) -> T {
+    let one_more = |under_way| (under_way < ONE_FORK).then_some(under_way + 1);
+    while UNDER_WAY.fetch_update(AcqRel, Acquire, one_more).is_err() {
+        std::thread::sleep(PAUSE);
+    }
+    let outcome = call();
+    UNDER_WAY.fetch_sub(1, Release);
+    outcome
+}
+
 /// Remembers the process that made an object. A forked child holds a copy that it must not use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin(u32);
@@ -35,11 +78,6 @@ pub struct Origin(u32);
 impl Origin {
     /// The calling process.
     pub fn here() -> Self {
-        static HOOK: Once = Once::new();
-        HOOK.call_once(|| {
-            // SAFETY: the handler takes no lock and no memory, so it is allowed after a fork.
-            unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-        });
         Self(FORKS.load(Relaxed))
     }
 
@@ -97,7 +135,6 @@ pub struct Uninherited<T: AsFd>(T);
 impl<T: AsFd> Uninherited<T> {
     /// Keeps `owner`'s descriptor from children that are forked from now on.
     pub fn new(owner: T) -> Self {
-        Origin::here();
         let fd = owner.as_fd().as_raw_fd() as usize;
         WORDS_IN_USE.fetch_max(fd / 64 + 1, Relaxed);
         MARKS.get(fd / 64).map(|word| word.fetch_or(1 << (fd % 64), Relaxed));

@@ -155,10 +155,10 @@ impl Search {
 }
 
 impl Library {
-    /// Looks up a function.
+    /// Looks up a function, or a variable.
     ///
     /// # Safety
-    /// `F` must be the function pointer type of the symbol `name`.
+    /// `F` must be the type of a pointer to the symbol `name`.
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
         // SAFETY: the caller vouches for the type, and the library is never unloaded.
         unsafe { self.handle.get::<F>(name) }.map(|symbol| *symbol).map_err(|_| {

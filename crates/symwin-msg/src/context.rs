@@ -7,7 +7,7 @@ use std::sync::Arc;
 use symwin_hal::{Error, Result};
 
 use crate::wire::Limits;
-use crate::{Memory, Options, Worker, exit, ucx};
+use crate::{Memory, Options, Worker, ucx};
 
 /// UCX with one set of [`Options`]. Clones share it, and its workers keep it alive.
 #[derive(Clone)]
@@ -47,7 +47,7 @@ fn refuse_a_fork(is_fork: bool) -> Result<()> {
 impl Context {
     /// Loads UCX and finds the transports that it can use.
     pub fn new(options: &Options) -> Result<Self> {
-        refuse_a_fork(exit::forked_after_use() && !options.allow_fork)?;
+        refuse_a_fork(ucx::fork::forked_after_use() && !options.allow_fork)?;
         Ok(Self { limits: options.limits()?, ucx: Arc::new(ucx::Context::new(&options.ucx)?) })
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use symwin_hal::exit::{ExitGate, PAUSE, exiting};
-use symwin_hal::fork::{Origin, ProcessLocal};
+use symwin_hal::fork::ProcessLocal;
 use symwin_hal::{Result, poll_until};
 
 use crate::progress::SharedWorker;
@@ -27,17 +27,10 @@ struct Workers {
 }
 
 static WORKERS: ProcessLocal<Mutex<Workers>> = ProcessLocal::new();
-static ORIGIN: std::sync::OnceLock<Origin> = std::sync::OnceLock::new();
-
-/// Whether this process is a fork of one that had a worker. UCX's threads are missing in it.
-pub(crate) fn forked_after_use() -> bool {
-    ORIGIN.get().is_some_and(|origin| origin.forked())
-}
 
 pub(crate) fn stop_at_exit(worker: &Arc<SharedWorker>) -> Result<()> {
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
-        ORIGIN.get_or_init(Origin::here);
         // SAFETY: the hook does not unwind. UCX is loaded by now, so its destructors run later.
         unsafe { libc::atexit(at_exit) };
     });

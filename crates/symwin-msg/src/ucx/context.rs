@@ -6,12 +6,12 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use symwin_hal::exit::ExitGuard;
-use symwin_hal::fork::Origin;
+use symwin_hal::fork::{Origin, without_forks};
 use symwin_hal::{Error, Result};
 
 use super::library::{self, Failure, OLDEST};
-use super::second_copy;
 use super::sys::*;
+use super::{fork, second_copy};
 use crate::{Memory, Span, exit};
 
 /// Where symwin departs from UCX's defaults. UCX's variables and the caller's options both win.
@@ -90,8 +90,9 @@ impl Drop for Config {
 impl Context {
     pub fn new(options: &BTreeMap<String, String>) -> Result<Self> {
         let _guard = exit::UCX.enter()?;
-        let is_fork = exit::forked_after_use();
+        let is_fork = fork::forked_after_use();
         let api = if is_fork { library::load_in_fork()? } else { &library::load()?.api };
+        fork::note_use();
         let mut config = Config::read(api)?;
         let given = |name: &str| {
             options
@@ -118,9 +119,11 @@ impl Context {
             ..Default::default()
         };
         let mut handle = null_mut();
+        // It loads UCX's modules, and a child that loads its own copy needs the loader in order.
         // SAFETY: the parameters and the settings outlive the call.
-        let status =
-            unsafe { (api.ucp_init_version)(OLDEST.0, OLDEST.1, &params, config.1, &mut handle) };
+        let status = without_forks(|| unsafe {
+            (api.ucp_init_version)(OLDEST.0, OLDEST.1, &params, config.1, &mut handle)
+        });
         Failure::check(status)
             .map_err(|failure| failure.of("starting UCX with its TLS and NET_DEVICES settings"))?;
         Ok(Self { api, handle, origin: Origin::here() })

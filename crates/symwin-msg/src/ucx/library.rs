@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
-use symwin_hal::fork::ProcessLocal;
+use symwin_hal::fork::{ProcessLocal, without_forks};
 use symwin_hal::library::{Library, Search};
 use symwin_hal::settings::Setting;
 use symwin_hal::{Error, Result};
 
+use super::fork::Inheritance;
 use super::second_copy;
 use super::sys::{Api, Handle, Status, UCS_OK, UNDECLARED};
 
@@ -30,9 +31,14 @@ pub(crate) struct Ucx {
     pub(super) api: Api,
     pub version: (u32, u32, u32),
     pub path: Option<PathBuf>,
+    pub(super) inheritance: Inheritance,
 }
 
 static LOADED: OnceLock<Ucx> = OnceLock::new();
+
+pub(super) fn loaded() -> Option<&'static Ucx> {
+    LOADED.get()
+}
 
 fn entry_points(library: &Library) -> Result<Api> {
     extern "C" fn do_nothing(_: Handle, _: Status) {}
@@ -50,7 +56,8 @@ pub(crate) fn load() -> Result<&'static Ucx> {
     if let Some(ucx) = LOADED.get() {
         return Ok(ucx);
     }
-    let library = keeping_sighup(|| SEARCH.load())?;
+    // UCX patches the C library as it loads. Half a patch is a loop that a child would never leave.
+    let library = without_forks(|| keeping_sighup(|| SEARCH.load()))?;
     let (api, path) = (entry_points(&library)?, library.path_of("ucp_get_version"));
     let (mut major, mut minor, mut patch) = (0, 0, 0);
     // SAFETY: the call only writes the three numbers.
@@ -64,7 +71,8 @@ pub(crate) fn load() -> Result<&'static Ucx> {
         ));
     }
     tracing::info!(?path, "loaded UCX {major}.{minor}.{patch}");
-    Ok(LOADED.get_or_init(|| Ucx { api, version: (major, minor, patch), path }))
+    let (version, inheritance) = ((major, minor, patch), Inheritance::of(&library));
+    Ok(LOADED.get_or_init(|| Ucx { api, version, path, inheritance }))
 }
 
 /// For a fork of a process that has used UCX: a [copy](second_copy) of this process's own.

@@ -7,6 +7,7 @@ mod context;
 mod endpoint;
 mod event;
 mod expected;
+pub(crate) mod fork;
 pub(crate) mod library;
 mod orphans;
 mod second_copy;

@@ -18,8 +18,8 @@ const LIBRARIES: [(&str, &str); 3] = [
     ("libucp.so.0", "ucp_get_version"),
 ];
 
-/// The copy must not ask libucm for memory events, as a cache of registrations does. That takes a
-/// lock, which stays held for ever if another thread of the parent was in `mmap` at the fork.
+/// The copy must not ask libucm for memory events, as a cache of registrations does: a child has
+/// [no hooks](super::fork) to report them, and their lock may be held for ever.
 pub(super) const SETTINGS: [(&str, &str); 1] = [("RCACHE_ENABLE", "n")];
 
 /// The libraries of `first` name each other, so the last letter of each name is changed.
