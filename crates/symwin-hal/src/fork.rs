@@ -1,5 +1,6 @@
 //! When a fork must wait, what its child must know, and what the child must not keep.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -16,6 +17,10 @@ const LONGEST_CALL: Duration = Duration::from_secs(10);
 /// One for each call [`without_forks`], and [`ONE_FORK`] for each fork.
 static UNDER_WAY: AtomicU64 = AtomicU64::new(0);
 const ONE_FORK: u64 = 1 << 32;
+thread_local! {
+    /// This thread's share of those calls. One may fork itself, as a driver does to run a helper.
+    static OWN_CALLS: Cell<u64> = const { Cell::new(0) };
+}
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// A bit for each [`Uninherited`] descriptor, up to Linux's usual limit. A child can take no lock.
 static MARKS: [AtomicU64; (1 << 20) / 64] = [const { AtomicU64::new(0) }; _];
@@ -34,7 +39,7 @@ static AT_LOAD: extern "C" fn() = {
 
 extern "C" fn before_fork() {
     UNDER_WAY.fetch_add(ONE_FORK, AcqRel);
-    poll_until(LONGEST_CALL, PAUSE, || UNDER_WAY.load(Acquire).is_multiple_of(ONE_FORK));
+    poll_until(LONGEST_CALL, PAUSE, || UNDER_WAY.load(Acquire) % ONE_FORK == OWN_CALLS.get());
 }
 
 extern "C" fn in_parent() {
@@ -42,7 +47,7 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
-    UNDER_WAY.store(0, Relaxed);
+    UNDER_WAY.store(OWN_CALLS.get(), Relaxed);
     FORKS.fetch_add(1, Relaxed);
     // SAFETY: these are plain system calls, and they replace only descriptors that are marked.
     unsafe {
@@ -66,7 +71,9 @@ pub fn without_forks<T>(call: impl FnOnce() -> T) -> T {
     while UNDER_WAY.fetch_update(AcqRel, Acquire, one_more).is_err() {
         std::thread::sleep(PAUSE);
     }
+    OWN_CALLS.set(1);
     let outcome = call();
+    OWN_CALLS.set(0);
     UNDER_WAY.fetch_sub(1, Release);
     outcome
 }
@@ -171,23 +178,49 @@ impl<T: AsFd> DerefMut for Uninherited<T> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Barrier;
+
     use parking_lot::Mutex;
 
-    use super::ProcessLocal;
+    use super::*;
+
+    /// The status of a child that exits with what `run` gives.
+    fn in_a_fork(run: impl FnOnce() -> i32) -> i32 {
+        let mut status = -1;
+        // SAFETY: the children only allocate, which the C library allows, and exit.
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit(run()),
+                child => libc::waitpid(child, &mut status, 0),
+            };
+        }
+        status
+    }
 
     #[test]
     fn a_child_has_neither_the_value_nor_the_lock_of_its_parent() {
         static COUNT: ProcessLocal<Mutex<u8>> = ProcessLocal::new();
         *COUNT.lock() = 7;
         let held = COUNT.lock();
-        let mut status = -1;
-        // SAFETY: the child only allocates, which the C library allows, and exits.
-        unsafe {
-            match libc::fork() {
-                0 => libc::_exit(COUNT.try_lock().map_or(1, |count| (*count).into())),
-                child => libc::waitpid(child, &mut status, 0),
-            };
-        }
+        let status = in_a_fork(|| COUNT.try_lock().map_or(1, |count| (*count).into()));
         assert_eq!((status, *held), (0, 7));
+    }
+
+    #[test]
+    fn a_fork_waits_for_the_calls_of_other_threads_but_not_for_its_own() {
+        let (has_begun, steps_left) = (Barrier::new(2), AtomicU32::new(1));
+        let slow_call = || {
+            has_begun.wait();
+            std::thread::sleep(Duration::from_millis(100));
+            steps_left.store(0, Relaxed);
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| without_forks(slow_call));
+            has_begun.wait();
+            assert_eq!(in_a_fork(|| steps_left.load(Relaxed) as i32), 0);
+        });
+        let start = std::time::Instant::now();
+        assert_eq!(without_forks(|| in_a_fork(|| 0)), 0);
+        assert!(start.elapsed() < LONGEST_CALL, "it waited for itself until the limit");
     }
 }
