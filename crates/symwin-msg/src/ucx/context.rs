@@ -91,8 +91,9 @@ impl Context {
     pub fn new(options: &BTreeMap<String, String>) -> Result<Self> {
         let _guard = exit::UCX.enter()?;
         let is_fork = fork::forked_after_use();
-        let api = if is_fork { library::load_in_fork()? } else { &library::load()?.api };
-        fork::note_use();
+        let ucx = library::load()?;
+        fork::note_use(&ucx.library);
+        let api = if is_fork { library::load_in_fork(&ucx.library)? } else { &ucx.api };
         let mut config = Config::read(api)?;
         let given = |name: &str| {
             options

@@ -11,7 +11,6 @@ use symwin_hal::library::{Library, Search};
 use symwin_hal::settings::Setting;
 use symwin_hal::{Error, Result};
 
-use super::fork::Inheritance;
 use super::second_copy;
 use super::sys::{Api, Handle, Status, UCS_OK, UNDECLARED};
 
@@ -31,14 +30,10 @@ pub(crate) struct Ucx {
     pub(super) api: Api,
     pub version: (u32, u32, u32),
     pub path: Option<PathBuf>,
-    pub(super) inheritance: Inheritance,
+    pub(super) library: Library,
 }
 
 static LOADED: OnceLock<Ucx> = OnceLock::new();
-
-pub(super) fn loaded() -> Option<&'static Ucx> {
-    LOADED.get()
-}
 
 fn entry_points(library: &Library) -> Result<Api> {
     extern "C" fn do_nothing(_: Handle, _: Status) {}
@@ -71,18 +66,17 @@ pub(crate) fn load() -> Result<&'static Ucx> {
         ));
     }
     tracing::info!(?path, "loaded UCX {major}.{minor}.{patch}");
-    let (version, inheritance) = ((major, minor, patch), Inheritance::of(&library));
-    Ok(LOADED.get_or_init(|| Ucx { api, version, path, inheritance }))
+    Ok(LOADED.get_or_init(|| Ucx { api, version: (major, minor, patch), path, library }))
 }
 
 /// For a fork of a process that has used UCX: a [copy](second_copy) of this process's own.
-pub(super) fn load_in_fork() -> Result<&'static Api> {
+pub(super) fn load_in_fork(first: &Library) -> Result<&'static Api> {
     static COPY: ProcessLocal<Mutex<Option<&'static Api>>> = ProcessLocal::new();
     let mut copy = COPY.lock();
     if let Some(api) = *copy {
         return Ok(api);
     }
-    let api = entry_points(&keeping_sighup(|| second_copy::load(&SEARCH.load()?))?)?;
+    let api = entry_points(&keeping_sighup(|| second_copy::load(first))?)?;
     Ok(copy.insert(Box::leak(Box::new(api))))
 }
 
