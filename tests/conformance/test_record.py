@@ -1,7 +1,9 @@
 """What is read from the record of calls: the history in errors, and who is late."""
 
+import functools
 import json
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import symwin
+from harness import cuda
 from harness.rank import await_fault, meet_on_host
 from harness.status import status
 
@@ -308,3 +311,42 @@ def test_the_kernels_of_experts_and_of_the_fused_norm_are_timed(world, tmp_path)
 
     assert timed() >= {(name, False) for name in ("dispatch", "combine", "all_reduce_rms_norm")}
     assert not any(is_replay for _, is_replay in timed())
+
+
+@pytest.mark.only("mock", "cuda")
+@pytest.mark.only("processes")
+@pytest.mark.one_host
+@pytest.mark.parametrize("replays", [False, True])
+def test_the_dumps_do_not_blame_a_rank_whose_gpu_gives_no_times(world, tmp_path, replays):
+    folder = tmp_path / "dumps"
+
+    @world.ranks(3, name=str(tmp_path))
+    def _(r):
+        x, spare = r.array(np.zeros(4, np.float32)), cuda.make("cuMemAlloc_v2", 1 << 22)
+        call = functools.partial(r.comm.all_reduce, x)
+        call()
+        if replays:
+            with r.stream.capture() as call:
+                r.comm.all_reduce(x)
+        call(), call(), r.sync()
+        if r.rank != 2:
+            call()
+        if r.rank == 1:
+            # This waits for the call, and holds up the driver meanwhile.
+            cuda.call("cuMemFree_v2", spare)
+        if r.rank == 2:
+            while waiting(tmp_path, "all_reduce #4") < 2:
+                pass
+            trace = [sys.executable, "-m", "symwin", "trace", "--flight-recorder", folder]
+            subprocess.run([*trace, str(os.getpid())], check=True)
+            call()
+        r.sync()
+
+    dumps = {file.name: pickle.loads(file.read_bytes()) for file in folder.iterdir()}
+    states = {name: [it["state"] for it in dump["entries"]] for name, dump in dumps.items()}
+    done = ["completed"] * 3
+    expected = {"rank_0": [*done, "started"], "rank_1": [*done, "started"], "rank_2": done}
+    # Only its GPU knows how often a rank has replayed, and a real one may still tell.
+    if replays and not (world.real_gpu and "rank_1" in states):
+        del expected["rank_1"]
+    assert states == expected

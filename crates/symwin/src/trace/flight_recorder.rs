@@ -59,10 +59,12 @@ struct Frame {
     line: u64,
 }
 
-/// The dump of each global rank.
+/// The dump of each global rank whose calls are known. Only a GPU can tell those of replays.
 pub(super) fn dumps(logs: &[Log]) -> Result<BTreeMap<usize, Dump>> {
     let (mut groups, mut processes) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
-    for log in logs {
+    let unknown = logs.iter().filter(|log| log.has_graphs && log.lacks_runs);
+    let unknown = BTreeSet::from_iter(unknown.map(|log| log.who.key));
+    for log in logs.iter().filter(|log| !unknown.contains(&log.who.key)) {
         let (who, first) = (&log.who, *processes.entry(log.who.rank).or_insert(&log.who));
         if first.key.process != who.key.process {
             return Err(invalid!(
@@ -109,7 +111,7 @@ struct Group {
     members: Vec<usize>,
     /// The last call that is left out.
     skipped: u64,
-    /// The first that has not ended on every rank, or for which a rank has made another.
+    /// The first that has not ended on every rank that can tell, or for which a rank has made another.
     stuck: u64,
 }
 
@@ -127,7 +129,8 @@ impl Group {
         let lost = firsts.map(before).max();
         let last = logs.iter().map(|log| log.calls.last().map_or(0, |entry| entry.number));
         let made_by_all = last.min().unwrap_or(0);
-        let ended = logs.iter().map(|log| log.collectives().filter(|it| log.has_ended(it)).last());
+        let timed = logs.iter().filter(|log| !log.lacks_runs);
+        let ended = timed.map(|log| log.collectives().filter(|it| log.has_ended(it)).last());
         let ended_on_all = ended.map(|last| last.map_or(0, |it| it.number)).min().unwrap_or(0);
         let calls =
             logs.iter().flat_map(|log| log.collectives().map(|it| (it.number, it.signature)));
@@ -202,7 +205,7 @@ impl Group {
             output_dtypes: vec![dtype.to_string()],
             state: match number < self.stuck {
                 true => "completed",
-                false if log.is_on_gpu && entry.begun == 0 => "scheduled",
+                false if log.is_on_gpu && !log.lacks_runs && entry.begun == 0 => "scheduled",
                 false => "started",
             },
             time_created_ns: log.at(entry.made),

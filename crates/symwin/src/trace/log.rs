@@ -30,6 +30,8 @@ pub(crate) struct Log {
     /// Entries from before this time may be missing.
     pub whole_since: Option<u64>,
     pub runs: Vec<Run>,
+    /// The GPU did not answer, so a call with no run may have run all the same.
+    pub lacks_runs: bool,
     /// Each [line](Entry::line) that has had messages, and how many.
     pub messages: Vec<(usize, u64)>,
     pub has_graphs: bool,
@@ -136,6 +138,7 @@ pub(super) mod tests {
             waits: Vec::new(),
             whole_since: None,
             runs: Vec::new(),
+            lacks_runs: false,
             messages: Vec::new(),
             has_graphs: false,
             copied: (0, 0),

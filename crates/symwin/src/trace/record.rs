@@ -90,6 +90,8 @@ pub(crate) struct Record {
     source: OnceLock<Weak<dyn RunSource>>,
     /// The time of the last question for which the source was asked.
     fetched: Mutex<Option<Instant>>,
+    /// When the source last gave its runs.
+    answered: Mutex<Option<Instant>>,
 }
 
 struct Ring<'a> {
@@ -140,7 +142,7 @@ impl Record {
 
     fn in_memory(memory: Mapping, calls: usize, timing: Timing) -> Self {
         let open = AtomicPtr::new(memory.base().wrapping_add(size_of::<Header>()).cast());
-        let (clock, is_brief, last_long, delayed, writes_wait, source, fetched) =
+        let (clock, is_brief, last_long, delayed, writes_wait, source, fetched, answered) =
             Default::default();
         Self {
             memory,
@@ -154,6 +156,7 @@ impl Record {
             writes_wait,
             source,
             fetched,
+            answered,
         }
     }
 
@@ -354,6 +357,13 @@ impl Record {
     /// Only its source calls this, from one thread at a time.
     pub fn add_runs(&self, runs: Vec<Run>) {
         runs.into_iter().for_each(|run| _ = self.runs().push(run));
+        *self.answered.lock() = Some(Instant::now());
+    }
+
+    /// Whether it has a GPU, which has not given its runs since it was `asked`.
+    pub fn lacks_runs(&self, asked: Instant) -> bool {
+        self.source.get().is_some_and(|it| it.strong_count() > 0)
+            && *self.answered.lock() < Some(asked)
     }
 
     fn last_runs(&self, most: usize) -> Vec<Run> {

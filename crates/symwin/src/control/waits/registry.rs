@@ -17,7 +17,7 @@ use crate::control::group::{CommId, LocalGroup};
 use crate::control::heartbeat::LastCall;
 use crate::control::launcher::LauncherRank;
 use crate::control::tcp::Connection;
-use crate::trace::{self, Record, Role, history};
+use crate::trace::{self, Log, Record, Role, history};
 
 /// How long an answer waits for a GPU's times. Two in a row are within the patience of `symwin status`.
 const GPU_PATIENCE: Duration = Duration::from_millis(300);
@@ -224,7 +224,8 @@ impl Registry {
             let (empty, most) =
                 (seat.empty_log(is_new(seat)), (wanted.calls / seat.size).max(history::DEPTH));
             let ongoing = entries.iter().filter(|entry| Arc::ptr_eq(&entry.seat, seat));
-            let mut log = record.copy(most, empty);
+            let lacks_runs = record.lacks_runs(asked);
+            let mut log = record.copy(most, Log { lacks_runs, ..empty });
             log.waits.extend(
                 ongoing.map(|it| it.for_record(group, it.renewed.unwrap_or(Instant::now()))),
             );

@@ -67,6 +67,7 @@ impl Seat {
             waits: Vec::new(),
             whole_since: None,
             runs: Vec::new(),
+            lacks_runs: false,
             messages: Vec::new(),
             has_graphs: false,
             copied: Log::clocks(),
