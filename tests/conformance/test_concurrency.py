@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import symwin
-from harness import cuda, programs
+from harness import cuda, other_job, programs
 from harness.collectives import COLLECTIVES, check
 from harness.rank import meet_on_host
 from harness.reference import assert_same_bits, sample
@@ -199,10 +199,12 @@ def test_the_blocks_that_give_way_to_a_late_rank_leave_no_work_undone(world, nam
             check(r, memory, name, count, in_place=in_place)
 
 
-@pytest.mark.only("mock")
+@pytest.mark.only("mock", "cuda")
 @pytest.mark.only("threads")
 @pytest.mark.parametrize("name", ["all_reduce", "all_gather", "uneven"])
 def test_a_call_with_a_gate_ends_although_another_job_holds_most_sms(world, name, tmp_path):
+    other_job.skip_without_ptx(world)
+
     @world.ranks(2)
     def _(r):
         memory, count = (
@@ -210,15 +212,10 @@ def test_a_call_with_a_gate_ends_although_another_job_holds_most_sms(world, name
             9000 if name == "uneven" else 1 << 21,
         )
         check(r, memory, name, count)
-        meet_on_host(tmp_path, r, "loaded")
-        cuda.call("mock_take_sms", 3)
-        with cuda.limited_sms():
-            meet_on_host(tmp_path, r, "limited")
+        with other_job.leaving(4, r, world.real_gpu, tmp_path):
             # The second would not pass its gate if the first had kept some of the budget.
             for _ in range(2):
                 check(r, memory, name, count)
-            meet_on_host(tmp_path, r)
-        cuda.call("mock_take_sms", -3)
 
 
 def exchange(comm, form, sends, receives, stream):

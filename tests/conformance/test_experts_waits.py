@@ -5,9 +5,8 @@ import time
 import numpy as np
 import pytest
 
-from harness import cuda
+from harness import cuda, other_job
 from harness.experts import Round, choose, small
-from harness.rank import meet_on_host
 from harness.reference import assert_same_bits
 
 pytestmark = pytest.mark.only("mock", "cuda")
@@ -72,23 +71,21 @@ def test_a_deputy_does_all_the_work_of_a_dispatch_and_a_combine(world, layout):
             assert_same_bits(out.read(), case.sums(r.rank))
 
 
-@pytest.mark.only("mock")
 @pytest.mark.only("threads")
 @pytest.mark.parametrize("layout", ["grouped", "flat"])
 def test_a_push_ends_although_another_job_holds_most_sms(world, layout, tmp_path):
+    other_job.skip_without_ptx(world)
+    hidden, max_tokens = (4096, 1024) if world.real_gpu else (256, 16)
+
     @world.ranks(2)
     def _(r):
-        moe = small(r, layout, hidden=256, max_tokens=16)
-        Round(moe.settings, 2, 0).play(r, moe)
-        meet_on_host(tmp_path, r, "loaded")
-        cuda.call("mock_take_sms", 3 + r.rank)
-        try:
-            with cuda.limited_sms():
-                meet_on_host(tmp_path, r, "limited")
-                for seed in range(1, 3):
-                    case = Round(moe.settings, 2, seed)
-                    moe.release(case.dispatch(r, moe))
-                    case.play(r, moe)
-                meet_on_host(tmp_path, r)
-        finally:
-            cuda.call("mock_take_sms", -3 - r.rank)
+        moe = small(r, layout, hidden=hidden, max_tokens=max_tokens)
+
+        def play(seed):
+            case = Round(moe.settings, 2, seed)
+            moe.release(case.dispatch(r, moe))
+            case.play(r, moe)
+
+        play(0)
+        with other_job.leaving(3, r, world.real_gpu, tmp_path):
+            play(1), play(2)
