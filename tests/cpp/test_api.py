@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from .programs import PREFIX, ROOT, SYMWIN, output, run
+from .programs import PREFIX, ROOT, SYMWIN, Project, output, run
 
 HERE = ROOT / "tests/cpp"
 
@@ -28,8 +28,19 @@ def test_a_communicator(build, program, case):
 
 
 @cases("communicator", "experts", ending="anywhere")
-def test_a_communicator_on_gpus(build, mock, program, case):
+def test_a_communicator_on_the_mock(build, mock, program, case):
     output(build("address")[program], case, **mock, SYMWIN_DEVICE="cuda")
+
+
+@pytest.fixture(scope="module")
+def for_a_gpu(gpu, tmp_path_factory):
+    """The programs without the mock, and without sanitizers."""
+    return Project(HERE, tmp_path_factory.mktemp("gpu"), CMAKE_PREFIX_PATH=PREFIX)
+
+
+@cases("communicator", "experts", ending="anywhere")
+def test_a_communicator_on_a_gpu(for_a_gpu, program, case):
+    output(for_a_gpu[program], case, SYMWIN_DEVICE="cuda:0")
 
 
 def test_bad_handles_and_structs(programs):
