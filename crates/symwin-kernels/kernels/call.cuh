@@ -208,11 +208,22 @@ class Call {
   SW_FN void meet_all(Block block) { send_headers(block), await_headers<0>(block, [](u32, Notes<0>) {}); }
 
   // A barrier with this block of every rank, for the `step`th time in this call, counting from 1.
-  // If a block `has_written` for its peers, they see that after it. One that has only read from them, and has
-  // used what it read, saves the fence.
-  SW_FN bool barrier(Block block, u32 step, bool has_written = true) {
+  // After it, the peers see what this block has written for them.
+  SW_FN bool barrier(Block block, u32 step) {
     if (!settle(block)) return false;
-    return trade_steps(block, step, has_written), settle(block);
+    return trade_steps(block, step, true), settle(block);
+  }
+
+  // A peer that gives up overwrites its buffers, but it fails this rank first. So what a block has read from
+  // those only counts if there is still no fault. It has synchronised since it read, and must settle next.
+  SW_FN void confirm_reads(Block block) {
+    if (block.index() < launch.size && (import_peer_fault(launch) || has_failed())) ok_ = false;
+  }
+
+  // The one barrier of a call that reaches its peers' own buffers, after which they may reuse them. A block
+  // that has only read, and has used what it read, saves the fence.
+  SW_FN void leave_buffers(Block block, bool has_written) {
+    if (settle(block)) trade_steps(block, 1, has_written), confirm_reads(block), settle(block);
   }
 
   // Round `number` of a pipeline, in a block that has settled. The movers `work`. Meanwhile, if the round

@@ -55,7 +55,7 @@ class Bulk {
       if (round == 0 && !met) meet();
       if (round >= lag && is_done_after(round + 1 - lag)) break;
     }
-    if (direct_) call_.barrier(block_, 1, pushes() || launch_.flags & kForwards);
+    if (direct_) call_.leave_buffers(block_, pushes() || launch_.flags & kForwards);
   }
 
  private:

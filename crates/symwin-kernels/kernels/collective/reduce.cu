@@ -139,7 +139,7 @@ SW_FN void reduce_in_windows(Block block, Call& call, const Peers& peers) {
     reduce_sweep<1, u64>(whole + own, step, output.count(), peers.scales, load,
                          [&](u64 i, Pack pack) { store_ragged(launch, peers, output.span, i, pack); });
   }
-  call.barrier(block, 1, common);
+  call.leave_buffers(block, common);
 }
 
 // On any memory: a pipeline through scratch. A chunk is the same `slice` packs of every span. A block

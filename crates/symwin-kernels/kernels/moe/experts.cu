@@ -38,9 +38,10 @@ SW_FN u64 offer(const Slot& slot, const Call& call, u32 peer) {
 }
 
 // Runs one launch, which leaves the slot in one of two phases, and whose receiving half has `count` steps.
-// Its headers have a note if it `kMayOffer` its input.
-template <bool kMayOffer, class Send, class Receive, class Poison>
+template <bool kCombining, class Send, class Receive, class Poison>
 SW_FN void run(Slot& slot, Phase sent, Phase received, u32 count, Send send, Receive receive, Poison poison) {
+  // Its headers have a note if it may offer its input.
+  constexpr bool kMayOffer = kCombining && kOffers;
   Block block;
   // Each line of the parameter would be a miss on the longest path. Warps fetch them all meanwhile.
   u32 fetched = 0;
@@ -73,7 +74,8 @@ SW_FN void run(Slot& slot, Phase sent, Phase received, u32 count, Send send, Rec
     if (!slot.has(kReceives) || !steps.await(call)) continue;
     receive(call, steps, turns.step());
     // Once a launch has ended, its caller may overwrite what it has offered.
-    if (kMayOffer && !block.all(!is_offered)) call.barrier(block, 1, false);
+    if (kCombining && !block.all(!is_offered)) call.leave_buffers(block, false);
+    else if (kCombining) call.confirm_reads(block);
   } while ((next = turns.advance(call)) == Call::Next::kTurn);
   bool expelled = slot.has(kReceives) && call.ok() && steps.was_expelled();
   bool cleans = next == Call::Next::kConclude && call.conclude(block);
@@ -100,7 +102,7 @@ SW_FN void dispatch(Slot slot) {
 
 SW_FN void combine(Slot slot) {
   Combine<T> halves(slot);
-  run<kOffers>(slot, kCombineSent, kIdle, 1,
+  run<true>(slot, kCombineSent, kIdle, 1,
       [&](Call& call, Steps& steps) {
         steps.begin_combine(call);
         u32 stagers = slot.lean || offer(slot, call, slot.me) ? 0 : slot.job.stagers;

@@ -8,6 +8,8 @@ mod reduce;
 mod reduce_norm;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 use symwin_hal::host::{Isa, Processor};
 
@@ -34,6 +36,16 @@ pub(crate) fn usable_cores() -> Vec<u64> {
         (0..64).fold(0, |mask, bit| mask | u64::from(set.is_set(64 * word + bit)) << bit)
     };
     (0..rustix::thread::CpuSet::MAX_CPU / 64).map(word).collect()
+}
+
+/// Sets every bit of a contiguous `output`, as a GPU's failed call does. In place it would otherwise be a mix
+/// of inputs and results, which a second try would take for the input.
+#[cold]
+pub(crate) fn poison(output: &View<'_>) {
+    // Peers that still read it must first be able to see the fault.
+    fence(SeqCst);
+    // SAFETY: a call's output is writable.
+    unsafe { output.as_ptr().write_bytes(u8::MAX, output.bytes()) };
 }
 
 impl CpuBackend {
@@ -70,13 +82,20 @@ impl CpuBackend {
         self.channel.begin(number, request);
         let algorithm = request.select(self.topology, self.windows()).algorithm;
         self.group.record.note_algorithm(algorithm);
-        match (algorithm, request.signature.kind.reduces()) {
+        let outcome = match (algorithm, request.signature.kind.reduces()) {
             (Algorithm::Barrier, _) => self.channel.step(),
             (Algorithm::OneShot, true) => self.reduce_at_once(request),
             (Algorithm::OneShot, false) => self.move_at_once(request),
             (_, true) => self.reduce_in_bulk(request),
             (_, false) => self.move_in_bulk(request),
+        };
+        if outcome.is_err()
+            && self.channel.have_all_come()
+            && request.writes_output(self.group.rank)
+        {
+            poison(request.output);
         }
+        outcome
     }
 
     #[cold]

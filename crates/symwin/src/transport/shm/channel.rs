@@ -7,8 +7,8 @@
 //! line, so a small message is one transfer, with the check of agreement included.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
 
 use symwin_hal::host::claim_line;
 
@@ -58,6 +58,8 @@ pub(crate) struct Channel {
     group: Arc<LocalGroup>,
     slots: Slots,
     call: u64,
+    /// The number of that call's first step.
+    first_step: u64,
     signature: u64,
     scale: u64,
     pub crowded: bool,
@@ -84,6 +86,7 @@ impl Channel {
             group: group.clone(),
             slots: Slots { memory, steps },
             call: 0,
+            first_step: 0,
             signature: 0,
             scale: 0,
             crowded,
@@ -112,8 +115,19 @@ impl Channel {
     #[inline]
     pub fn begin(&mut self, number: u64, request: &Collective<'_>) {
         (self.call, self.signature) = (number, request.signature.pack());
+        self.first_step = self.slots.steps + 1;
         self.scale = if let Scale::Value(bits) = request.scale { bits } else { 0 };
         self.group.status.record_call(self.group.rank, number, self.signature);
+    }
+
+    /// After a fault: whether every rank had come to this call, so that data may have moved.
+    #[cold]
+    pub fn have_all_come(&self) -> bool {
+        let has_come = |rank| {
+            self.slots.has_arrived(rank)
+                && self.slots.header(rank).signature.load(Relaxed) == self.signature
+        };
+        self.slots.steps > self.first_step || (0..self.group.size).all(has_come)
     }
 
     /// Where to write the `bytes` that the next step publishes.
@@ -201,8 +215,15 @@ impl Channel {
     }
 
     /// A step that does `work`, which needs nothing of the peers, while its news is on the way.
+    ///
+    /// A peer that gives up says so before it reuses its buffers. So the later steps of a call first look
+    /// for a fault, and what was read from those buffers before a step is good.
     #[inline(always)]
     pub fn step_while(&mut self, work: impl FnOnce()) -> Result<()> {
+        if self.slots.steps >= self.first_step {
+            fence(Acquire);
+            self.group.check()?;
+        }
         self.publish();
         work();
         self.await_peers()

@@ -14,6 +14,7 @@ use super::MultinodeCpu;
 use super::exchange::{Handshake, LOCKSTEP_BYTES, ROUND_BYTES, Step};
 use super::handshake::Records;
 use super::piece::{Piece, share};
+use crate::backend::cpu::poison;
 use crate::base::Result;
 use crate::control::Subject;
 use crate::engine::{Backend, Collective, Scale};
@@ -28,13 +29,19 @@ impl MultinodeCpu {
         let (input, output) =
             (Packed::gather(request.input.clone())?, Packed::room_for(request.output.clone())?);
         self.network.attended = Some(self.network.next_ticket());
+        let scale = if let Scale::Value(bits) = request.scale { bits } else { 0 };
+        let handshake =
+            &Handshake { number, call: request.signature, scale, scales: OnceCell::new() };
         let outcome =
-            self.run_packed(number, request, Piece::of(&input.view), Piece::of(&output.view));
+            self.run_packed(handshake, request, Piece::of(&input.view), Piece::of(&output.view));
         self.network.attended = None;
         // The peers are in the call by now, so it cannot be taken back.
         outcome.map_err(|error| {
             let error = self.network.group.fail(error);
             self.network.withdraw();
+            if handshake.is_over() && request.writes_output(self.rank) {
+                poison(&output.view);
+            }
             error
         })?;
         if request.writes_output(self.rank) {
@@ -45,12 +52,12 @@ impl MultinodeCpu {
 
     fn run_packed(
         &mut self,
-        number: u64,
+        handshake: &Handshake,
         request: &Collective<'_>,
         input: Piece,
         output: Piece,
     ) -> Result<()> {
-        let (call, rank, size) = (request.signature, self.rank, self.size());
+        let (&Handshake { number, call, .. }, rank, size) = (handshake, self.rank, self.size());
         let algorithm = request.select(self.topology(), self.windows()).algorithm;
         self.network.group.record.note_algorithm(algorithm);
         let spans = |rank| Spans::pair(call, rank, size, false);
@@ -62,18 +69,15 @@ impl MultinodeCpu {
             // SAFETY: it is a part of the input.
             unsafe { std::slice::from_raw_parts(own.pointer(), own.bytes) }
         };
-        let scale = if let Scale::Value(bits) = request.scale { bits } else { 0 };
-        let (ranks, scales): (Vec<_>, _) = ((0..size).collect(), OnceCell::new());
-        let handshake = Handshake { number, call, scale, scales };
-        let subject = Subject::Call(number, call.pack());
-        let step = &Step { subject, call, ranks: &ranks, own: rank, handshake: &handshake };
+        let (ranks, subject) = (Vec::from_iter(0..size), Subject::Call(number, call.pack()));
+        let step = &Step { subject, call, ranks: &ranks, own: rank, handshake };
         if !algorithm.is_bulk() {
-            let records = self.handshake_for(&handshake, own)?;
+            let records = self.handshake_for(handshake, own)?;
             return if is_small { self.finish_small(step, &records, output) } else { Ok(()) };
         }
         // A rank that has its host to itself opens the call while its first data is on the way.
         if self.local_ranks().len() > 1 {
-            self.handshake_for(&handshake, &[])?;
+            self.handshake_for(handshake, &[])?;
         } else {
             self.network.membership.record_call(number, call);
         }

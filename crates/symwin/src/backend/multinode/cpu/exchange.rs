@@ -38,6 +38,13 @@ pub(super) struct Handshake {
     pub scales: OnceCell<Vec<u64>>,
 }
 
+impl Handshake {
+    /// Whether every rank has come. No output is written before.
+    pub fn is_over(&self) -> bool {
+        self.scales.get().is_some()
+    }
+}
+
 /// One call among some of the ranks.
 pub(super) struct Step<'a> {
     pub subject: Subject,
@@ -80,9 +87,9 @@ impl MultinodeCpu {
     }
 
     pub(super) fn ensure_handshake(&mut self, step: &Step<'_>) -> Result<()> {
-        match step.handshake.scales.get() {
-            Some(_) => Ok(()),
-            None => self.handshake_for(step.handshake, &[]).map(drop),
+        match step.handshake.is_over() {
+            true => Ok(()),
+            false => self.handshake_for(step.handshake, &[]).map(drop),
         }
     }
 
