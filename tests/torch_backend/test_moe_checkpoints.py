@@ -184,28 +184,43 @@ def test_the_serving_thread_ends_with_its_group_and_layers(ranks):
 
 
 ENDING = """
-import sys, time, torch, torch.distributed as dist
+import json, os, sys, time, torch, torch.distributed as dist
+import symwin.torch.experts._server
 from torch_backend.moe_model import models
 
-def main():
+def await_exits(pids):
+    while any(os.path.exists(f"/proc/{pid}") for pid in pids):
+        time.sleep(0.05)
+
+def main(linger, saver, other=None):
+    symwin.torch.experts._server._LINGER = linger
     model, plain = models("cpu")
-    rank = dist.get_rank()
+    rank, pids = dist.get_rank(), [None] * dist.get_world_size()
+    dist.all_gather_object(pids, os.getpid())
     dist.destroy_process_group()
-    if rank == 0:
+    if rank == other:
+        await_exits([pids[saver]])
+    if rank == saver:
         time.sleep(1)
+        await_exits([pid for r, pid in enumerate(pids) if r not in (saver, other) and linger < 1])
         torch.testing.assert_close(model.state_dict(), plain.state_dict())
         print("saved")
 
 dist.init_process_group("symwin")
-main()
+main(*json.loads(sys.argv[1]))
 """
 
 
-def test_rank_0_saves_after_the_others_have_ended_their_programs():
-    command = [sys.executable, "-m", "symwin", "run", "-n", "2", "--", sys.executable, "-c"]
+@pytest.mark.parametrize(
+    ("size", "case"),
+    [(2, [10, 0]), (3, [0.3, 0]), (3, [0.3, 2]), (3, [0.3, 0, 1])],
+    ids=["asked", "handed over", "to the last", "both"],
+)
+def test_a_rank_saves_after_the_others_have_ended_their_programs(size, case):
+    command = [sys.executable, "-m", "symwin", "run", "-n", str(size), "--", sys.executable, "-c"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    program = "import symwin.torch" + ENDING
-    assert subprocess.check_output([*command, program], text=True, env=environment) == "saved\n"
+    output = subprocess.check_output([*command, ENDING, str(case)], text=True, env=environment)
+    assert output == "saved\n"
 
 
 @on_cpu

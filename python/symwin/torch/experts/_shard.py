@@ -107,6 +107,16 @@ class Shard:
         _ = self.local
         self._export = None
 
+    def latest_version(self) -> int:
+        """For the serving thread. It includes the writes that are still in the last state dict."""
+        with self._lock:
+            return self.version + 2 * (self._export.changes if self._export is not None else 0)
+
+    @property
+    def is_asked_for(self) -> bool:
+        """Whether state dicts have all ranks' rows of it."""
+        return self.mesh is None and not self._local.is_meta
+
     def read(self, version: int) -> Tensor | None:
         """For the serving thread: a copy on the CPU, or None until the program has got that far."""
         with self._lock:
