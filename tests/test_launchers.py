@@ -260,3 +260,8 @@ def test_survivors_may_keep_going(start):
         [*symwin_run(2, "--keep-going"), "sh", "-c", "sleep $RANK; exit $((5 + RANK))"]
     )
     assert hopeless.wait(60) == 5
+
+
+def test_a_failure_that_no_rank_outlives_fails_a_job_that_keeps_going(start):
+    last_fails = "sleep $RANK; exit $((7 * RANK))"
+    assert start([*symwin_run(2, "--keep-going"), "sh", "-c", last_fails]).wait(60) == 7

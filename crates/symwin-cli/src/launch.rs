@@ -41,14 +41,14 @@ struct Ranks {
     job: String,
     collector: Option<Collector>,
     running: Vec<(usize, Child)>,
-    /// Whether any has ended with the status 0.
-    has_success: bool,
+    /// The first failure after which no rank has ended with the status 0.
+    unsurvived: Option<ExitStatus>,
     notice: Option<ExitNotice>,
 }
 
 impl Launch<'_> {
-    /// Gives the exit status of the first rank that failed. It is zero if none did, or if the job
-    /// was to keep going and a rank has come to a good end.
+    /// Gives the exit status of the first rank that failed. It is zero if none did. In a job that is to keep
+    /// going, a failure does not count once another rank has come to a good end after it.
     pub fn run(&self) -> Result<u8> {
         self.run_traced(Outputs::default())
     }
@@ -67,7 +67,7 @@ impl Launch<'_> {
         let job = hex::encode(&UniqueId::local()?.as_bytes()[..40]);
         let collector = outputs.are_wanted().then(|| Collector::open(&job)).transpose()?;
         let mut ranks =
-            Ranks { job, collector, running: Vec::new(), has_success: false, notice: None };
+            Ranks { job, collector, running: Vec::new(), unsurvived: None, notice: None };
         for rank in 0..self.ranks {
             let mut command = self.command(rank, &ranks.job);
             if let Some(daemon) = &daemon {
@@ -79,12 +79,10 @@ impl Launch<'_> {
                 command.spawn().map_err(|error| Error::os(format!("starting {program}"), error))?,
             ));
         }
-        let mut first_failure = None;
         let status = loop {
             let failed = ranks.reap()?;
             let code =
                 |status: ExitStatus| status.code().unwrap_or(128 + status.signal().unwrap_or(0));
-            first_failure = first_failure.or(failed.first().map(|&(_, status)| code(status)));
             if self.keep_going {
                 for (rank, status) in failed {
                     print(format_args!("rank {rank} failed ({status}); the others go on"));
@@ -94,9 +92,7 @@ impl Launch<'_> {
                 break code(status);
             }
             match signal.load(Ordering::Relaxed) as i32 {
-                0 if ranks.running.is_empty() => {
-                    break first_failure.filter(|_| !ranks.has_success).unwrap_or(0);
-                }
+                0 if ranks.running.is_empty() => break ranks.unsurvived.map_or(0, code),
                 0 => std::thread::sleep(Duration::from_millis(2)),
                 number => {
                     ranks.signal(Signal::from_named_raw(number).unwrap_or(Signal::TERM));
@@ -182,8 +178,9 @@ impl Ranks {
         if let Some(&(rank, _)) = ended.first() {
             self.notice.get_or_insert_with(|| ExitNotice::post(&self.job, rank));
         }
-        self.has_success |= ended.iter().any(|(_, status)| status.success());
+        self.unsurvived.take_if(|_| ended.iter().any(|(_, status)| status.success()));
         ended.retain(|(_, status)| !status.success());
+        self.unsurvived = self.unsurvived.or(ended.first().map(|&(_, status)| status));
         Ok(ended)
     }
 
