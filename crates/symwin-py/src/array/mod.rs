@@ -139,7 +139,7 @@ impl Array {
             return Ok(());
         }
         Err(invalid!(
-            "the output is read-only, as JAX's arrays are; pass a writable array as `out=`, or as this argument"
+            "the output is read-only, as JAX's arrays and NumPy's scalars are; pass a writable array as `out=`, or as this argument"
         ))
     }
 
@@ -149,7 +149,9 @@ impl Array {
         let Element::Opaque { name, .. } = &self.element else { return Ok(()) };
         let is_swapped = name.starts_with('>');
         let advice = if is_swapped { "; convert it to this machine's byte order" } else { "" };
-        Err(invalid!("arrays of the dtype {name:?} can be moved, and this call does more{advice}"))
+        Err(invalid!(
+            "arrays of the dtype {name:?} can be moved, but this call needs numbers{advice}"
+        ))
     }
 
     /// How many elements of the view each of the caller's is.
