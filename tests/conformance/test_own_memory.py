@@ -125,6 +125,8 @@ def test_a_graph_comes_to_use_its_peers_buffers_and_lets_go_of_them(world, can_s
             start = 4096 + 528 * r.rank
             x = floats(memory, start)
             step = summing(r, x, captured(r, lambda x=x: r.comm.all_reduce(x)))
+            # Instantiating a graph can wait for the GPU, which ranks in one process share.
+            meet_on_host(tmp_path, r, f"captured {life}")
             repeat_until(r, can_see, lambda m=memory: imported(m) == [True, True], step)
             assert (np.delete(memory.read(), np.s_[start : start + 4 * COUNT]) == 0xA5).all()
             destroy_graphs(r)

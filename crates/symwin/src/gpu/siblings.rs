@@ -1,8 +1,8 @@
 //! Siblings are ranks that are threads of one process on one GPU. This ends the two deadlocks of
 //! theirs that nothing can prevent.
 //!
-//! A thread that loads a kernel, frees memory or makes a stream may wait for the GPU, and hold up every launch.
-//! If a kernel waits for a sibling that has still to launch its own, none of the three can go on.
+//! A thread that loads a kernel, frees memory, or makes a stream or a graph may wait for the GPU, and hold up
+//! every launch. If a kernel waits for a sibling that has still to launch its own, none of the three can go on.
 //!
 //! And the driver may give two streams one hardware queue. Whatever follows a waiting kernel on its stream
 //! then holds up the other stream, with the kernel that it waits for.
@@ -122,9 +122,9 @@ fn judge(rank: &KernelStatus, siblings: &[Arc<KernelStatus>]) {
     if is_locked_out(sibling) {
         rank.group.fail(Error::InvalidUsage(format!(
             "rank {} waits on the GPU for rank {}, which shares its process and can launch nothing: \
-             a thread is loading a kernel, freeing memory or making a stream, and the driver holds up all \
-             launches until the GPU is idle. Set CUDA_MODULE_LOADING=EAGER, and free no GPU memory and \
-             make no stream while calls are in flight, or make each rank a process",
+             a thread is loading a kernel, freeing memory, or making a stream or a graph, and the driver \
+             holds up all launches until the GPU is idle. Set CUDA_MODULE_LOADING=EAGER, and free no GPU \
+             memory and make no stream or graph while calls are in flight, or make each rank a process",
             rank.group.own_rank(),
             sibling.group.own_rank(),
         )));
