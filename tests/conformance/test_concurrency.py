@@ -77,19 +77,28 @@ def test_a_replay_is_awaited_to_its_last_call(world, allocates):
 @pytest.mark.one_host
 @pytest.mark.parametrize("count", [256, 400_000, 1 << 21])
 def test_calls_that_run_at_once_are_a_fault(world, count, tmp_path):
+    is_real = world.real_gpu
+
     @world.ranks(2, order_streams=False)
     def _(r):
         x, y = (r.comm.all_reduce(r.array(np.ones(count, np.float32))) for _ in range(2))
         r.sync()
         meet_on_host(tmp_path, r, "ready")
         if r.rank == 0:
-            side = cuda.Stream()
-            r.comm.all_reduce(x, stream=side), r.comm.all_reduce(y)
-            with pytest.raises(symwin.InvalidUsage, match="at the same time as another call"):
-                r.sync()
-            side.drain()
+            # Streams that are made one after the other get different hardware queues.
+            first, second = cuda.Stream(), cuda.Stream()
+            r.comm.all_reduce(x, stream=first)
+            # Two kernels that begin at the very same moment can miss each other.
+            time.sleep(0.5 * is_real)
+            r.comm.all_reduce(y, stream=second)
+            with contextlib.suppress(symwin.Error):
+                r.comm.synchronize(stream=second)
+            first.drain()
         meet_on_host(tmp_path, r, "done")
+        error = r.comm.poll()
         r.comm.__exit__(Exception, None, None)
+        assert r.rank or isinstance(error, symwin.InvalidUsage), error
+        assert r.rank or "at the same time as another call" in str(error)
 
 
 @pytest.mark.only("processes")
