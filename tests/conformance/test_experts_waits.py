@@ -86,7 +86,6 @@ def test_a_push_ends_although_another_job_holds_most_sms(world, layout, tmp_path
             moe.release(case.dispatch(r, moe))
             case.play(r, moe)
 
-        # A batch that is larger than any before takes memory, which may wait for the whole GPU.
-        play(1), play(2)
+        play(0)
         with other_job.leaving(3, r, world.real_gpu, tmp_path):
             play(1), play(2)

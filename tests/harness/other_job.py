@@ -76,13 +76,18 @@ def skip_without_ptx(world):
 
 @contextlib.contextmanager
 def leaving(free, r, real_gpu, folder):
-    """Leaves ranks that are threads only `free` SMs. They must have loaded their kernels."""
-    hold = held_by_a_kernel if real_gpu else held_on_the_mock
+    """Leaves ranks that are threads only `free` SMs. They must have loaded their kernels.
+
+    Each wave of blocks waits for 0.1 s before it gives way, so a real GPU is left a seventh.
+    """
+    hold, sms = held_on_the_mock, cuda.make("cuDeviceGetAttribute", SM_COUNT, 0)
+    if real_gpu:
+        hold, free = held_by_a_kernel, sms // 7
     r.sync()
     meet_on_host(folder, r, "loaded")
     with contextlib.ExitStack() as stack:
         if r.rank == 0:
-            stack.enter_context(hold(cuda.make("cuDeviceGetAttribute", SM_COUNT, 0) - free))
+            stack.enter_context(hold(sms - free))
         meet_on_host(folder, r, "held")
         yield
         r.sync()
