@@ -236,7 +236,7 @@ def experts(backend: str | None) -> Step:
     return training(net, batch(dist.get_rank()), backend)
 
 
-def decode(backend: str | None) -> Step:
+def decode(backend: str | None, summed: int = 4096) -> Step:
     """One token through 32 layers of width 4096 in a graph, with two all-reduces in each layer."""
     torch.manual_seed(dist.get_rank())
     shard, like = 4096 // dist.get_world_size(), {"device": DEVICE, "dtype": torch.bfloat16}
@@ -249,7 +249,7 @@ def decode(backend: str | None) -> Step:
         for up, down in weights:
             x = x @ up @ down
             if backend:
-                dist.all_reduce(x, group=groups(backend)["all"])
+                dist.all_reduce(x[0, :summed], group=groups(backend)["all"])
 
     step()
     line_up()
@@ -258,6 +258,11 @@ def decode(backend: str | None) -> Step:
         step()
     KEPT.append((graph, weights, token))
     return graph.replay
+
+
+def meet(backend: str | None) -> Step:
+    """Decoding in which the ranks meet as often, and sum next to nothing."""
+    return decode(backend, summed=8)
 
 
 def ring(backend: str | None) -> Step:
@@ -287,6 +292,7 @@ WORKS: dict[Callable[[str | None], Step], tuple[str, int]] = {
     experts: ("expert parallel", 2),
     decode: ("decoding, in a graph", 2),
     ring: ("100 rings of 1 KiB", 2),
+    meet: ("decoding, with sums of 16 bytes", 2),
 }
 
 
@@ -310,10 +316,16 @@ def measure(work: Callable[[str | None], Step], backends: list[str]) -> list[flo
     return list(times.values())
 
 
+def share(ours: float, theirs: float) -> str:
+    """Of the times that two backends add to a step. Only noise makes one add nothing."""
+    return f"{ours / theirs:.2f}" if min(ours, theirs) > 0 else "noise"
+
+
 def main() -> None:
     by_name = {work.__name__: work for work in WORKS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", metavar="WORK", help=", ".join(by_name))
+    parser.set_defaults(works=[name for name in by_name if name != "meet"])
     parser.add_argument("--backends", nargs=2, default=BACKENDS)
     arguments = parser.parse_args()
     # NCCL refuses to share a GPU unless told to, and its ranks' blocks must all fit at once.
@@ -325,13 +337,13 @@ def main() -> None:
     if ON_GPU:
         torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
     (ours, theirs), rows = arguments.backends, []
-    for work in [by_name[name] for name in arguments.works] or WORKS:
+    for work in (by_name[name] for name in arguments.works):
         label, fewest = WORKS[work]
         if size >= fewest:
             sits_out = fewest > 2 and ON_GPU and size > torch.cuda.device_count()
             alone, fake, *times = measure(work, [ours] if sits_out else [ours, theirs])
-            shares = [(times[0] - x) / (other - x) for other in times[1:] for x in (alone, fake)]
-            cells = [f"{x:.2f}" for x in (alone, fake, *times, *shares)]
+            cells = [f"{x:.2f}" for x in (alone, fake, *times)]
+            cells += [share(times[0] - x, other - x) for other in times[1:] for x in (alone, fake)]
             rows.append([label, str(size), *cells, *[""] * (6 - len(cells))])
             if dist.get_rank() == 0:
                 print(*rows[-1], file=sys.stderr)

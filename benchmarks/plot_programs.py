@@ -18,7 +18,7 @@ def published_shares() -> dict[str, dict[str, float]]:
     shares: dict[str, dict[str, float]] = {}
     for row in table[1].splitlines():
         work, ranks, *_, share, _ = (cell.strip() for cell in row.split("|")[1:-1])
-        if share:
+        if share not in ("", "noise"):
             shares.setdefault(ranks, {})[work] = float(share)
     return shares
 
@@ -38,6 +38,8 @@ def main() -> None:
         colours = [COLOURS[value > 1] for value in values]
         bars = panel.barh(list(map(works.index, by_work)), values, color=colours)
         panel.bar_label(bars, fmt="%.2f", padding=3)
+        for work in (work for work in works if work not in by_work):
+            panel.text(0.02, works.index(work), "within the noise", verticalalignment="center")
         panel.axvline(1, color=INK, linewidth=0.8, linestyle=":", zorder=0)
         panel.set_xticks([0, 1], ["0", "NCCL"])
         panel.set_title(f"{ranks} ranks that share one GPU", fontsize="medium")
