@@ -7,7 +7,7 @@ import pytest
 
 import symwin
 from harness.experts import Round, small
-from harness.rank import await_fault, die_among, meet_on_host
+from harness.rank import await_fault, die_among, fault, meet_on_host
 from harness.reference import assert_same_bits
 
 IDS = [[[0, 3, 4]] * 4, [[1, 2, 5]] * 4]
@@ -19,13 +19,6 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)
-
-
-def fault(r, kind, call):
-    with pytest.raises(kind) as caught:
-        call()
-        r.sync()
-    return caught.value
 
 
 @pytest.mark.only("cpu")

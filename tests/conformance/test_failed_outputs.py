@@ -12,8 +12,8 @@ import pytest
 import symwin
 from harness.collectives import perform
 from harness.experts import Round, small
-from harness.rank import meet_on_host
-from harness.reference import bits
+from harness.rank import fault, meet_on_host
+from harness.reference import is_poisoned
 
 pytestmark = pytest.mark.only("processes")
 
@@ -42,16 +42,6 @@ def stalling(x, index, until):
         libc.signal(signal.SIGSEGV, ctypes.c_void_p(handler))
 
 
-def time_out(r, call):
-    with pytest.raises(symwin.Timeout):
-        call()
-        r.sync()
-
-
-def is_poisoned(x):
-    return (~bits(x.read()) == 0).all()
-
-
 @pytest.mark.only("cpu", "mock")
 @pytest.mark.one_host
 @pytest.mark.parametrize("name", ["all_to_all", "reduce_scatter"])
@@ -66,11 +56,11 @@ def test_a_slow_rank_does_not_read_on_in_a_buffer_that_its_owner_has_given_up(
         meet_on_host(tmp_path, r, "warm")
         if r.rank == 0:
             r.comm.timeout = 1.0
-            time_out(r, lambda: perform(r, name, x, out, 0, PART))
+            fault(r, symwin.Timeout, lambda: perform(r, name, x, out, 0, PART))
             x.write(7)
             return meet_on_host(tmp_path, r)
         with stalling(out, PART - 20_000, lambda: meet_on_host(tmp_path, r)):
-            time_out(r, lambda: perform(r, name, x, out, 0, PART))
+            fault(r, symwin.Timeout, lambda: perform(r, name, x, out, 0, PART))
         assert is_poisoned(out), np.unique(out.read())
 
 
@@ -89,10 +79,10 @@ def test_a_slow_combine_does_not_read_on_in_a_batch_that_has_failed_since(world,
         if r.rank == 0:
             moe.combine(batch, results, out=out), r.sync()
             r.comm.timeout = 1.0
-            time_out(r, lambda: case.dispatch(r, moe))
+            fault(r, symwin.Timeout, lambda: case.dispatch(r, moe))
             return meet_on_host(tmp_path, r)
         with stalling(out, 8192, lambda: meet_on_host(tmp_path, r)):
-            time_out(r, lambda: moe.combine(batch, results, out=out))
+            fault(r, symwin.Timeout, lambda: moe.combine(batch, results, out=out))
         assert is_poisoned(out) or (out.read() == case.sums(1)).all(), np.isnan(out.read()).mean()
 
 
@@ -108,9 +98,10 @@ def test_a_call_in_place_leaves_no_mix_of_inputs_and_results(world, name, stall,
         meet_on_host(tmp_path, r, "ready")
         if r.rank == 2:
             with stalling(x, stall, lambda: meet_on_host(tmp_path, r)):
-                return time_out(r, lambda: perform(r, name, x, x, 0, count // 3))
+                fault(r, symwin.Timeout, lambda: perform(r, name, x, x, 0, count // 3))
+            return
         r.comm.timeout = 1.5
-        time_out(r, lambda: perform(r, name, x, x, 0, count // 3))
+        fault(r, symwin.Timeout, lambda: perform(r, name, x, x, 0, count // 3))
         was_poisoned = is_poisoned(x)
         meet_on_host(tmp_path, r)
         assert was_poisoned

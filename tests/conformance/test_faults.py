@@ -10,21 +10,13 @@ import pytest
 
 import symwin
 from harness.collectives import perform
-from harness.rank import await_fault, meet_on_host
-from harness.reference import bits
+from harness.rank import await_fault, fault, meet_on_host
+from harness.reference import is_poisoned
 
 
-def fault(r, kind, call):
-    """The error of a call, which on a GPU comes from the wait after it."""
-    with pytest.raises(kind) as caught:
-        call()
-        r.sync()
-    return caught.value
-
-
-def is_poisoned(r, x):
-    """On a GPU a failed call sets every bit of its output."""
-    return r.stream is None or (~bits(x.read()) == 0).all()
+def is_poisoned_on_a_gpu(r, x):
+    """The CPU leaves the output of a call that never began."""
+    return r.stream is None or is_poisoned(x)
 
 
 def warm_up(r, dtype="float32"):
@@ -46,7 +38,7 @@ def test_different_counts(world, counts, kind, tmp_path):
         error = fault(r, symwin.Mismatch, lambda: r.comm.all_reduce(x))
         assert error.ranks == [0, 1]
         assert all(f"count={count}," in str(error) for count in counts)
-        assert is_poisoned(r, x)
+        assert is_poisoned_on_a_gpu(r, x)
         assert (whole[counts[r.rank] :].read() == 1).all()
 
 
@@ -102,7 +94,7 @@ def test_a_late_rank_is_named_and_the_fault_stays(world, count, kind, tmp_path):
             assert error.ranks == [1]
             assert "Rank 1 is still before all_reduce #" in str(error)
             assert "its last call was barrier #" in str(error)
-            assert is_poisoned(r, x)
+            assert is_poisoned_on_a_gpu(r, x)
         meet_on_host(tmp_path, r)
         await_fault(r)
         assert fault(r, symwin.Timeout, r.barrier).ranks == [1]
@@ -323,7 +315,7 @@ def test_different_collectives_of_the_same_size(world, count):
             r.comm.all_gather if r.rank else lambda part, whole: r.comm.reduce_scatter(whole, part)
         )
         assert fault(r, symwin.Mismatch, lambda: call(part, whole)).ranks == [0]
-        assert is_poisoned(r, whole if r.rank else part)
+        assert is_poisoned_on_a_gpu(r, whole if r.rank else part)
 
 
 def test_uneven_counts_that_do_not_match_between_two_ranks(world):
@@ -341,4 +333,4 @@ def test_uneven_counts_that_do_not_match_between_two_ranks(world):
         assert "rank 2 sent 2 elements of int32 and rank 1 expected 5" in str(error)
         # The other ranks may have had all their data before they heard of it, or have heard of it
         # before their call.
-        assert is_poisoned(r, out) or (r.rank != 1 and (out.read() == len(queued)).all())
+        assert is_poisoned_on_a_gpu(r, out) or (r.rank != 1 and (out.read() == len(queued)).all())

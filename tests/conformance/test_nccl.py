@@ -14,7 +14,7 @@ import symwin
 from harness import cuda
 from harness.collectives import COLLECTIVES, check
 from harness.rank import await_fault, die_among, meet_on_host, warm_up
-from harness.reference import assert_same_bits, bits, reduce, sample
+from harness.reference import assert_same_bits, is_poisoned, reduce, sample
 
 pytestmark = pytest.mark.only("mock", "cuda")
 across_hosts = pytest.mark.only("hosts")
@@ -22,10 +22,6 @@ across_hosts = pytest.mark.only("hosts")
 
 def numbers(count, first=0):
     return np.arange(first, first + count, dtype=np.int32)
-
-
-def is_poisoned(x):
-    return (~bits(x.read()) == 0).all()
 
 
 @across_hosts
