@@ -84,21 +84,20 @@ def test_calls_that_run_at_once_are_a_fault(world, count, tmp_path):
         x, y = (r.comm.all_reduce(r.array(np.ones(count, np.float32))) for _ in range(2))
         r.sync()
         meet_on_host(tmp_path, r, "ready")
-        if r.rank == 0:
-            # Streams that are made one after the other get different hardware queues.
-            first, second = cuda.Stream(), cuda.Stream()
-            r.comm.all_reduce(x, stream=first)
-            # Two kernels that begin at the very same moment can miss each other.
-            time.sleep(0.5 * is_real)
-            r.comm.all_reduce(y, stream=second)
-            with contextlib.suppress(symwin.Error):
-                r.comm.synchronize(stream=second)
-            first.drain()
-        meet_on_host(tmp_path, r, "done")
-        error = r.comm.poll()
+        try:
+            if r.rank == 0:
+                # Streams that are made one after the other get different hardware queues.
+                first, second = cuda.Stream(), cuda.Stream()
+                r.comm.all_reduce(x, stream=first)
+                # Two kernels that begin at the very same moment can miss each other.
+                time.sleep(0.5 * is_real)
+                r.comm.all_reduce(y, stream=second)
+                with pytest.raises(symwin.InvalidUsage, match="at the same time as another call"):
+                    r.comm.synchronize(stream=second)
+                first.drain()
+        finally:
+            meet_on_host(tmp_path, r, "done")
         r.comm.__exit__(Exception, None, None)
-        assert r.rank or isinstance(error, symwin.InvalidUsage), error
-        assert r.rank or "at the same time as another call" in str(error)
 
 
 @pytest.mark.only("processes")
