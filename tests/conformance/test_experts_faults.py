@@ -7,7 +7,8 @@ import pytest
 
 import symwin
 from harness.experts import Round, small
-from harness.rank import await_fault, die_among, fault, meet_on_host
+from harness.faults import fault
+from harness.rank import await_fault, die_among, meet_on_host
 from harness.reference import assert_same_bits
 
 IDS = [[[0, 3, 4]] * 4, [[1, 2, 5]] * 4]

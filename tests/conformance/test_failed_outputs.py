@@ -12,8 +12,8 @@ import pytest
 import symwin
 from harness.collectives import perform
 from harness.experts import Round, small
-from harness.rank import fault, meet_on_host
-from harness.reference import is_poisoned
+from harness.faults import fault, is_poisoned
+from harness.rank import meet_on_host
 
 pytestmark = pytest.mark.only("processes")
 

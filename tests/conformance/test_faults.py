@@ -10,8 +10,8 @@ import pytest
 
 import symwin
 from harness.collectives import perform
-from harness.rank import await_fault, fault, meet_on_host
-from harness.reference import is_poisoned
+from harness.faults import fault, is_poisoned
+from harness.rank import await_fault, meet_on_host
 
 
 def is_poisoned_on_a_gpu(r, x):

@@ -13,8 +13,9 @@ import pytest
 import symwin
 from harness import cuda
 from harness.collectives import COLLECTIVES, check
+from harness.faults import is_poisoned
 from harness.rank import await_fault, die_among, meet_on_host, warm_up
-from harness.reference import assert_same_bits, is_poisoned, reduce, sample
+from harness.reference import assert_same_bits, reduce, sample
 
 pytestmark = pytest.mark.only("mock", "cuda")
 across_hosts = pytest.mark.only("hosts")

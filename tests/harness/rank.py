@@ -5,9 +5,7 @@ import os
 import signal
 import time
 
-import ml_dtypes  # noqa: F401  It teaches NumPy names such as "bfloat16".
 import numpy as np
-import pytest
 
 from harness import cuda
 
@@ -23,14 +21,6 @@ def meet_on_host(folder, r, name="", count=None):
     while len(os.listdir(folder)) < (count or r.size):
         assert time.monotonic() < deadline, f"only ranks {os.listdir(folder)} came to {folder.name}"
         time.sleep(0.005)
-
-
-def fault(r, kind, call):
-    """The error of a call, which on a GPU comes from the wait after it."""
-    with pytest.raises(kind) as caught:
-        call()
-        r.sync()
-    return caught.value
 
 
 def await_fault(r, words=""):

@@ -16,11 +16,6 @@ def bits(x):
     return x.view(f"u{x.itemsize}" if x.itemsize <= 8 else np.uint64)
 
 
-def is_poisoned(x):
-    """Whether every bit of a buffer is set, as in a failed call's output."""
-    return (~bits(x.read()) == 0).all()
-
-
 def assert_same_bits(got, expected, what=""):
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
     if not np.array_equal(bits(got), bits(expected)):
